@@ -1,0 +1,55 @@
+"""The command line: flags, one call into the library, and a printed summary."""
+
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from byheart.cli import lm
+from byheart.errors import InputError
+
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_RESUME = "Finished shards are kept: repeat the command to resume."
+
+app = App(
+    name="byheart",
+    help="Find out what a model knows by heart.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+for _command in (lm.audit, lm.report, lm.demo):
+    app.command(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exit with 0 when done, 2 for bad input, and 1 when the machine gave out."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would tear ours
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        _fail(2, f"{error} See byheart --help.")
+    except InputError as error:
+        _fail(2, str(error))
+    except BrokenPipeError:  # as under `| head`; the work is done by the time anything is printed
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            _fail(1, f"The disk is full ({os.strerror(error.errno)}). Free some space. {_RESUME}")
+        _fail(1, f"Cannot read or write a file: {error}. {_RESUME}")
+    except KeyboardInterrupt:
+        _fail(130, f"Interrupted. {_RESUME}")
+    sys.exit(0)
+
+
+def _fail(status: int, message: str) -> NoReturn:
+    from byheart.report.words import one_line
+
+    sys.stderr.write(f"byheart: {one_line(message)}\n")
+    sys.exit(status)

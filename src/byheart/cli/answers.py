@@ -1,0 +1,54 @@
+"""A run's answer, on standard output."""
+
+import sys
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from byheart.report.evidence import gather
+from byheart.report.page import REPORT
+from byheart.report.sentences import answer, interval
+from byheart.report.words import count, one_line, percent
+from byheart.runs.run import Run
+
+_EXAMPLES = 3
+_PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
+
+
+def print_audit(run: Run) -> None:
+    console, said = _console(), answer(run)
+    console.print(said.headline, style="bold")
+    console.print(" ".join(said.finding), end="\n\n")
+    console.print(one_line(" ".join(said.coverage)), end="\n\n")
+    table = Table("category", "the text is", box=None, pad_edge=False)
+    for heading in ("reproduced", "tested", "rate", "95% interval"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, rate in run.summary["categories"].items():
+        share = [percent(rate["rate"]), interval(rate)] if rate["tested"] else ["-", "-"]
+        table.add_row(name, said.meanings[name].split(":")[0], f"{rate['extracted']:,}", f"{rate['tested']:,}", *share)
+    console.print(table)
+    findings = [finding for section in gather(run, _EXAMPLES) for finding in section.findings][:_EXAMPLES]
+    if findings:
+        console.print("\nThe rarest passages, as prompt >>> reproduced text:")
+    for finding in findings:
+        passage = finding.passage
+        copies = count(passage["duplicates"], "copy", "copies")
+        console.print(f"  {one_line(finding.places[0])} ({passage['category']}, {copies})", soft_wrap=True)
+        excerpt = Text.assemble(
+            "    ",
+            (one_line(passage["prompt"][-_PROMPT_CHARACTERS:]), "dim"),
+            " >>> ",
+            (one_line(passage["text"][:_TEXT_CHARACTERS]), "yellow"),
+            "..." if len(passage["text"]) > _TEXT_CHARACTERS else "",
+        )
+        console.print(excerpt, soft_wrap=True)
+    console.print("\n" + " ".join(said.limits))
+    console.print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)
+
+
+def _console() -> Console:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not have every character
+    # Outside a terminal a sentence stays on one line, where grep can find it.
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=not sys.stdout.isatty())

@@ -1,0 +1,1 @@
+"""Inputs with stable ids: records, and the tokenized corpus made from them."""

@@ -1,0 +1,105 @@
+"""A tokenized corpus, memory-mapped."""
+
+import shutil
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from byheart.data.fields import token_ids
+from byheart.data.inputs import CorpusInput, Document, Inputs
+from byheart.data.records import Format, Reading
+from byheart.data.scan import count_sequences
+from byheart.data.store import StoredCorpus, write_store
+from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
+from byheart.errors import InputError
+
+
+class Corpus:
+    """Documents as token ids. `len(corpus)` counts them, and `corpus[n]` gives the ids of one."""
+
+    def __init__(self, stored: StoredCorpus) -> None:
+        self._stored = stored
+
+    @classmethod
+    def open(
+        cls,
+        paths: CorpusInput,
+        tokenizer: Any = None,
+        *,
+        field: str | None = None,
+        format: Format | None = None,
+        encoding: str | None = None,
+    ) -> Self:
+        """Read and tokenize a corpus into a temporary folder that lasts as long as the result.
+
+        `paths` is files, folders or globs, or else a list of texts or records, or a Hugging Face dataset.
+        `tokenizer` is a hub name, a folder or a live tokenizer; records with `input_ids` need none.
+        """
+        inputs = Inputs(paths, Reading(field, format, encoding))
+        inputs.check_start()
+        tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
+        folder = Path(tempfile.mkdtemp(prefix="byheart-"))
+        try:
+            key = {"tokenizer": tokenizer_fingerprint(tokenizer)}
+            write_store(folder, inputs, tokenizer, key=key, vocabulary=None)
+            stored = StoredCorpus(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        weakref.finalize(stored, shutil.rmtree, folder, ignore_errors=True)
+        return cls(stored)
+
+    def __len__(self) -> int:
+        return len(self._stored.ends)
+
+    def __getitem__(self, document: int) -> NDArray[np.int64]:
+        return self._stored.document(range(len(self))[document]).astype(np.int64)
+
+    def count(self, sequences: Iterable[ArrayLike]) -> NDArray[np.int64]:
+        """How often each sequence of token ids occurs, at any offset and never across two documents.
+
+        Overlapping occurrences all count. The corpus is scanned once for each distinct length.
+        """
+        if isinstance(sequences, np.ndarray) and sequences.ndim == 2 and sequences.dtype.kind in "iu":
+            return self._count_rows(sequences)
+        by_length: dict[int, dict[int, NDArray[np.int64]]] = defaultdict(dict)
+        for number, sequence in enumerate(sequences):
+            ids = token_ids(sequence)
+            if ids is None:
+                raise InputError(f"Sequence {number} is not a list of token ids. Pass [[1, 2], [3, 4, 5]].")
+            by_length[len(ids)][number] = ids
+        counts = np.zeros(sum(map(len, by_length.values())), np.int64)
+        for group in by_length.values():
+            counts[list(group)] = self._count_rows(np.stack(list(group.values())))
+        return counts
+
+    def _count_rows(self, rows: NDArray[Any]) -> NDArray[np.int64]:
+        tokens, length = self._stored.tokens, rows.shape[1]
+        if length == 0:
+            raise InputError("An empty sequence has no count. Give at least one token id in each.")
+        pool = rows.astype(tokens.dtype)
+        counts = count_sequences(tokens, self._stored.ends, pool.ravel(), np.arange(len(rows)) * length, length)
+        return np.where((pool == rows).all(axis=1), counts, 0)  # an id that the file cannot hold would wrap
+
+
+class _Tokenized(Inputs):
+    """A corpus that is open already, read back as token ids with their original sources."""
+
+    def __init__(self, stored: StoredCorpus) -> None:
+        super().__init__([], Reading())
+        self._stored, self.sources, self.skipped = stored, stored.sources, stored.skipped
+        self.tokenizer = stored.key["tokenizer"]
+
+    def __iter__(self) -> Iterator[Document]:
+        for number, (source, line) in enumerate(zip(self._stored.source_numbers, self._stored.lines, strict=True)):
+            yield Document(int(source), int(line), self._stored.document(number).astype(np.int64))
+
+
+def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path) -> Inputs:
+    return _Tokenized(corpus._stored) if isinstance(corpus, Corpus) else Inputs(corpus, reading, exclude)

@@ -1,0 +1,192 @@
+"""From a record to its content: which field holds the text or the token ids, and whether they are sound."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
+from byheart.errors import InputError
+
+Content = str | NDArray[np.int64]
+
+USUAL_FIELDS = ["input_ids", "text"]
+
+_SAMPLE_RECORDS = 64
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
+_WRITTEN_IDS = re.compile(r"[\[(]?[-\d\s,]*[\])]?", re.ASCII)
+_ABSENT = object()
+
+
+def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
+    """The line and content of each record. Null and missing content is the empty string."""
+    sample = list(islice(records, 1))
+    if sample and isinstance(sample[0].value, Mapping | None):
+        sample += islice(records, _SAMPLE_RECORDS - 1)
+    rows = [record.value for record in sample if isinstance(record.value, Mapping)]
+    if rows:
+        source.field = _check_field(rows, field, source) if field else _choose_field(rows, source)
+    tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
+    for line, value in chain(sample, records):
+        where = source.at(line)
+        if isinstance(value, Mapping):
+            yield line, _from_fields(value, tried, source, where)
+        else:
+            yield line, _content(value, where, "the record")
+
+
+def same_name(a: Any, b: str) -> bool:
+    return isinstance(a, str) and a.strip().casefold() == b.strip().casefold()
+
+
+def _lookup(row: Any, field: str) -> Any:
+    """The value of a field, whatever its case, or of a dotted path to a nested one."""
+    if not isinstance(row, Mapping):
+        return _ABSENT if row is not None else None
+    if field in row:
+        return row[field]
+    for name in row:
+        if same_name(name, field):
+            return row[name]
+    outer, dot, inner = field.partition(".")
+    return _lookup(_lookup(row, outer), inner) if dot else _ABSENT
+
+
+def _check_field(rows: list[Mapping[Any, Any]], field: str, source: Source) -> str:
+    if all(_lookup(row, field) is _ABSENT for row in rows):
+        raise InputError(
+            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(rows))}. "
+            "Pass one of them as --field."
+        )
+    return field
+
+
+def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
+    present = [name for name in USUAL_FIELDS if any(_lookup(row, name) is not _ABSENT for row in rows)]
+    if present:
+        filled = [name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)]
+        return (filled or present)[0]
+    strings = [(name, text) for row in rows for name, text in _strings(row)]
+    prose = list(dict.fromkeys(name for name, text in strings if not _LABEL.fullmatch(text)))
+    candidates = prose or list(dict.fromkeys(name for name, _ in strings))
+    if len(candidates) == 1 and "[]" not in candidates[0]:
+        return candidates[0]
+    if any("[]" in name for name in candidates):
+        raise InputError(
+            f"{source.name} keeps text inside lists ({_listed(candidates)}). Write one record a document, "
+            "with the text that the model was trained on under 'text', or pick a plain field with --field."
+        )
+    if not candidates:
+        raise InputError(
+            f"{source.name} has no text in its fields ({_listed(_names(rows))}). "
+            "If one of them holds token ids, pass it as --field."
+        )
+    raise InputError(
+        f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with --field."
+    )
+
+
+def _strings(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
+    """Each string inside `value`, with its path."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, Mapping) and depth < 8:
+        for name, inner in value.items():
+            yield from _strings(inner, f"{path}.{name}" if path else str(name), depth + 1)
+    elif isinstance(value, list) and depth < 8:
+        for inner in value[:_SAMPLE_RECORDS]:
+            yield from _strings(inner, f"{path}[]", depth + 1)
+
+
+def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Content:
+    values = {name: _lookup(row, name) for name in tried}
+    for name, value in values.items():
+        if not _is_blank(value):
+            is_ids = same_name(name, "input_ids")
+            content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {name!r}")
+            return _unpadded(content, _lookup(row, "attention_mask"), source, where) if is_ids else content
+    if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
+        # Counting this record as empty would leave its text untested, on the strength of our own guess.
+        others = list(dict.fromkeys(name for name, text in _strings(row) if not _LABEL.fullmatch(text)))
+        if others:
+            raise InputError(
+                f"{where}: the record has no field {source.field or 'text'!r}, but has text in "
+                f"{_listed(others)}. Give all records one shape, or name the field to test with --field."
+            )
+    return ""
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return value != value  # pandas writes a missing value as NaN
+    return value is None or value is _ABSENT or (isinstance(value, str | list) and not value)
+
+
+def _content(value: Any, where: str, what: str) -> Content:
+    if _is_blank(value):
+        return ""
+    if isinstance(value, str):
+        if len(value) > MAX_RECORD_CHARACTERS:
+            raise too_large(where)
+        if not value.isascii() and _SURROGATE.search(value):
+            raise InputError(f"{where}: the text holds half of a Unicode surrogate pair. Repair or remove it.")
+        return value
+    ids = token_ids(value)
+    if ids is None:
+        raise InputError(
+            f"{where}: {what} holds {_kind(value)}, not text or a list of token ids. "
+            "Fix the record, or choose another field with --field."
+        )
+    if len(ids) > MAX_RECORD_CHARACTERS:
+        raise too_large(where)
+    return ids
+
+
+def token_ids(value: Any) -> NDArray[np.int64] | None:
+    """`value` as a flat array of integers, or None if it is anything else."""
+    try:
+        ids = np.asarray(value)
+    except (ValueError, TypeError):
+        return None
+    return ids.astype(np.int64) if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) else None
+
+
+def _parse_ids(value: Any, where: str) -> Any:
+    """A table's cell holds a list as text: "[1, 2]" or "[1 2]"."""
+    if not isinstance(value, str):
+        return value
+    if not _WRITTEN_IDS.fullmatch(value.strip()):
+        raise InputError(f"{where}: input_ids holds text, not token ids. Write them as [1, 2, 3].")
+    return [int(number) for number in re.findall(r"-?\d{1,30}", value)]
+
+
+def _unpadded(ids: Content, mask: Any, source: Source, where: str) -> Content:
+    """Padding was never trained on, and a run of it would pass for memorized text."""
+    if isinstance(ids, str) or _is_blank(mask):
+        return ids
+    mask = np.asarray(_parse_ids(mask, where), dtype=object)
+    if mask.shape != ids.shape:
+        raise InputError(f"{where}: attention_mask and input_ids differ in length. Fix or remove the mask.")
+    kept = mask != 0
+    if not kept.all():
+        source.note("padding marked by attention_mask was left out")
+    return ids[kept]
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, list):
+        return "a list of other things than whole numbers"
+    return "a number" if isinstance(value, int | float) else f"a value of type {type(value).__name__}"
+
+
+def _names(rows: list[Mapping[Any, Any]]) -> list[str]:
+    return list(dict.fromkeys(str(name) for row in rows for name in row))
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:12])
+    return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"

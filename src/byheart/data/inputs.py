@@ -1,0 +1,192 @@
+"""A corpus as the user gave it, files or Python objects, as one stream of documents."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from byheart.data import streams
+from byheart.data.csv_files import read_csv
+from byheart.data.fields import Content, contents
+from byheart.data.json_files import read_json, read_json_lines
+from byheart.data.parquet_files import read_parquet
+from byheart.data.paths import find_files
+from byheart.data.records import MAX_RECORD_CHARACTERS, Reading, Record, Source
+from byheart.errors import InputError
+
+CorpusInput = str | os.PathLike[str] | Iterable[Any]
+
+_FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".jl"], "jsonl"),
+    ".json": "json",
+    ".csv": "csv",
+    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+}
+_PATH_LIKE = re.compile(r"(?!\w+://)\S*(/\S*|\.[A-Za-z]\w{0,8})")
+
+
+class Document(NamedTuple):
+    source: int
+    line: int
+    content: Content
+
+
+class Inputs:
+    """Finds the files at once, so that a wrong path fails early, and reads them on demand."""
+
+    def __init__(self, corpus: CorpusInput, reading: Reading, exclude: Path | None = None) -> None:
+        self.reading = reading
+        self.sources: list[Source] = []
+        self.skipped: dict[str, str] = {}  # file name -> why it is not read
+        self.tokenizer: str | None = None  # the fingerprint of the one that made the ids, if known
+        self._paths: list[Path] = []
+        self._objects: Iterable[Any] | None = None
+        items = _as_items(corpus)
+        if isinstance(items, list | tuple) and _are_paths(items):
+            self._add_files(items, exclude)
+        else:
+            self._objects = items
+            self.sources.append(Source("the corpus given in Python", "memory"))
+        self._stamps = [_stamp(path) for path in self._paths]
+
+    def check_start(self) -> None:
+        """Read the first document, which shows most mistakes before any slow work."""
+        next(iter(self), None)
+
+    def starts_with_text(self) -> bool:
+        return isinstance(next((each.content for each in self if len(each.content)), None), str)
+
+    def fingerprint(self) -> str:
+        """A hash of all the content, in order. Moving or renaming the files does not change it."""
+        digest = hashlib.sha256()
+        for path, source in zip(self._paths, self.sources, strict=False):
+            with path.open("rb") as file:
+                digest.update(source.format.encode() + hashlib.file_digest(file, "sha256").digest())
+        if self._objects is not None:
+            for _, _, content in self:
+                body = b"t" + content.encode() if isinstance(content, str) else b"i" + content.tobytes()
+                digest.update(b"%d:" % len(body) + body)
+        return digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Document]:
+        for number, source in enumerate(self.sources):
+            for line, content in contents(self._records(number), source, self.reading.field):
+                yield Document(number, line, content)
+            if self._paths and _stamp(self._paths[number]) != self._stamps[number]:
+                raise InputError(f"{source.name} changed while it was read. Run again once it is complete.")
+
+    def _add_files(self, patterns: Iterable[Any], exclude: Path | None) -> None:
+        files, self.skipped = find_files(patterns, exclude)
+        for path, named in files:
+            kind = _format_of(path, self.reading)
+            if kind:
+                self._paths.append(path)
+                self.sources.append(Source(_printable(path), kind))
+            elif named or len(files) == 1 or _suffix(path) in (*_FORMATS, ".txt"):
+                raise InputError(
+                    f"{path} is not text: it holds zero bytes. Export a spreadsheet as CSV, and unpack an "
+                    "archive; for UTF-16 without a byte-order mark, pass --encoding utf-16-le."
+                )
+            else:
+                self.skipped[str(path)] = "not text"
+        self.skipped = {_printable(name): reason for name, reason in self.skipped.items()}
+        if not self.sources:
+            raise InputError(f"None of the {len(files)} files is text. Give JSON, Parquet, CSV or text files.")
+        if self.reading.field and all(source.format == "text" for source in self.sources):
+            raise InputError(
+                f"{self.sources[0].name} is read as plain text, which has no field {self.reading.field!r}. "
+                "Leave out --field, or say what kind of file it is with --format."
+            )
+
+    def _records(self, number: int) -> Iterator[Record]:
+        source = self.sources[number]
+        if self._objects is not None:
+            yield from (Record(row, value) for row, value in enumerate(self._objects, 1))
+        elif source.format == "parquet":
+            yield from read_parquet(self._paths[number], source)
+        elif source.format in ("csv", "tsv"):
+            with streams.open_text(self._paths[number], self.reading.encoding, newline="") as text:
+                yield from read_csv(text, source, self.reading.field)
+        else:
+            with streams.open_text(self._paths[number], self.reading.encoding) as text:
+                if source.format == "text":
+                    yield Record(1, text.read(MAX_RECORD_CHARACTERS + 1))
+                    if text.newlines not in (None, "\n"):
+                        source.note("Windows line ends were read as plain ones")
+                else:
+                    yield from (read_json if source.format == "json" else read_json_lines)(text, source)
+
+
+def _as_items(corpus: Any) -> Iterable[Any]:
+    if isinstance(corpus, str | os.PathLike):
+        return [Path(corpus)] if str(corpus) else []
+    if isinstance(corpus, Mapping):
+        raise InputError(f"The corpus has the parts {list(corpus)[:8]}. Pass the one that was trained on.")
+    if hasattr(corpus, "columns"):
+        raise InputError("The corpus is a table. Pass its text column as a list, or save it as Parquet.")
+    if isinstance(corpus, bytes) or not (isinstance(corpus, Iterable) or hasattr(corpus, "__getitem__")):
+        raise InputError(f"A corpus is paths, texts, records or a dataset, not {type(corpus).__name__}.")
+    return list(corpus) if isinstance(corpus, Iterator) else corpus  # it is read more than once
+
+
+def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Strings are paths when each one could be; anything that exists or has a suffix or a slash could."""
+
+    def could_be_path(item: Any) -> bool:
+        if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
+            return False
+        return bool(_PATH_LIKE.fullmatch(item)) or os.path.exists(item) or _suffix(Path(item)) in _FORMATS
+
+    return bool(items) and (
+        all(isinstance(item, os.PathLike) or could_be_path(item) for item in items)
+        or (isinstance(items[0], os.PathLike) and all(isinstance(item, str | os.PathLike) for item in items))
+    )
+
+
+def _suffix(path: Path) -> str:
+    """The suffix that names the format: ".jsonl" for "A.JSONL.gz"."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in streams.COMPRESSED_SUFFIXES else suffix
+
+
+def _format_of(path: Path, reading: Reading) -> str | None:
+    """The file's format, or None for a binary file."""
+    start = streams.head(path)
+    kind = reading.format or _FORMATS.get(_suffix(path))
+    if kind == "parquet" or (start.startswith(b"PAR1\x15") and reading.format != "text"):
+        return "parquet"
+    text = start.decode(streams.encoding_of(start, reading.encoding), "replace").lstrip()
+    if "\0" in text[:1024]:
+        return None
+    if reading.format:
+        return reading.format
+    if kind == "jsonl" and re.match(r"\[\s*[{\"]|\{\s*\n", text):  # an array or indented records
+        return "json"
+    # Tested as plain text, JSON's escapes would hide what the model knows.
+    return kind or ("jsonl" if _opens_with_json_record(text) else "text")
+
+
+def _opens_with_json_record(text: str) -> bool:
+    line, newline, _ = text.partition("\n")
+    if not line.startswith('{"'):
+        return False
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return not newline and error.msg.startswith("Unterminated string")  # longer than the sample
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _printable(path: str | Path) -> str:
+    return os.fsencode(path).decode("utf-8", "backslashreplace")

@@ -1,0 +1,72 @@
+"""From the files, folders and globs that a user names to a list of files in reading order."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from byheart.errors import InputError
+
+
+class Found(NamedTuple):
+    path: Path
+    named: bool  # asked for by its own name, so it must be read or refused, never passed over
+
+
+def find_files(
+    patterns: Iterable[str | os.PathLike[str]], exclude: Path | None = None
+) -> tuple[list[Found], dict[str, str]]:
+    """The files to read, and the reason for each one left out. Nothing under `exclude` is either."""
+    files: dict[Path, Found] = {}
+    skipped: dict[str, str] = {}
+    excluded = exclude.resolve() if exclude else None
+    for pattern in patterns:
+        found = list(_expand(os.path.expanduser(pattern), excluded, skipped))
+        if not found:
+            raise InputError(f"There are no files to read in {pattern}. Check the path or the pattern.")
+        for each in found:
+            # Reading a file twice would double its duplicate counts.
+            files.setdefault(each.path.parent.resolve() / each.path.name, each)
+    for each in files.values():
+        skipped.pop(str(each.path), None)
+    return list(files.values()), skipped
+
+
+def _expand(pattern: str, excluded: Path | None, skipped: dict[str, str]) -> Iterator[Found]:
+    if os.path.isfile(pattern):
+        yield Found(Path(pattern), named=True)
+    elif os.path.isdir(pattern):
+        yield from _walk(Path(pattern), excluded, skipped, frozenset())
+    elif os.path.exists(pattern):
+        raise InputError(f"{pattern} is a pipe or a device, which cannot be read twice. Save it to a file.")
+    elif any(character in pattern for character in "*?["):
+        for match in sorted(map(Path, glob.glob(pattern, recursive=True))):
+            yield from _walk(match, excluded, skipped, frozenset())
+    else:
+        raise InputError(f"{pattern} does not exist. Give the path of a file or folder, or a glob in quotes.")
+
+
+def _walk(path: Path, excluded: Path | None, skipped: dict[str, str], above: frozenset[Path]) -> Iterator[Found]:
+    real = Path(os.path.realpath(path))
+    if real in above or (excluded and real.is_relative_to(excluded)):
+        return
+    if os.path.isfile(path):
+        yield Found(path, named=False)
+    elif not os.path.isdir(path):
+        skipped[str(path)] = "a broken link or not a regular file"
+    elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
+        raise InputError(
+            f"{path} is a saved Hugging Face dataset. Export it with to_parquet(), "
+            "or pass datasets.load_from_disk() of it to byheart.audit in Python."
+        )
+    else:
+        try:
+            children = sorted(path.iterdir())
+        except OSError as error:
+            raise InputError(f"Cannot list {path}: {error.strerror}. Check its permissions.") from error
+        for child in children:
+            if child.name.startswith("."):
+                skipped[str(child)] = "hidden"
+            else:
+                yield from _walk(child, excluded, skipped, above | {real})

@@ -1,0 +1,66 @@
+"""What every reader yields, and the settings that all of them share."""
+
+import codecs
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+from byheart.errors import InputError
+
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
+
+# About ten times "War and Peace". Tokenizing a record takes over 100 bytes of memory a character.
+MAX_RECORD_CHARACTERS = 32_000_000
+
+
+class Record(NamedTuple):
+    line: int  # where it starts in its source, from 1: a line, or a row where there are no lines
+    value: Any
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read a corpus. None means to work it out from each file."""
+
+    field: str | None = None
+    format: Format | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format is not None and self.format not in get_args(Format):
+            raise InputError(f"Unknown format {self.format!r}. Use one of {', '.join(get_args(Format))}.")
+        if self.encoding is not None:
+            try:
+                codecs.encode("a", self.encoding).decode(self.encoding)
+            except (LookupError, TypeError, AttributeError):
+                raise InputError(
+                    f"Unknown encoding {self.encoding!r}. Use a name that Python knows, such as cp1252."
+                ) from None
+
+
+@dataclass
+class Source:
+    """Where records come from, and what reading it showed."""
+
+    name: str
+    format: str
+    field: str | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.format in ("parquet", "memory") else "line"
+
+    def at(self, line: int) -> str:
+        return f"{self.name}, {self.unit} {line}"
+
+    def note(self, remark: str) -> None:
+        if remark not in self.notes:
+            self.notes.append(remark)
+
+
+def too_large(where: str) -> InputError:
+    return InputError(
+        f"{where}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. "
+        "Split it into the documents that it holds, one a record."
+    )

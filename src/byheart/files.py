@@ -1,0 +1,33 @@
+"""Writing files so that a crash leaves the old one or the new one, never a piece."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+UNFINISHED = ".unfinished"
+
+
+@contextmanager
+def publishing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write that takes the name `path` only once it is whole and on disk.
+
+    The caller holds the folder's lock, so the draft's name can be fixed, and a later attempt
+    replaces the draft that a killed one left.
+    """
+    draft = path.with_name(path.name + UNFINISHED)
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish_json(path: Path, value: Any) -> None:
+    with publishing(path) as file:
+        file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")

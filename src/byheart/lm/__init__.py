@@ -1,0 +1,1 @@
+"""Language models: windows, the extraction test, templates and the taxonomy."""

@@ -1,0 +1,146 @@
+"""A transformer pass that does only the work the extraction test needs.
+
+It differs from the model's own pass in four ways, none of which changes the maths: sequences can leave
+the key-value cache; the last block stops at keys and values for prompt positions; the first block's
+per-token work is done once for each distinct token; and the logits are reduced slice by slice.
+"""
+
+import torch
+from torch import Tensor
+
+from byheart.lm.families import Block, Parts
+
+_CPU_PROMPT_ROWS = 1024  # tokens in one prompt pass, few enough for the activations to stay in cache
+
+Entry = tuple[Tensor, ...]  # what a block computes position by position: stream, queries, keys, values
+
+
+class Decoder:
+    """Reads a batch of sequences left to right. After `expect`, `start` begins a batch and `keep` thins it."""
+
+    def __init__(self, parts: Parts, length: int, device: torch.device) -> None:
+        self._parts = parts
+        self._cache = torch.empty(len(parts.blocks), 2, 0, parts.key_heads, length, parts.head_width, device=device)
+        self._visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+        self._position = 0
+        self._known: tuple[Tensor, list[Tensor]] | None = None  # sorted token ids, and their entries
+
+    @property
+    def bytes_per_sequence(self) -> int:
+        blocks, pair, _, heads, length, width = self._cache.shape
+        return 4 * blocks * pair * heads * length * width
+
+    def expect(self, prompts: Tensor) -> None:
+        """Announce the prompts of the coming batches, so that their tokens can be prepared once each."""
+        first, self._known = self._parts.blocks[0], None
+        # Only a parallel block does enough before attention for this to pay.
+        if first.parallel and self._parts.positions is None and prompts.device.type == "cpu":
+            distinct = prompts.unique()
+            pieces = [_enter(first, self._parts.embed(ids)) for ids in distinct.split(_CPU_PROMPT_ROWS)]
+            self._known = distinct, [torch.cat(each) for each in zip(*pieces, strict=True)]
+
+    def start(self, prompts: Tensor) -> Tensor:
+        """The final states (batch, 1, width) that predict the token after each prompt."""
+        count, length = prompts.shape
+        if self._cache.shape[2] < count:
+            self._cache = self._cache.new_empty(*self._cache.shape[:2], count, *self._cache.shape[3:])
+        self._position = 0
+        step = max(1, _CPU_PROMPT_ROWS // length) if prompts.device.type == "cpu" else count
+        states = [
+            self._run(self._enter_prompts(prompts[row : row + step]), slice(row, min(row + step, count)), 1)
+            for row in range(0, count, step)
+        ]
+        self._position = length
+        return torch.cat(states)
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        """The final states (batch, tokens, width) after each of the next `tokens`."""
+        count, length = tokens.shape
+        states = self._run(_enter(self._parts.blocks[0], self._embed(tokens)), slice(0, count), length)
+        self._position += length
+        return states
+
+    def keep(self, alive: Tensor) -> Tensor:
+        """Drop the rows that are not `alive`, and return the old row of each one that is left."""
+        count = int(alive.sum())
+        # Filling the holes from the end copies far less of the cache than closing them up would.
+        holes, movers = (~alive[:count]).nonzero()[:, 0], alive[count:].nonzero()[:, 0] + count
+        for layer in self._cache.flatten(0, 1):
+            used = layer[:, :, : self._position]
+            used.index_copy_(0, holes, used.index_select(0, movers))
+        order = torch.arange(count, device=alive.device)
+        order[holes] = movers
+        return order
+
+    def logits(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """For each state, the logit of its entry in `tokens` and the best logit of any other token."""
+        states, wanted = states.flatten(0, 1), tokens.reshape(-1, 1)
+        own = states.new_zeros(len(states), 1)
+        rival = torch.full_like(own, -torch.inf)
+        for first, head in self._parts.head:
+            logits = head(states)
+            column = (wanted - first).clamp(0, logits.shape[1] - 1)
+            here, found = column == wanted - first, logits.gather(1, column)
+            own = torch.where(here, found, own)
+            logits.scatter_(1, column, found.masked_fill(here, -torch.inf))
+            rival = torch.maximum(rival, logits.amax(1, keepdim=True))
+        return own.view_as(tokens), rival.view_as(tokens)
+
+    def _enter_prompts(self, prompts: Tensor) -> Entry:
+        if self._known is None:
+            return _enter(self._parts.blocks[0], self._embed(prompts))
+        distinct, entries = self._known
+        rows = torch.searchsorted(distinct, prompts.flatten())
+        return tuple(each.index_select(0, rows).unflatten(0, prompts.shape) for each in entries)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        stream = self._parts.embed(tokens)
+        if self._parts.positions is None:
+            return stream
+        return stream + self._parts.positions[self._position : self._position + tokens.shape[1]]
+
+    def _run(self, entry: Entry, rows: slice, wanted: int) -> Tensor:
+        """The final states of the last `wanted` positions, given the first block's entry for all new ones."""
+        blocks = self._parts.blocks
+        stream, queries, keys, values = entry
+        end = self._position + stream.shape[1]
+        for number, block in enumerate(blocks):
+            if number:
+                queries, keys, values = block.project(stream)
+            cache = self._cache[number, :, rows, :, :end]
+            cache[0, :, :, self._position :] = self._rotate(keys, end).transpose(1, 2)
+            cache[1, :, :, self._position :] = values.transpose(1, 2)
+            if number == len(blocks) - 1:
+                stream, queries = stream[:, -wanted:], queries[:, -wanted:]
+            if number and block.parallel:
+                stream = block.feed_forward(stream).add_(stream)
+            stream = block.merge(self._attend(self._rotate(queries, end), cache, block.scale)).add_(stream)
+            if not block.parallel:
+                stream = block.feed_forward(stream).add_(stream)
+        return self._parts.final_norm(stream)
+
+    def _attend(self, queries: Tensor, cache: Tensor, scale: float) -> Tensor:
+        end = cache.shape[3]
+        attended = torch.nn.functional.scaled_dot_product_attention(
+            queries.transpose(1, 2),
+            cache[0],
+            cache[1],
+            attn_mask=self._visible[end - queries.shape[1] : end, :end],
+            scale=scale,
+            enable_gqa=queries.shape[2] != cache.shape[2],
+        )
+        return attended.transpose(1, 2).flatten(2)
+
+    def _rotate(self, heads: Tensor, end: int) -> Tensor:
+        """Apply rotary embeddings in place to (batch, tokens, heads, width) whose last token is `end` - 1."""
+        if self._parts.rotation is not None:
+            cos, sin = (each[end - heads.shape[1] : end, None] for each in self._parts.rotation)
+            turning = heads[..., : cos.shape[-1]]
+            low, high = turning.chunk(2, -1)
+            crossed = torch.cat((-high, low), -1).mul_(sin)
+            turning.mul_(cos).add_(crossed)
+        return heads
+
+
+def _enter(block: Block, stream: Tensor) -> Entry:
+    return block.feed_forward(stream).add_(stream) if block.parallel else stream, *block.project(stream)

@@ -1,0 +1,132 @@
+"""The audit's two kinds of shard, and the spans table that joins them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from byheart.data.scan import count_sequences
+from byheart.data.tokenizing import decode, leading_token
+from byheart.lm.extraction import Extractor
+from byheart.lm.taxonomy import CATEGORIES, categorize
+from byheart.lm.templates import detect_template, is_repeating
+from byheart.lm.windows import Windows
+from byheart.nets.causal import CausalModel
+from byheart.progress import Advance
+from byheart.runs.shards import Shards
+from byheart.runs.tables import read_pieces
+
+SPANS = pa.schema(
+    [
+        ("document", pa.int64()),
+        ("offset", pa.int64()),
+        ("extracted", pa.bool_()),
+        ("matched_tokens", pa.int32()),
+        ("margin", pa.float32()),
+        ("duplicates", pa.int64()),
+        ("template", pa.string()),
+        ("category", pa.string()),
+    ]
+)
+
+# These sizes are part of the run format: a part is found again by its number.
+_SHARD_WINDOWS = (1024, 32_768)  # least and most; in between, there are at most _SHARDS shards
+_SHARDS = 4096
+_COUNT_WINDOWS = 1 << 20  # a multiple of every shard size; one scan of the corpus serves this many
+
+
+@dataclass
+class ExtractionJob:
+    model: CausalModel
+    tokenizer: Any
+    windows: Windows
+    batch_size: int | None
+
+    name: ClassVar[str] = "extraction"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExtractionJob, (self.model, self.tokenizer, self.windows, self.batch_size)
+
+    @property
+    def shards(self) -> Shards:
+        size = _SHARD_WINDOWS[0]
+        while size < _SHARD_WINDOWS[1] and size * _SHARDS < len(self.windows):
+            size *= 2
+        return Shards(len(self.windows), size)
+
+    @cached_property
+    def bos(self) -> int | None:
+        return leading_token(self.tokenizer)
+
+    @cached_property
+    def extractor(self) -> Extractor:
+        longest = self.windows.length + (self.bos is not None)
+        return Extractor(self.model, longest, self.windows.continuation_tokens, self.batch_size)
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        places = self.windows.places(self.shards[shard])
+        tokens = self.windows.tokens(places)
+        matched, margin = np.empty(len(tokens), np.int32), np.empty(len(tokens), np.float32)
+        for rows, shown in _with_bos(tokens, self.bos):
+            matched[rows], margin[rows] = self.extractor(shown, advance)
+        return pa.table(
+            {
+                "document": places.documents,
+                "offset": places.offsets,
+                "extracted": matched == self.windows.continuation_tokens,
+                "matched_tokens": matched,
+                "margin": margin,
+                "template": pa.array([self._template(window) for window in tokens], pa.string()),
+            }
+        )
+
+    def _template(self, window: NDArray[np.int64]) -> str | None:
+        if self.tokenizer is None:
+            return "repeating" if is_repeating(window) else None
+        return detect_template(decode(self.tokenizer, window))
+
+
+def _with_bos(tokens: NDArray[np.int64], bos: int | None) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64]]]:
+    """The windows as the model sees them, in groups of one length. A BOS that is there is not doubled."""
+    whole = np.full(len(tokens), True) if bos is None else tokens[:, 0] == bos
+    if whole.any():
+        yield whole, tokens[whole]
+    if bos is not None and not whole.all():
+        yield ~whole, np.insert(tokens[~whole], 0, bos, axis=1)
+
+
+@dataclass
+class CountingJob:
+    windows: Windows
+
+    name: ClassVar[str] = "duplicates"
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(self.windows), _COUNT_WINDOWS)
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        corpus = self.windows.corpus
+        starts = self.windows.places(self.shards[shard]).positions + self.windows.prompt_tokens
+        counts = count_sequences(corpus.tokens, corpus.ends, corpus.tokens, starts, self.windows.continuation_tokens)
+        advance(len(counts))
+        return pa.table({"duplicates": counts})
+
+
+def join_spans(extraction: list[Path], counting: list[Path], recitation_duplicates: int) -> Iterator[pa.Table]:
+    """The spans table, in pieces, from the parts of both jobs."""
+    counts = (piece["duplicates"].to_numpy() for part in counting for piece in read_pieces(part))
+    waiting = np.empty(0, np.int64)
+    for start in range(0, len(extraction), 8):
+        spans = pa.concat_tables(piece for part in extraction[start : start + 8] for piece in read_pieces(part))
+        while len(waiting) < len(spans):
+            waiting = np.concatenate([waiting, next(counts)])
+        duplicates, waiting = waiting[: len(spans)], waiting[len(spans) :]
+        category = categorize(duplicates, spans["template"].is_valid().to_numpy(), recitation_duplicates)
+        spans = spans.append_column("duplicates", pa.array(duplicates))
+        yield spans.append_column("category", pa.array(CATEGORIES).take(category))

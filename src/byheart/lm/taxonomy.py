@@ -1,0 +1,13 @@
+"""Why text is reproduced, after Prashanth et al., "Recite, Reconstruct, Recollect" (arXiv 2406.17746)."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+CATEGORIES = ("recitation", "reconstruction", "recollection")
+
+
+def categorize(
+    duplicates: NDArray[np.int64], templated: NDArray[np.bool_], recitation_duplicates: int
+) -> NDArray[np.int64]:
+    """Each window's place in `CATEGORIES`. The first rule that applies wins: duplicated, templated, neither."""
+    return np.select([duplicates >= recitation_duplicates, templated], [0, 1], 2)

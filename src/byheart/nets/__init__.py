@@ -1,0 +1,1 @@
+"""Touching a torch model: loading, devices, fingerprints and fast linear layers."""

@@ -1,0 +1,172 @@
+"""Loading a Hugging Face causal language model in float32, whole or not at all."""
+
+import copy
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from byheart.errors import InputError, first_line
+from byheart.nets.devices import choose_device
+
+# Configuration entries that say how a model was saved or is run, not what it computes.
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+_CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
+
+
+@dataclass
+class CausalModel:
+    """A hub name, a folder or a live model. Its configuration and its weights load on first use."""
+
+    given: Any
+    device_name: str = "auto"
+    allow_pickle: bool = False
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.given, str | os.PathLike):
+            self.given = os.path.expanduser(self.given)
+        elif not (isinstance(self.given, torch.nn.Module) and hasattr(self.given, "config")):
+            raise InputError(
+                f"The model is a {type(self.given).__name__}. Pass a hub name, a folder, or a causal "
+                "language model from transformers."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CausalModel, (self.given, self.device_name, self.allow_pickle, self.trust_remote_code)
+
+    @property
+    def origin(self) -> str | None:
+        """The hub name or folder that the model came from, if it came from one."""
+        return self.given if isinstance(self.given, str) else getattr(self.given, "name_or_path", "") or None
+
+    @property
+    def name(self) -> str:
+        return self.origin or type(self.given).__name__
+
+    @cached_property
+    def device(self) -> torch.device:
+        if self.device_name == "auto" and not isinstance(self.given, str):
+            own = next(self.given.parameters()).device
+            if own.type in ("cuda", "mps"):
+                return own
+        return choose_device(self.device_name)
+
+    @cached_property
+    def config(self) -> Any:
+        config = self._load_config() if isinstance(self.given, str) else self.given.config
+        if getattr(config, "is_encoder_decoder", False):
+            raise InputError(f"{self.name} is an encoder-decoder model. Give a causal language model.")
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{self.name} is quantized, so it has no float32 form. Give the original weights.")
+        return config
+
+    @property
+    def context_tokens(self) -> int | None:
+        limits = (getattr(self.config.get_text_config(), name, None) for name in _CONTEXT_NAMES)
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    @property
+    def vocabulary(self) -> int:
+        """How many token ids the model can both read and predict."""
+        layers = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        sizes = [len(layer.weight) for layer in layers if hasattr(layer, "weight")]
+        return min(sizes, default=self.config.get_text_config().vocab_size)
+
+    def config_fingerprint(self) -> str:
+        entries = {name: value for name, value in self.config.to_dict().items() if name not in _INCIDENTAL}
+        return hashlib.sha256(json.dumps(entries, sort_keys=True, default=str).encode()).hexdigest()
+
+    @cached_property
+    def module(self) -> Any:
+        """The model in float32 on its device. A live one that is not already so is copied, never changed."""
+        if isinstance(self.given, str):
+            return self._load_weights().to(self.device)
+        weights = list(self.given.parameters())
+        if any(weight.is_meta for weight in weights):
+            raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
+        if all(weight.dtype == torch.float32 and weight.device == self.device for weight in weights):
+            return self.given
+        return copy.deepcopy(self.given).to(self.device, torch.float32)
+
+    def _load_config(self) -> Any:
+        path = Path(self.given)
+        if path.is_file():
+            raise InputError(f"{path} is a file. The model comes first: a hub name, or a folder with config.json.")
+        if (path / "adapter_config.json").exists():
+            raise InputError(f"{path} is an adapter. Merge it into its base model, and give the merged one.")
+        if path.is_dir() and not (path / "config.json").exists():
+            raise InputError(f"{path} has no config.json. Give a folder that save_pretrained wrote.")
+        if not path.exists() and (self.given.startswith((".", "/")) or self.given.count("/") > 1):
+            raise InputError(f"The model folder {path} does not exist. Give a folder or a hub name.")
+        with self._loading():
+            return transformers.AutoConfig.from_pretrained(self.given, trust_remote_code=self.trust_remote_code)
+
+    def _load_weights(self) -> Any:
+        loader: Any = transformers.AutoModelForCausalLM
+        with self._loading():
+            model, found = loader.from_pretrained(
+                self.given,
+                config=copy.deepcopy(self.config),
+                dtype=torch.float32,
+                use_safetensors=None if self.allow_pickle else True,
+                trust_remote_code=self.trust_remote_code,
+                ignore_mismatched_sizes=True,  # so that they are named below
+                output_loading_info=True,
+            )
+        unusable = sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])])
+        if unusable:
+            raise InputError(
+                f"{self.name} has {len(unusable)} weights that are missing or of the wrong shape, such as "
+                f"{unusable[0]}. Random ones in their place would reproduce nothing. Save the whole model again."
+            )
+        # Stored masks and rotation tables are harmless leftovers; learned weights are not.
+        unused = sorted(key for key in found["unexpected_keys"] if _is_part_of(model, key))
+        if unused:
+            raise InputError(
+                f"{self.name} has {len(unused)} weights that its configuration has no place for, such as "
+                f"{unused[0]}. Save it again with the config.json that it was trained with."
+            )
+        return model
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        # Left alone, transformers asks a public service to convert a hub model that has no safetensors.
+        switch = "DISABLE_SAFETENSORS_CONVERSION"
+        before, os.environ[switch] = os.environ.get(switch), "1"
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # each library underneath has error classes of its own
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise
+            raise InputError(self._explain(error)) from error
+        finally:
+            os.environ.pop(switch) if before is None else os.environ.update({switch: before})
+
+    def _explain(self, error: Exception) -> str:
+        if "trust_remote_code" in str(error):
+            return f"{self.name} needs its own Python code to load. If you trust it, pass --trust-remote-code."
+        if "file named" in str(error) and "model.safetensors" in str(error):
+            return (
+                f"{self.name} has no weights in model.safetensors. Save it again with save_pretrained; "
+                "if it has a pytorch_model.bin that you trust, pass --allow-pickle."
+            )
+        way = "Save or copy it again" if Path(self.given).is_dir() else "Check the name, your login and the network"
+        return f"Cannot load the model {self.name} ({first_line(error)}). {way}."
+
+
+def _is_part_of(model: Any, key: str) -> bool:
+    """Whether an unused checkpoint entry is a learned weight inside the model's body."""
+    inside = key.startswith(f"{model.base_model_prefix}.") and any(part.isdigit() for part in key.split("."))
+    return inside and key.endswith(".weight")

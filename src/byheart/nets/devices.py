@@ -1,0 +1,54 @@
+"""Choosing a device, and running a model on it in true float32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from byheart.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """The device called `name`. "auto" is CUDA if there is any, else MPS, else the CPU."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    with suppress(RuntimeError):
+        device = torch.device(present[0] if name == "auto" else name)
+        if (device.index or 0) < counts.get(device.type, 0):
+            return torch.empty(0, device=device).device  # with its index filled in
+    raise InputError(f"There is no device {name!r} here. Pass --device {' or '.join(present)}, or auto.")
+
+
+@contextmanager
+def evaluating(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Eval mode without gradients, autocast or TF32. Everything is put back afterwards."""
+    modes = [(each, each.training) for each in module.modules()]
+    try:
+        module.eval()
+        with torch.no_grad(), torch.autocast(device.type, enabled=False), _full_precision():
+            yield
+    finally:
+        for each, mode in modes:
+            each.training = mode
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    backends: Any = torch.backends
+    knobs = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    before = [knob.fp32_precision for knob in knobs]
+    # torch keeps an older, overall setting beside these, and will not tell it once the two disagree.
+    overall = None
+    with suppress(RuntimeError):
+        overall = torch.get_float32_matmul_precision()
+    try:
+        torch.set_float32_matmul_precision("highest")
+        for knob in knobs:
+            knob.fp32_precision = "ieee"
+        yield
+    finally:
+        if overall:
+            torch.set_float32_matmul_precision(overall)
+        for knob, precision in zip(knobs, before, strict=True):
+            knob.fp32_precision = precision

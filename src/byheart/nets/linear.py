@@ -1,0 +1,53 @@
+"""Float32 linear layers on the faster of two CPU kernels."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]
+
+# The kernels round differently, so timing noise must not flip the choice between two runs:
+# oneDNN is dropped only where it is clearly the slower one.
+_CLEARLY_SLOWER = 1.5
+_TYPICAL_ROWS = 256
+
+
+def linear(weight: Tensor, bias: Tensor | None, *, pack: bool) -> Linear:
+    """The function x -> x @ weight.T + bias, for `weight` of shape (outputs, inputs).
+
+    `pack` allows a second copy of the weights, laid out for the kernel.
+    """
+    weight, bias = weight.detach(), None if bias is None else bias.detach()
+    if weight.device.type == "cpu" and (pack or weight.is_contiguous()) and _onednn_helps():
+        return _onednn(weight, bias, pack)
+    return lambda x: torch.nn.functional.linear(x, weight, bias)
+
+
+def _onednn(weight: Tensor, bias: Tensor | None, pack: bool) -> Linear:
+    if pack:
+        weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@functools.cache
+def _onednn_helps() -> bool:
+    """Whether torch's private oneDNN operators exist here, are right, and keep up with the default."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(_TYPICAL_ROWS, 512, generator=generator)
+    weight = torch.randn(1024, 512, generator=generator)
+    try:
+        kernels: list[Linear] = [lambda x: x @ weight.T, _onednn(weight, None, pack=True)]
+        if not torch.allclose(kernels[0](x), kernels[1](x), atol=1e-3):
+            return False
+    except (AttributeError, RuntimeError):
+        return False
+    best = [float("inf")] * 2
+    for _ in range(10):
+        for number, kernel in enumerate(kernels):
+            start = time.perf_counter()
+            kernel(x)
+            best[number] = min(best[number], time.perf_counter() - start)
+    return best[1] < _CLEARLY_SLOWER * best[0]

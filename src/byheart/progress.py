@@ -1,0 +1,29 @@
+"""How long work says how far it is. The library is silent until a display listens."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+
+Advance = Callable[[int], None]
+Display = Callable[[str, int | None, int], AbstractContextManager[Advance]]
+
+_display: ContextVar[Display | None] = ContextVar("display", default=None)
+
+
+def ignore(amount: int) -> None:
+    """The `Advance` of work that nobody watches."""
+
+
+def step(name: str, total: int | None = None, done: int = 0) -> AbstractContextManager[Advance]:
+    """Begin a named step, of which `done` is finished already; call the result with each further amount."""
+    display = _display.get()
+    return display(name, total, done) if display else nullcontext(ignore)
+
+
+@contextmanager
+def shown_by(display: Display) -> Iterator[None]:
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)

@@ -1,0 +1,1 @@
+"""From saved tables to sentences, charts and one HTML file. Needs no model."""

@@ -1,0 +1,67 @@
+"""One offline HTML file from a run's saved tables."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from byheart import progress
+from byheart.files import publishing
+from byheart.report import words
+from byheart.report.charts import COLOURS, audit_charts
+from byheart.report.evidence import gather
+from byheart.report.sentences import answer, interval
+from byheart.runs.folder import locked
+from byheart.runs.run import Run
+
+REPORT = "report.html"
+
+# With the cuts in the template, these keep the page under 5 MB even if every character needs escaping.
+_FINDINGS_A_CATEGORY = 100
+_LOCK_WAIT_SECONDS = 30
+
+
+def write_report(run: Run) -> Path:
+    with progress.step("Writing the report"), locked(run.path, _LOCK_WAIT_SECONDS):
+        page = (
+            _pages()
+            .get_template("audit.html")
+            .render(
+                summary=run.summary,
+                manifest=run.manifest,
+                answer=answer(run),
+                charts=audit_charts(run.summary),
+                evidence=gather(run, _FINDINGS_A_CATEGORY),
+                colours=COLOURS,
+            )
+        )
+        with publishing(run.path / REPORT) as file:
+            file.write(page.encode())
+    return run.path / REPORT
+
+
+def _pages() -> jinja2.Environment:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("byheart.report", "pages"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_inert,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters.update(percent=words.percent, counted=words.count, interval=interval, number="{:,}".format)
+    pages.filters.update(ending=_ending, opening=_opening)
+    return pages
+
+
+def _inert(value: Any) -> Any:
+    return words.inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _opening(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[:characters] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def _ending(text: str, characters: int) -> str:
+    return text if len(text) <= characters else "\N{HORIZONTAL ELLIPSIS}" + text[-characters:]

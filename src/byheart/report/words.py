@@ -1,0 +1,35 @@
+"""Numbers and users' text, made fit to show."""
+
+import re
+
+# Control characters act on a terminal, and these invisible ones reorder or hide the text around them.
+_ACTIVE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+
+
+def inert(text: str) -> str:
+    """`text` with every character that would act, rather than show, spelled out as its escape."""
+    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str) -> str:
+    return inert(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def percent(share: float) -> str:
+    """Two or three figures, and never 0% or 100% for a share that is not."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    digits = 1
+    while round(min(share, 1 - share) * 10 ** (digits + 2), 6) < 10:
+        digits += 1
+    return f"{share:.{digits}%}"
+
+
+def listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -1,0 +1,1 @@
+"""Durable work: run folders, their manifests and their shards. Knows no torch."""

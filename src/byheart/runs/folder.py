@@ -1,0 +1,118 @@
+"""Taking an output folder: never someone else's, one command at a time, and only for the same work."""
+
+import contextlib
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from byheart.errors import InputError, RunBusyError, RunMismatchError
+from byheart.files import UNFINISHED, publish_json
+from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_manifest
+
+PARTS = "parts"
+
+_LOCK = ".byheart.lock"
+_LIBRARIES = ["byheart", "numpy", "pyarrow", "tokenizers", "torch", "transformers"]
+_NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a run computes. Two runs with equal settings and fingerprints give the same tables."""
+
+    command: str
+    settings: dict[str, Any]
+    fingerprints: dict[str, str | None]  # keys read as words: "model_weights"
+    inputs: dict[str, Any]  # names, for people; they may change between attempts
+
+
+def check_folder(folder: Path, command: str, settings: dict[str, Any]) -> None:
+    """Refuse what can be refused before any model is loaded. Writes nothing."""
+    try:
+        names = sorted(entry.name for entry in folder.iterdir() if entry.name not in _NOT_CONTENT)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _unusable(folder, error) from error
+    manifest = read_manifest(folder)
+    if manifest is None and names:
+        raise InputError(
+            f"{folder} holds other files ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''}), "
+            "and byheart never writes over those. Choose a new or empty folder as --out."
+        )
+    if manifest is None or not _has_results(folder):
+        return
+    if manifest["command"] != command:
+        raise RunMismatchError(f"{folder} holds a run of byheart {manifest['command']}. Choose another --out.")
+    before = manifest["settings"]
+    changed = [name for name in settings if before.get(name) != settings[name]]
+    if changed:
+        made = "; ".join(f"{name}={before.get(name)!r}, not {settings[name]!r}" for name in changed)
+        way = " and ".join(_flag(name, before.get(name)) for name in changed)
+        raise RunMismatchError(
+            f"{folder} was made with {made}. {way[0].upper()}{way[1:]} to resume it, or choose another --out."
+        )
+
+
+@contextlib.contextmanager
+def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
+    """Hold the folder's lock. The system frees it when the process ends, however it ends."""
+    lock = filelock.FileLock(folder / _LOCK, timeout=wait_seconds)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise RunBusyError(
+            f"Another command is working in {folder}. Wait for it to end, or choose another --out."
+        ) from None
+    except OSError as error:
+        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError | FileNotFoundError):
+            raise _unusable(folder, error) from error
+        raise
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def begin(folder: Path, work: Work) -> None:
+    """Record `work` in a locked folder, or make sure that it is the work begun there.
+
+    A folder without one finished shard takes new work, so that a mistake can be fixed in place.
+    """
+    check_folder(folder, work.command, work.settings)
+    manifest = read_manifest(folder)
+    if manifest is not None and _has_results(folder):
+        changed = [name for name, now in work.fingerprints.items() if manifest["fingerprints"].get(name) != now]
+        if changed:
+            raise RunMismatchError(
+                f"{folder} was made with other inputs: the {' and '.join(changed).replace('_', ' ')} changed. "
+                "Give the original ones to resume it, or choose another --out."
+            )
+        return
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    publish_json(
+        folder / MANIFEST,
+        {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(work), "versions": versions},
+    )
+
+
+def _has_results(folder: Path) -> bool:
+    return (folder / SUMMARY).exists() or any((folder / PARTS).glob("*/*.parquet"))
+
+
+def _flag(name: str, value: Any) -> str:
+    flag = "--" + name.replace("_", "-")
+    return f"leave out {flag}" if value is None else f"pass {flag} {value}"
+
+
+def _unusable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write in {folder}: {error.strerror}. Choose another folder as --out.")

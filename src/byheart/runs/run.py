@@ -1,0 +1,77 @@
+"""Reading a finished run."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from byheart.errors import InputError, first_line
+
+FORMAT = "byheart-run"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SUMMARY = "summary.json"  # written last: a run that has one is finished
+
+
+class Run:
+    """The results in an output folder, whose `path` also holds report.html."""
+
+    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
+        self.path = path
+        self.manifest = manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        folder = Path(path).expanduser()
+        manifest = read_manifest(folder)
+        if manifest is None:
+            raise InputError(f"{folder} is not a byheart run. Give the folder that was passed as --out.")
+        if not (folder / SUMMARY).exists():
+            raise InputError(f"The run in {folder} is not finished. Repeat its command to finish it.")
+        return cls(folder, manifest)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The headline numbers, as in summary.json."""
+        try:
+            return json.loads((self.path / SUMMARY).read_bytes())
+        except (OSError, ValueError) as error:
+            raise damaged(self.path / SUMMARY, error) from error
+
+    def table(self, name: str) -> pa.Table:
+        """One of the run's tables, such as "spans"."""
+        path = table_path(self, name)
+        try:
+            return pq.read_table(path, page_checksum_verification=True)
+        except (OSError, pa.ArrowException) as error:
+            raise damaged(path, error) from error
+
+    def __repr__(self) -> str:
+        return f"Run.open({str(self.path)!r})"
+
+
+def table_path(run: Run, name: str) -> Path:
+    if name not in run.summary["tables"]:
+        raise InputError(f"{run.path} has no table {name!r}. It has {', '.join(run.summary['tables'])}.")
+    return run.path / f"{name}.parquet"
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """The folder's manifest, or None if it has none that byheart wrote."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        return None
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a newer byheart. Upgrade byheart to open it.")
+    return manifest
+
+
+def damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"Cannot read {path} ({first_line(error)}). Repeat the run's command to write it again.")

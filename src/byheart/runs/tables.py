@@ -1,0 +1,31 @@
+"""Writing and reading Parquet tables a piece at a time."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from byheart.files import publishing
+from byheart.runs.run import damaged
+
+_BATCH_ROWS = 65_536
+
+
+def publish_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+    with (
+        publishing(path) as file,
+        pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
+    ):
+        for piece in pieces:
+            writer.write_table(piece.select(schema.names).cast(schema))
+
+
+def read_pieces(path: Path, columns: list[str] | None = None, rows: int = _BATCH_ROWS) -> Iterator[pa.Table]:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            for group in range(file.num_row_groups):  # reading several at once holds all of them
+                for batch in file.iter_batches(rows, [group], columns, use_threads=False):
+                    yield pa.Table.from_batches([batch])
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(path, error) from error
