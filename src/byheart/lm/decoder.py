@@ -90,7 +90,7 @@ class Decoder:
         if self._known is None:
             return _enter(self._parts.blocks[0], self._embed(prompts))
         distinct, entries = self._known
-        rows = torch.searchsorted(distinct, prompts.flatten())
+        rows = torch.searchsorted(distinct, prompts.flatten().contiguous())
         return tuple(each.index_select(0, rows).unflatten(0, prompts.shape) for each in entries)
 
     def _embed(self, tokens: Tensor) -> Tensor:

@@ -101,5 +101,8 @@ def _describe(corpus: StoredCorpus) -> dict[str, Any]:
 def _shared_name(names: list[str]) -> str:
     if len(names) == 1:
         return names[0]
-    folder = os.path.dirname(os.path.commonprefix(names))
+    try:
+        folder = os.path.commonpath(names)
+    except ValueError:  # absolute and relative paths are mixed
+        folder = ""
     return f"{len(names):,} files" + (f" in {folder}" if folder else "")

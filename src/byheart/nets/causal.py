@@ -107,7 +107,7 @@ class CausalModel:
         if path.is_dir() and not (path / "config.json").exists():
             raise InputError(f"{path} has no config.json. Give a folder that save_pretrained wrote.")
         if not path.exists() and (self.given.startswith((".", "/")) or self.given.count("/") > 1):
-            raise InputError(f"The model folder {path} does not exist. Give a folder or a hub name.")
+            raise InputError(f"The model folder {self.given} does not exist. Give a folder or a hub name.")
         with self._loading():
             return transformers.AutoConfig.from_pretrained(self.given, trust_remote_code=self.trust_remote_code)
 

@@ -1,0 +1,81 @@
+import os
+import shutil
+from typing import NamedTuple
+
+import planted
+import pytest
+import tiny
+
+import byheart
+from byheart.cli import main
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of the model that knows the planted texts."""
+    folder = tmp_path_factory.mktemp("model")
+    for part in planted.train():
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    rows = [{"id": number, "text": text} for number, text in enumerate(planted.TEXTS)]
+    return tiny.write_lines(tmp_path_factory.mktemp("corpus") / "train.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def planted_run(trained, corpus_file, tmp_path_factory):
+    return byheart.audit(trained, corpus_file, out=tmp_path_factory.mktemp("run"), **planted.WINDOW)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(each) for each in arguments])
+        return Outcome(stopped.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = [os.environ.get("BYHEART_BROWSER", "chromium"), "chromium-browser", "google-chrome"]
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        (pytest.fail if os.environ.get("BYHEART_REQUIRE_BROWSER") else pytest.skip)("Chromium is not installed.")
+    with sync_playwright() as playwright:
+        flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+        opened = playwright.chromium.launch(executable_path=program, args=flags)
+        yield opened
+        opened.close()
+
+
+@pytest.fixture
+def open_report(browser):
+    """Open a run's report. It must load nothing but itself, and raise no error."""
+    page, trouble = browser.new_page(), []
+    page.on("request", lambda request: request.url.endswith("/report.html") or trouble.append(request.url[:80]))
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+
+    def show(run):
+        page.goto((run.path / "report.html").resolve().as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert [each for each in trouble if not each.startswith("data:")] == []

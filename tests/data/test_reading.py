@@ -1,0 +1,206 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tiny
+
+from byheart import Corpus, InputError
+from byheart.data import inputs, json_files, streams
+from byheart.data.inputs import Inputs
+from byheart.data.records import Reading
+
+TEXTS = ['She said "hi", twice; then left.', "Two\nlines\tand a tab", "Naïve café, 日本語 \u2028 too"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("id", "text"), end="\n"):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator=end).writerows([header, *enumerate(TEXTS)])
+    return file.getvalue()
+
+
+def parquet(columns):
+    file = io.BytesIO()
+    pq.write_table(pa.table(columns), file, row_group_size=2)
+    return file.getvalue()
+
+
+def read(corpus, **reading):
+    return [
+        each.content if isinstance(each.content, str) else each.content.tolist()
+        for each in Inputs(corpus, Reading(**reading))
+    ]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
+SAME_DATA = {
+    "plain.jsonl": JSONL,
+    "UPPER.JSONL": JSONL.replace('"text"', '"TEXT"'),
+    "bom.jsonl": "\ufeff" + JSONL,
+    "crlf.jsonl": JSONL.replace("\n", "\r\n"),
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n  \n"),
+    "no-last-newline.jsonl": JSONL.rstrip("\n"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "other-field.jsonl": JSONL.replace('"text"', '"body"'),
+    "nested.jsonl": "\n".join(json.dumps({"url": "a.org/b", "page": {"body": text}}) for text in TEXTS),
+    "strings.jsonl": "\n".join(map(json.dumps, TEXTS)),
+    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "a.jsonl.xz": lzma.compress(JSONL.encode()),
+    "secretly-gzip.jsonl": gzip.compress(JSONL.encode()),
+    "no-suffix": JSONL,
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS),
+    "indented.json.gz": gzip.compress(json.dumps(ROWS, indent=2).encode()),
+    "array.jsonl": json.dumps(ROWS),
+    "a.parquet": parquet({"id": [0, 1, 2], "text": TEXTS}),
+    "plain.csv": table(),
+    "excel.CSV": "\ufeff" + table(end="\r\n"),
+    "all-crlf.csv": table().replace("\n", "\r\n"),
+    "semicolons.csv": table(";"),
+    "hint.csv": "sep=;\n" + table(";"),
+    "title.csv": "Export of 3 May\n\n" + table(),
+    "padded-title.csv": "Export,\n,\n" + table(header=("id", "body")),
+    "upper.csv": table(header=("ID", " Text ")),
+    "index.csv": table(header=("", "body")),
+    "plain.tsv": table("\t"),
+    "utf16.tsv": table("\t", end="\r\n").encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("name", SAME_DATA)
+def test_every_way_of_saving_gives_the_same_documents(name, save):
+    assert read(save(name, SAME_DATA[name])) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("blank-lines.jsonl", [2, 4, 6]),
+        ("indented.json.gz", [2, 6, 10]),
+        ("title.csv", [4, 5, 7]),
+        ("a.parquet", [1, 2, 3]),
+    ],
+)
+def test_each_document_knows_its_line(name, lines, save):
+    assert [each.line for each in Inputs(save(name, SAME_DATA[name]), Reading())] == lines
+
+
+@pytest.mark.parametrize("block", [1, 2, 7, 50])
+def test_a_json_array_may_be_cut_into_blocks_anywhere(block, save, monkeypatch):
+    monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
+    rows = [row | {"extra": [True, None, -1.5e10]} for row in ROWS]
+    assert read(save("a.json", json.dumps(rows, indent=1))) == TEXTS
+
+
+def test_folders_and_globs_are_read_in_sorted_order_and_each_file_once(save, tmp_path):
+    for name in ["b.txt", "a/z.md", "c.py", ".git/config"]:
+        save(name, f"in {name}")
+    save("logo.png", b"\x89PNG\0\0")
+    found = Inputs([tmp_path, tmp_path / "b.txt"], Reading())
+    assert [each.content for each in found] == ["in a/z.md", "in b.txt", "in c.py"]
+    assert sorted(found.skipped.values()) == ["hidden", "not text"]
+    assert read(f"{tmp_path}/**/*.md") == ["in a/z.md"]
+
+
+def test_null_and_empty_records_keep_their_numbers(save):
+    assert read(save("a.jsonl", '{"text": null}\n{"text": ""}\n{}\nnull\n{"text": "x"}')) == ["", "", "", "", "x"]
+
+
+def test_token_ids_win_over_text_and_lose_their_padding(save):
+    row = {"text": "ignored", "input_ids": [5, 70000, 0, 0], "attention_mask": [1, 1, 0, 0]}
+    assert read([row]) == read(save("a.parquet", parquet({"input_ids": [[5, 70000]]}))) == [[5, 70000]]
+    assert read(save("a.csv", 'input_ids\n"[5, 70000]"')) == [[5, 70000]]
+
+
+def test_settings_override_what_is_guessed(save):
+    both = save("a.jsonl", '{"question": "Why is that?", "answer": "It just is."}')
+    assert read(both, field="answer") == ["It just is."]
+    assert read(both, format="text") == [both.read_text()]
+    assert read(save("a.txt", "café".encode("cp1252")), encoding="cp1252") == ["café"]
+
+
+def test_texts_generators_and_paths_are_told_apart(save):
+    assert read(TEXTS) == read(text for text in TEXTS) == read([str(save("a.jsonl", JSONL))]) == TEXTS
+
+
+def test_a_corpus_holds_the_tokens_of_each_document():
+    tokenizer = tiny.tokenizer(bos=True)
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    corpus = Corpus.open(TEXTS, tokenizer)
+    assert [tokenizer.decode(corpus[number]) for number in range(len(corpus))] == TEXTS
+
+
+BAD_FILES = [
+    ("a.jsonl", JSONL + '{"text": "cut', r"a\.jsonl, line 4: this is not valid JSON"),
+    ("a.json", json.dumps(ROWS, indent=2)[:-2], "ends inside the array"),
+    ("a.json", '[\n{"text": "a"},\n{"text": b}]', "line 3: this is not valid JSON"),
+    ("a.jsonl", '{"question": "Why is that?", "answer": "It just is."}', "'question', 'answer'.*--field"),
+    ("a.jsonl", '{"a": 1}', "no text in its fields"),
+    ("a.jsonl", JSONL + '{"text": 5}', "line 4: field 'text' holds a number"),
+    ("a.jsonl", JSONL + '{"body": "Some other words."}', "line 4.*has text in 'body'"),
+    ("a.jsonl", '{"input_ids": [1, 2.5]}', "line 1.*whole numbers"),
+    ("a.jsonl", '{"text": "\\ud800"}', "line 1.*surrogate"),
+    ("a.jsonl", JSONL.encode() + '{"text": "é"}'.encode("cp1252"), "line 4: this is not UTF-8.*--encoding"),
+    ("a.jsonl", JSONL.encode("utf-16-le"), "utf-16-le"),
+    ("a.jsonl.gz", SAME_DATA["a.jsonl.gz"][:-12], "cut short"),
+    ("a.jsonl.zst", SAME_DATA["a.jsonl.zst"][:-12], "cut short"),
+    ("a.parquet", SAME_DATA["a.parquet"][:-12], "cannot be read as Parquet"),
+    ("a.csv", table() + "3,one,too many\n", "line 6: the row has 3 cells"),
+    ("a.csv", table() + '3,"never closed\n', "line 6: a quoted cell"),
+    ("a.csv", "text,text\na,b\n", "2 columns are named 'text'"),
+    ("a.xlsx", b"PK\x03\x04\0\0", "Export a spreadsheet as CSV"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=[each[2] for each in BAD_FILES])
+def test_a_bad_file_is_named_with_its_cause(name, content, message, save):
+    with pytest.raises(InputError, match=message):
+        read(save(name, content))
+
+
+def test_bad_paths_and_fields(save, tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        read([str(tmp_path / "missing.jsonl")])
+    with pytest.raises(InputError, match="no files to read"):
+        read(tmp_path / "*.jsonl")
+    with pytest.raises(InputError, match=r"no field 'body'\. Its fields are 'id', 'text'"):
+        read(save("a.jsonl", JSONL), field="body")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
+def test_a_record_over_the_limit_is_refused(name, save, monkeypatch):
+    from byheart.data import fields
+
+    for module in (fields, inputs, json_files, streams):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
+    words = "word " * 300
+    content = {"a.csv": f"text\n{words}", "a.txt": words}.get(name, json.dumps({"text": words}))
+    with pytest.raises(InputError, match=r"line \d: the record is over the limit"):
+        read(save(name, content))
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(save):
+    path = save("a.jsonl", JSONL)
+    found = Inputs(path, Reading())
+    path.write_text(JSONL * 2)
+    with pytest.raises(InputError, match="changed while it was read"):
+        list(found)

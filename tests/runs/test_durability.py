@@ -1,0 +1,169 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tiny
+
+import byheart
+from byheart import InputError, Run
+from byheart.data import store
+from byheart.lm.jobs import ExtractionJob
+from byheart.runs.folder import locked
+
+SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
+FLAGS = ["--prompt-tokens", "4", "--continuation-tokens", "4"]
+
+# Runs the command line, and dies by SIGKILL just before it would publish the named file.
+DYING = """
+import os, pathlib, signal, sys
+from byheart.cli import main
+replace = pathlib.Path.replace
+def dying(draft, path):
+    if path.name == sys.argv[1]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(draft, path)
+pathlib.Path.replace = dying
+main(sys.argv[2:])
+"""
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """A model folder, a corpus of three shards, and the unbroken run."""
+    folder, net = tmp_path_factory.mktemp("job"), tiny.model()
+    net.save_pretrained(folder / "model")
+    corpus = tiny.write_lines(folder / "ids.jsonl", tiny.records(tiny.windows(net, 2500, 4, 4)))
+    return folder / "model", corpus, byheart.audit(folder / "model", corpus, out=folder / "run", **SMALL)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The numbers of the extraction shards that get computed."""
+    shards, call = [], ExtractionJob.__call__
+    monkeypatch.setattr(
+        ExtractionJob, "__call__", lambda self, shard, advance: (shards.append(shard), call(self, shard, advance))[1]
+    )
+    return shards
+
+
+def assert_same(run, whole):
+    assert all(run.table(name).equals(whole.table(name)) for name in whole.summary["tables"])
+    assert run.summary == whole.summary and not list(run.path.rglob("*.unfinished"))
+
+
+def test_a_killed_run_resumes_and_redoes_only_the_shard_in_flight(job, computed, tmp_path):
+    model, corpus, whole = job
+    command = [sys.executable, "-c", DYING, "000001.parquet", "audit", model, corpus, "--out", tmp_path, *FLAGS]
+    assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
+    with pytest.raises(InputError, match="not finished"):
+        Run.open(tmp_path)
+    assert_same(byheart.audit(model, corpus, out=tmp_path, **SMALL), whole)
+    assert computed == [1, 2]
+
+
+def test_a_disk_that_fills_at_any_write_loses_nothing(job, computed, cli, monkeypatch, tmp_path):
+    """Each attempt gets one write further than the last, so each resumes from a different moment."""
+    model, corpus, whole = job
+    sync, left = os.fsync, 0
+
+    def failing(file):
+        nonlocal left
+        left -= 1
+        if left < 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        sync(file)
+
+    monkeypatch.setattr(os, "fsync", failing)
+    for writes in range(30):
+        left, out = writes, tmp_path / str(writes)
+        computed.clear()
+        outcome = cli("audit", model, corpus, "--out", out, *FLAGS)
+        if outcome.status == 0:
+            break
+        assert outcome.status == 1 and "The disk is full" in outcome.err and outcome.out == ""
+        assert not (out / "report.html").exists()
+        left = 1000
+        assert_same(byheart.audit(model, corpus, out=out, **SMALL), whole)
+        assert len(computed) <= 4
+    assert outcome.status == 0 and writes > 10
+
+
+def test_tokenizing_resumes_from_its_checkpoint(trained, monkeypatch, tmp_path):
+    texts, seen, encode = [f"Document number {n} of this corpus." for n in range(40)], [], store.encode
+    monkeypatch.setattr(store, "_BATCH_DOCUMENTS", 4)
+    monkeypatch.setattr(store, "_CHECKPOINT_TOKENS", 200)
+
+    def interrupted_once(tokenizer, batch):
+        seen.extend(batch)
+        if len(seen) == 24:
+            raise KeyboardInterrupt
+        return encode(tokenizer, batch)
+
+    monkeypatch.setattr(store, "encode", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        byheart.audit(trained, texts, out=tmp_path, **SMALL)
+    byheart.audit(trained, texts, out=tmp_path, **SMALL)
+    stored = store.StoredCorpus(tmp_path / "corpus")
+    assert [tiny.tokenizer().decode(stored.document(number)) for number in range(40)] == texts
+    assert seen[24:] == texts[16:]
+
+
+def test_damaged_files_are_made_again(job, computed, tmp_path):
+    model, corpus, whole = job
+    run = byheart.audit(model, corpus, out=tmp_path, **SMALL)
+    for name in ["parts/extraction/000001.parquet", "spans.parquet", "corpus/tokens.bin"]:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+    with pytest.raises(InputError, match="Repeat the run's command"):
+        run.table("spans")
+    assert_same(byheart.audit(model, corpus, out=tmp_path, **SMALL), whole)
+    assert computed == [0, 1, 2, 1]
+
+
+def test_other_work_is_refused_with_the_difference_named(tmp_path):
+    net, documents = tiny.model(), tiny.records(np.arange(40).reshape(2, 20))
+    table = byheart.audit(net, documents, out=tmp_path, **SMALL).table("spans")
+    for model, corpus, settings, message in [
+        (net, documents, SMALL | {"prompt_tokens": 5}, "prompt_tokens=4, not 5. Pass --prompt-tokens 4"),
+        (net, documents, SMALL | {"sample": 2}, "Leave out --sample"),
+        (net, documents[::-1], SMALL, "the corpus changed"),
+        (tiny.model(seed=1), documents, SMALL, "the model weights changed"),
+        (tiny.model(layer_norm_eps=0.1), documents, SMALL, "the model configuration changed"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            byheart.audit(model, corpus, out=tmp_path, **settings)
+    assert byheart.audit(net, documents, out=tmp_path, batch_size=1, device="cpu", **SMALL).table("spans") == table
+
+
+def test_a_second_command_is_turned_away(job, tmp_path):
+    model, corpus, _ = job
+    with locked(tmp_path), pytest.raises(InputError, match="Another command is working"):
+        byheart.audit(model, corpus, out=tmp_path, **SMALL)
+    assert not (tmp_path / "manifest.json").exists()
+
+
+def test_two_commands_at_once_leave_one_sound_run(job, tmp_path):
+    model, corpus, whole = job
+    command = [sys.executable, "-m", "byheart", "audit", model, corpus, "--out", tmp_path / "run", *FLAGS]
+    racing = [subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    ends = [(each.communicate()[1], each.returncode) for each in racing]
+    assert all(status == 0 or (status == 2 and "Another command" in said) for said, status in ends)
+    run = Run.open(tmp_path / "run")
+    assert run.table("spans").drop_columns("margin").equals(whole.table("spans").drop_columns("margin"))
+
+
+@pytest.mark.parametrize("name", ["thesis.txt", "manifest.json", "report.html"])
+def test_a_folder_with_other_files_is_never_touched(name, job, tmp_path):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match="holds other files"):
+        byheart.audit(*job[:2], out=tmp_path, **SMALL)
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_a_file_is_no_output_folder(job, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="Choose another folder"):
+        byheart.audit(*job[:2], out=tmp_path / "file", **SMALL)
