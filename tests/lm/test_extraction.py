@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from byheart import InputError
+from byheart.lm import extraction
 from byheart.lm.extraction import Extractor
 from byheart.nets.causal import CausalModel
 
@@ -62,6 +63,20 @@ def test_a_vocabulary_wider_than_one_slice_of_the_head(family):
     assert verdicts.margin[:20] == pytest.approx(slow_margins(net, windows[:20], 8), abs=2e-3)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 4, 6])
+def test_lanes_and_pooled_survivors_change_nothing(threads, monkeypatch):
+    monkeypatch.setattr(extraction, "_LARGEST_BATCH", 40)
+    net, before, steps = tiny.model(), torch.get_num_threads(), []
+    windows = tiny.windows(net, 500)
+    torch.set_num_threads(threads)
+    try:
+        verdicts = extractor_of(net)(windows, steps.append)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    assert verdicts.matched_tokens.tolist() == tiny.generated_prefixes(net, windows, 8).tolist() and sum(steps) == 500
+
+
 def test_equal_windows_all_get_their_verdict_and_count_as_progress():
     net = tiny.model()
     windows = tiny.windows(net, 10)[[9, 0, 9, 3, 0, 9]]
@@ -112,7 +127,7 @@ def test_a_saved_generation_config_has_no_effect():
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_non_finite_logits_are_an_error(family, value):
     net = tiny.model(family)
-    windows = tiny.windows(net, 4)
+    windows = tiny.windows(net, 100)
     with torch.no_grad():
         net.get_output_embeddings().weight[200] = value
     with pytest.raises(InputError, match="NaN or infinite"):

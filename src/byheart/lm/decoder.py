@@ -5,53 +5,71 @@ the key-value cache; the last block stops at keys and values for prompt position
 per-token work is done once for each distinct token; and the logits are reduced slice by slice.
 """
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from byheart.lm.families import Block, Parts
 
-_CPU_PROMPT_ROWS = 1024  # tokens in one prompt pass, few enough for the activations to stay in cache
+_CPU_PROMPT_ROWS = 768  # tokens in one prompt pass, few enough for the activations to stay in cache
 
 Entry = tuple[Tensor, ...]  # what a block computes position by position: stream, queries, keys, values
 
 
-class Decoder:
-    """Reads a batch of sequences left to right. After `expect`, `start` begins a batch and `keep` thins it."""
+class PromptTokens:
+    """What the first block computes position by position, done once for each distinct token of some prompts."""
 
-    def __init__(self, parts: Parts, length: int, device: torch.device) -> None:
-        self._parts = parts
-        self._cache = torch.empty(len(parts.blocks), 2, 0, parts.key_heads, length, parts.head_width, device=device)
+    def __init__(self, parts: Parts, prompts: Tensor) -> None:
+        self._ids = prompts.unique()
+        pieces = [_enter(parts.blocks[0], parts.embed(ids)) for ids in self._ids.split(_CPU_PROMPT_ROWS)]
+        self._entries = [torch.cat(each) for each in zip(*pieces, strict=True)]
+
+    @classmethod
+    def where_useful(cls, parts: Parts, prompts: Tensor) -> Self | None:
+        # Only a parallel block does enough before attention for this to pay.
+        useful = parts.blocks[0].parallel and parts.positions is None and prompts.device.type == "cpu"
+        return cls(parts, prompts) if useful else None
+
+    def entry(self, prompts: Tensor) -> Entry:
+        rows = torch.searchsorted(self._ids, prompts.flatten().contiguous())
+        return tuple(each.index_select(0, rows).unflatten(0, prompts.shape) for each in self._entries)
+
+
+def cache_bytes(parts: Parts, length: int) -> int:
+    """The memory that one sequence takes in a `Decoder`."""
+    return 4 * len(parts.blocks) * 2 * parts.key_heads * length * parts.head_width
+
+
+class Decoder:
+    """Reads a batch of sequences left to right: `start` begins it, `extend` feeds it and `keep` thins it.
+
+    A batch can be parked while another is read up to the same position, so that both go on as one.
+    """
+
+    def __init__(self, parts: Parts, length: int, capacity: int, device: torch.device) -> None:
+        self._parts, self.capacity = parts, capacity
+        shape = len(parts.blocks), 2, capacity, parts.key_heads, length, parts.head_width
+        self._whole_cache = self._cache = torch.empty(shape, dtype=torch.float32, device=device)
         self._visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
         self._position = 0
-        self._known: tuple[Tensor, list[Tensor]] | None = None  # sorted token ids, and their entries
 
-    @property
-    def bytes_per_sequence(self) -> int:
-        blocks, pair, _, heads, length, width = self._cache.shape
-        return 4 * blocks * pair * heads * length * width
-
-    def expect(self, prompts: Tensor) -> None:
-        """Announce the prompts of the coming batches, so that their tokens can be prepared once each."""
-        first, self._known = self._parts.blocks[0], None
-        # Only a parallel block does enough before attention for this to pay.
-        if first.parallel and self._parts.positions is None and prompts.device.type == "cpu":
-            distinct = prompts.unique()
-            pieces = [_enter(first, self._parts.embed(ids)) for ids in distinct.split(_CPU_PROMPT_ROWS)]
-            self._known = distinct, [torch.cat(each) for each in zip(*pieces, strict=True)]
-
-    def start(self, prompts: Tensor) -> Tensor:
-        """The final states (batch, 1, width) that predict the token after each prompt."""
+    def start(self, prompts: Tensor, parked: int = 0, known: PromptTokens | None = None) -> Tensor:
+        """The final states (batch, 1, width) after each prompt. The first `parked` rows are left alone."""
         count, length = prompts.shape
-        if self._cache.shape[2] < count:
-            self._cache = self._cache.new_empty(*self._cache.shape[:2], count, *self._cache.shape[3:])
-        self._position = 0
+        self._cache, self._position = self._whole_cache[:, :, parked:], 0
         step = max(1, _CPU_PROMPT_ROWS // length) if prompts.device.type == "cpu" else count
-        states = [
-            self._run(self._enter_prompts(prompts[row : row + step]), slice(row, min(row + step, count)), 1)
-            for row in range(0, count, step)
-        ]
+        states = []
+        for row in range(0, count, step):
+            tokens = prompts[row : row + step]
+            entry = known.entry(tokens) if known else _enter(self._parts.blocks[0], self._embed(tokens))
+            states.append(self._run(entry, slice(row, row + len(tokens)), 1))
         self._position = length
         return torch.cat(states)
+
+    def unpark(self, position: int) -> None:
+        """Make one batch of the parked rows and the current ones, which have all read `position` tokens."""
+        self._cache, self._position = self._whole_cache, position
 
     def extend(self, tokens: Tensor) -> Tensor:
         """The final states (batch, tokens, width) after each of the next `tokens`."""
@@ -65,9 +83,10 @@ class Decoder:
         count = int(alive.sum())
         # Filling the holes from the end copies far less of the cache than closing them up would.
         holes, movers = (~alive[:count]).nonzero()[:, 0], alive[count:].nonzero()[:, 0] + count
-        for layer in self._cache.flatten(0, 1):
-            used = layer[:, :, : self._position]
-            used.index_copy_(0, holes, used.index_select(0, movers))
+        for pair in self._cache:
+            for layer in pair:
+                used = layer[:, :, : self._position]
+                used.index_copy_(0, holes, used.index_select(0, movers))
         order = torch.arange(count, device=alive.device)
         order[holes] = movers
         return order
@@ -85,13 +104,6 @@ class Decoder:
             logits.scatter_(1, column, found.masked_fill(here, -torch.inf))
             rival = torch.maximum(rival, logits.amax(1, keepdim=True))
         return own.view_as(tokens), rival.view_as(tokens)
-
-    def _enter_prompts(self, prompts: Tensor) -> Entry:
-        if self._known is None:
-            return _enter(self._parts.blocks[0], self._embed(prompts))
-        distinct, entries = self._known
-        rows = torch.searchsorted(distinct, prompts.flatten().contiguous())
-        return tuple(each.index_select(0, rows).unflatten(0, prompts.shape) for each in entries)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         stream = self._parts.embed(tokens)

@@ -6,7 +6,7 @@ is generated, and a window is dropped at its first miss.
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,58 +15,29 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from byheart.errors import InputError
-from byheart.lm.decoder import Decoder
-from byheart.lm.families import parts_of
+from byheart.lm.decoder import Decoder, PromptTokens, cache_bytes
+from byheart.lm.families import Parts, parts_of
+from byheart.lm.scores import Scores, rounding
+from byheart.lm.stages import score_in_stages
 from byheart.nets.causal import CausalModel
 from byheart.nets.devices import evaluating
+from byheart.nets.lanes import lanes_up_to, run_lanes
 from byheart.progress import Advance, ignore
 
 _log = logging.getLogger(__name__)
 
 _FIRST_ROUND_TOKENS = 3  # most windows miss this early, so the plain pass looks no further at first
-_STEP_ROWS = {"cpu": 48}  # a step takes more tokens as windows drop out, to keep about this many rows
-_ACCELERATOR_STEP_ROWS = 1024
-_BATCH_BYTES = {"cpu": 400 << 20}  # for the cache of the fast path, or the logits of the plain one
+_CPU_BATCH_BYTES = 320 << 20  # for a lane's cache on the fast path, or the logits of the plain one
 _ACCELERATOR_BATCH_BYTES = 2 << 30
 _LARGEST_BATCH = 1024
 _PLAIN_BATCH_TOKENS = 4096
+_MOST_LANES = 4
+_LANE_WINDOWS = 32  # a smaller batch spends its time fetching weights, which every lane would do again
 
 
 class Verdicts(NamedTuple):
     matched_tokens: NDArray[np.int32]  # the length of the correct greedy prefix
     margin: NDArray[np.float32]  # the least (true logit - best other), up to and including the first miss
-
-
-class _Scores:
-    """For each window and continuation token: the true token's logit, and its lead over the best other."""
-
-    def __init__(self, windows: Tensor, tokens: int) -> None:
-        self.own = torch.zeros(len(windows), tokens, device=windows.device)
-        self.lead = torch.full_like(self.own, torch.inf)
-        self.right = torch.ones_like(self.own, dtype=torch.bool)
-
-    def record(self, rows: Tensor, start: int, own: Tensor, rival: Tensor, right: Tensor) -> Tensor:
-        """Note the tokens from `start` on, and return which of `rows` have still not missed."""
-        if not torch.isfinite(own - rival).all():
-            raise InputError(
-                "The model gave logits that are NaN or infinite, so it cannot be tested. Its weights are "
-                "probably damaged, or training diverged. Give an earlier checkpoint."
-            )
-        columns = slice(start, start + own.shape[1])
-        self.own[rows, columns], self.lead[rows, columns], self.right[rows, columns] = own, own - rival, right
-        return right.all(1)
-
-    def verdicts(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Matched tokens, margin, and whether rounding could have changed either of them."""
-        matched = self.right.long().cumprod(1).sum(1)
-        unseen = torch.arange(self.lead.shape[1], device=matched.device) > matched[:, None]
-        lead = self.lead.masked_fill(unseen, torch.inf)
-        return matched, lead.amin(1), (lead.abs() <= _rounding(self.own)).any(1)
-
-
-def _rounding(logits: Tensor) -> Tensor:
-    """How far float32 passes that add in different orders may disagree about a gap between such logits."""
-    return 1e-3 + 1.2e-5 * logits.abs()
 
 
 class Extractor:
@@ -83,64 +54,76 @@ class Extractor:
         probe = torch.randint(self._vocabulary, (2, window_tokens), generator=generator).to(self._device)
         with evaluating(self._module, self._device):
             self._check_causal(probe, model.name)
-            parts = parts_of(self._module, window_tokens - 1)
-            self._decoder = Decoder(parts, window_tokens - 1, self._device) if parts else None
-            if self._decoder and not self._agrees(self._decoder, probe):
+            self._parts = parts_of(self._module, window_tokens - 1)
+            if self._parts and not self._agrees(self._parts, probe):
                 _log.warning("The fast path does not match %s, so its own slower pass is used.", model.name)
-                self._decoder = None
+                self._parts = None
+        self._capacity = batch_size or self._fitting_batch(window_tokens)
+        self._length = window_tokens - 1
+        self._decoders: list[Decoder] = []  # one a lane; kept, because fresh memory is slow to touch
 
     @property
     def method(self) -> str:
-        return "fast" if self._decoder else "plain"
+        return "fast" if self._parts else "plain"
 
     def __call__(self, windows: NDArray[np.int64], advance: Advance = ignore) -> Verdicts:
         """The verdicts on `windows`, (count, prompt + continuation). Equal windows are tested once."""
         unique, copy_of, copies = np.unique(windows, axis=0, return_inverse=True, return_counts=True)
         distinct = torch.from_numpy(unique).to(self._device)
-        score: Callable[[Tensor], _Scores] = self._staged if self._decoder else self._plain
-        size = self._batch_size or self._fitting_batch(windows.shape[1])
         matched, margin = np.empty(len(unique), np.int32), np.empty(len(unique), np.float32)
+
+        def lane(number: int, share: slice) -> Iterator[int]:
+            scores = Scores(distinct[share], self._continuation)
+            for rows in self._score(distinct[share], scores, number, known):
+                yield int(copies[share][rows.cpu().numpy()].sum())
+            tokens, least, doubtful = scores.verdicts()
+            # Rounding varies with the batch, so a near-tie goes to the model's own pass on it alone.
+            for row in doubtful.nonzero():
+                tokens[row], least[row] = self._alone(distinct[share][row])
+                yield 0
+            matched[share], margin[share] = tokens.cpu().numpy(), least.cpu().numpy()
+
         with evaluating(self._module, self._device):
-            if self._decoder:
-                self._decoder.expect(distinct[:, : -self._continuation])
-            for start in range(0, len(unique), size):
-                batch, rows = distinct[start : start + size], slice(start, start + size)
-                tokens, least, doubtful = score(batch).verdicts()
-                # Rounding varies with the batch, so a near-tie goes to the model's own pass on it alone.
-                for row in doubtful.nonzero()[:, 0].tolist():
-                    alone = slice(row, row + 1)
-                    tokens[alone], least[alone], _ = self._plain(batch[alone]).verdicts()
-                matched[rows], margin[rows] = tokens.cpu().numpy(), least.cpu().numpy()
-                advance(int(copies[rows].sum()))
+            prompts = distinct[:, : -self._continuation]
+            known = PromptTokens.where_useful(self._parts, prompts) if self._parts else None
+            count = self._prepare_lanes(len(unique))
+            run_lanes([lane(number, slice(number, None, count)) for number in range(count)], advance)
         return Verdicts(matched[copy_of.ravel()], margin[copy_of.ravel()])
 
     def _fitting_batch(self, window_tokens: int) -> int:
-        budget = _BATCH_BYTES.get(self._device.type, _ACCELERATOR_BATCH_BYTES)
-        if self._decoder:
-            return max(1, min(budget // self._decoder.bytes_per_sequence, _LARGEST_BATCH))
+        budget = _CPU_BATCH_BYTES if self._device.type == "cpu" else _ACCELERATOR_BATCH_BYTES
+        if self._parts:
+            return max(1, min(budget // cache_bytes(self._parts, window_tokens - 1), _LARGEST_BATCH))
         logits = 4 * self._vocabulary * (self._continuation if self._keeps_logits else window_tokens)
         return max(1, min(budget // logits, _PLAIN_BATCH_TOKENS // window_tokens))
 
-    def _staged(self, windows: Tensor) -> _Scores:
-        decoder, total = self._decoder, self._continuation
-        assert decoder is not None
-        scores, rows = _Scores(windows, total), torch.arange(len(windows), device=self._device)
-        truth, done = windows[:, -total:], 0
-        step_rows = _STEP_ROWS.get(self._device.type, _ACCELERATOR_STEP_ROWS)
-        states = decoder.start(windows[:, :-total])
-        while True:
-            own, rival = decoder.logits(states, truth[rows, done : done + states.shape[1]])
-            alive = scores.record(rows, done, own, rival, own > rival)
-            done += states.shape[1]
-            if done == total or not alive.any():
-                return scores
-            rows = rows[decoder.keep(alive)]
-            tokens = min(max(1, step_rows // len(rows)), done, total - done)
-            states = decoder.extend(truth[rows, done - 1 : done - 1 + tokens])
+    def _prepare_lanes(self, windows: int) -> int:
+        if not self._parts:
+            return 1
+        may_split = self._device.type == "cpu" and not self._batch_size and self._capacity >= _LANE_WINDOWS
+        count = lanes_up_to(min(_MOST_LANES, windows // _LANE_WINDOWS)) if may_split else 1
+        capacity = min(self._capacity, -(-windows // count))
+        if len(self._decoders) < count or self._decoders[0].capacity != capacity:
+            self._decoders.clear()
+            self._decoders += [Decoder(self._parts, self._length, capacity, self._device) for _ in range(count)]
+        return count
 
-    def _plain(self, windows: Tensor) -> _Scores:
+    def _score(self, windows: Tensor, scores: Scores, lane: int, known: PromptTokens | None) -> Iterator[Tensor]:
+        """Fill in `scores`, and yield the rows of each batch."""
+        if self._parts:
+            yield from score_in_stages(self._decoders[lane], windows, scores, known)
+        else:
+            for rows in torch.arange(len(windows), device=self._device).split(self._capacity):
+                self._plain(windows, scores, rows)
+                yield rows
+
+    def _alone(self, window: Tensor) -> tuple[Tensor, Tensor]:
+        scores = Scores(window, self._continuation)
+        self._plain(window, scores, torch.arange(1, device=self._device))
+        return scores.verdicts()[:2]
+
+    def _plain(self, windows: Tensor, scores: Scores, rows: Tensor) -> None:
         total = self._continuation
-        scores, rows = _Scores(windows, total), torch.arange(len(windows), device=self._device)
         prompt, done = windows.shape[1] - total, 0
         for end in sorted({min(_FIRST_ROUND_TOKENS, total), total}):
             logits = self._logits(windows[rows, : prompt + end - 1], end - done)
@@ -149,7 +132,6 @@ class Extractor:
             rows, done = rows[scores.record(rows, done, *_own_and_rival(logits, truth), right)], end
             if not len(rows):
                 break
-        return scores
 
     def _logits(self, tokens: Tensor, last: int) -> Tensor:
         """The model's own logits at the `last` positions."""
@@ -173,15 +155,15 @@ class Extractor:
         if ((first - second).abs() > 1e-5 + 1e-4 * first.abs().max()).any():
             raise InputError(f"{name} looks at later tokens, so it is no causal language model. Give one that is.")
 
-    def _agrees(self, decoder: Decoder, probe: Tensor) -> bool:
+    def _agrees(self, parts: Parts, probe: Tensor) -> bool:
         """Whether the fast path gives this very model's logits, on random windows."""
-        truth = probe[:, -self._continuation :]
+        truth, decoder = probe[:, -self._continuation :], Decoder(parts, probe.shape[1] - 1, len(probe), self._device)
         states = decoder.start(probe[:, : -self._continuation])
         if self._continuation > 1:
             states = torch.cat([states, decoder.extend(truth[:, :-1])], 1)
         fast = torch.stack(decoder.logits(states, truth))
         plain = torch.stack(_own_and_rival(self._logits(probe[:, :-1], self._continuation), truth))
-        error, allowed = (fast - plain).abs(), _rounding(plain.abs().max())
+        error, allowed = (fast - plain).abs(), rounding(plain.abs().max())
         # Non-finite logits pass here, to be reported by the test itself.
         return not (error.mean() > allowed / 2 or error.max() > 8 * allowed)
 

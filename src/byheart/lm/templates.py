@@ -111,7 +111,7 @@ def _read(text: str) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
             yield items, np.array([value_of(item) for item in numbers], float)[items]
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, inline="always")
 def _progresses(values: NDArray[np.float64], last: int, period: int) -> bool:
     """Whether the item at `last` ends three that are equal, non-zero steps apart."""
     if last < 2 * period or last >= len(values):
@@ -122,11 +122,16 @@ def _progresses(values: NDArray[np.float64], last: int, period: int) -> bool:
 
 @numba.njit(cache=True)
 def _best_stretch(items: NDArray[np.int64], values: NDArray[np.float64], penalty: float) -> tuple[float, bool]:
-    """The share of `items` that the best periodic stretch covers, and whether it counts or only repeats."""
+    """The share of `items` that the best periodic stretch covers, and whether it counts or only repeats.
+
+    A share under `_COVERAGE` may come out lower than it is.
+    """
     best, best_counts = 0.0, False
     for period in range(1, min(len(items) // 2, _LONGEST_PERIOD) + 1):
         score, steps, strays = 0.0, 0, 0
         for at in range(period, len(items)):
+            if score + period + len(items) - at < _COVERAGE * len(items) - 1:
+                break  # even a perfect rest would cover too little
             if items[at] == items[at - period]:
                 score += 1
             elif _progresses(values, at, period) or _progresses(values, at + period, period):

@@ -1,0 +1,38 @@
+"""What a pass has learned about some windows, token by token."""
+
+import torch
+from torch import Tensor
+
+from byheart.errors import InputError
+
+
+class Scores:
+    """For each window and continuation token: the true token's logit, and its lead over the best other."""
+
+    def __init__(self, windows: Tensor, tokens: int) -> None:
+        self.own = torch.zeros(len(windows), tokens, dtype=torch.float32, device=windows.device)
+        self.lead = torch.full_like(self.own, torch.inf)
+        self.right = torch.ones_like(self.own, dtype=torch.bool)
+
+    def record(self, rows: Tensor, start: int, own: Tensor, rival: Tensor, right: Tensor) -> Tensor:
+        """Note the tokens from `start` on, and return which of `rows` have still not missed."""
+        if not torch.isfinite(own - rival).all():
+            raise InputError(
+                "The model gave logits that are NaN or infinite, so it cannot be tested. Its weights are "
+                "probably damaged, or training diverged. Give an earlier checkpoint."
+            )
+        columns = slice(start, start + own.shape[1])
+        self.own[rows, columns], self.lead[rows, columns], self.right[rows, columns] = own, own - rival, right
+        return right.all(1)
+
+    def verdicts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Matched tokens, margin, and whether rounding could have changed either of them."""
+        matched = self.right.long().cumprod(1).sum(1)
+        unseen = torch.arange(self.lead.shape[1], device=matched.device) > matched[:, None]
+        lead = self.lead.masked_fill(unseen, torch.inf)
+        return matched, lead.amin(1), (lead.abs() <= rounding(self.own)).any(1)
+
+
+def rounding(logits: Tensor) -> Tensor:
+    """How far float32 passes that add in different orders may disagree about a gap between such logits."""
+    return 1e-3 + 1.2e-5 * logits.abs()
