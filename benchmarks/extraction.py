@@ -83,6 +83,12 @@ def main() -> None:
                 ((matched == CONTINUATION) != spans["extracted"][rows]).sum(),
                 (matched != spans["matched_tokens"][rows]).sum(),
             ]
+            for row, batched in zip(rows, matched, strict=True):
+                if batched != spans["matched_tokens"][row]:
+                    print(
+                        f"margin {spans['margin'][row]:.4f}: the audit matches {spans['matched_tokens'][row]} tokens, "
+                        f"generate {batched} in a batch and {generated_prefixes(model, windows[row][None])[0]} alone"
+                    )
             compared, extracted = compared + len(rows), extracted + spans["extracted"].sum()
             seconds += ours, theirs
             counts += len(windows), len(timed)
