@@ -14,7 +14,11 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 
 def test_an_audit_of_version_1_opens_whole(cli, tmp_path):
     run = Run.open(shutil.copytree(SAMPLES / "audit-v1", tmp_path / "run"))
-    assert {name: len(run.table(name)) for name in run.summary["tables"]} == {"spans": 12, "passages": 9, "documents": 14}
+    assert {name: len(run.table(name)) for name in run.summary["tables"]} == {
+        "spans": 12,
+        "passages": 9,
+        "documents": 14,
+    }
     assert sum(run.table("spans")["extracted"].to_pylist()) == run.summary["windows"]["extracted"] == 10
     corpus = Corpus(StoredCorpus(run.path / "corpus"))
     assert corpus.count([corpus[0]]).tolist() == [6]
