@@ -204,3 +204,27 @@ def test_a_file_that_changes_while_it_is_read_is_refused(save):
     path.write_text(JSONL * 2)
     with pytest.raises(InputError, match="changed while it was read"):
         list(found)
+
+
+@pytest.mark.parametrize("first", [{"text": "Some words."}, {"prompt": "Some words."}])
+def test_text_that_a_guessed_field_leaves_out_is_reported(first):
+    found = Inputs([*[first] * 70, dict.fromkeys(first) | {"answer": "Other words."}], Reading())
+    assert len(list(found)) == 71 and "text in field 'answer'" in found.sources[0].notes[0]
+
+
+def test_a_mask_applies_to_ids_under_any_name():
+    assert read([{"tokens": [5, 6, 0], "attention_mask": [1, 1, 0]}], field="tokens") == [[5, 6]]
+
+
+@pytest.mark.parametrize("texts", [['"Open here', "go on", 'and close"'], ['"Hello" he said', "and left"]])
+def test_a_tsv_that_never_quotes(texts, save):
+    assert read(save("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))) == texts
+
+
+def test_a_row_that_holds_the_word_text_is_no_header(save):
+    assert read(save("a.csv", "id,type,content\n0,text,hi\n1,text,Some words.\n")) == ["hi", "Some words."]
+
+
+def test_a_link_beside_its_target_is_read_once(save, tmp_path):
+    (tmp_path / "latest.jsonl").symlink_to(save("a.jsonl", JSONL))
+    assert read(tmp_path) == TEXTS

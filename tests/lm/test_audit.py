@@ -145,9 +145,17 @@ def test_a_half_precision_checkpoint_runs_in_float32(tmp_path):
 
 def test_the_output_folder_may_lie_inside_the_corpus(trained, tmp_path):
     (tmp_path / "a.txt").write_text(planted.RARE)
-    for _ in range(2):
-        run = byheart.audit(trained, tmp_path, out=tmp_path / "run", **planted.WINDOW)
+    for name in ("first", "first", "second"):
+        run = byheart.audit(trained, tmp_path, out=tmp_path / name, **planted.WINDOW)
         assert run.summary["documents"]["total"] == 1
+
+
+def test_findings_follow_a_renamed_file(trained, tmp_path):
+    path = tiny.write_lines(tmp_path / "old.jsonl", [planted.RARE])
+    byheart.audit(trained, path, out=tmp_path / "run", **planted.WINDOW)
+    path = path.rename(tmp_path / "new.jsonl")
+    run = byheart.audit(trained, path, out=tmp_path / "run", **planted.WINDOW)
+    assert column(run, "source", "passages") == [str(path)]
 
 
 @pytest.mark.parametrize(

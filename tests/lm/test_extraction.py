@@ -182,3 +182,20 @@ def test_a_gpu_gives_the_verdicts_of_the_cpu(family):
     windows = tiny.windows(net)
     verdicts = Extractor(CausalModel(net, "auto"), 16, 8)(windows)
     assert verdicts.matched_tokens.tolist() == tiny.generated_prefixes(net, windows, 8).tolist()
+
+
+def test_half_precision_inside_the_forward_is_taken_off_or_refused():
+    net = tiny.model()
+    windows = tiny.windows(net, 200)
+    expected, forward = tiny.generated_prefixes(net, windows, 8), net.forward
+    net.forward = wrapped = torch.autocast("cpu", torch.bfloat16)(forward)
+    with pytest.raises(InputError, match="bfloat16 inside"):
+        extractor_of(net)
+    net._original_forward = forward  # as accelerate leaves it
+    assert extractor_of(net)(windows).matched_tokens.tolist() == expected.tolist()
+    assert net.forward is wrapped
+
+
+def test_a_token_classifier_is_refused():
+    with pytest.raises(InputError, match="predicts no tokens"):
+        extractor_of(hf.GPTNeoXForTokenClassification(tiny.model().config))

@@ -95,3 +95,23 @@ def test_reduced_precision_is_off_inside_and_back_outside():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("key", "harmless"),
+    [
+        ("lm_head.bias", False),
+        ("model.layers.0.self_attn.q_proj.bias", False),
+        ("layers.5.mlp.up_proj.weight", False),
+        ("v_head.summary.weight", True),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", True),
+    ],
+)
+def test_a_learned_weight_is_never_dropped(key, harmless, tmp_path):
+    net = tiny.model("llama")
+    net.save_pretrained(tmp_path)
+    save_file(load_file(tmp_path / "model.safetensors") | {key: torch.ones(32)}, tmp_path / "model.safetensors")
+    if harmless:
+        assert weights_fingerprint(CausalModel(tmp_path).module) == weights_fingerprint(net)
+    else:
+        refused(tmp_path, "no place for")

@@ -96,12 +96,16 @@ def _find_layout(sample: list[str], source: Source, field: str | None) -> _Layou
     for delimiter in hint[1] if hint else "\t,;|" if source.format == "tsv" else ",;\t|":
         dialect: dict[str, Any] = {"delimiter": delimiter}
         rows, failure = _try_rows(sample, dialect, source)
-        if failure and delimiter == "\t" and sum(map(len, sample)) <= _SAMPLE_CHARACTERS:
+        if delimiter == "\t":
             # Many programs write tabs between cells and never quote, so a cell may begin with any mark.
             unquoted = dialect | {"quoting": csv.QUOTE_NONE}
             plain_rows, _ = _try_rows(sample, unquoted, source)
             if len({len(cells) for _, cells in plain_rows}) == 1 and len(plain_rows[0][1]) > 1:
-                dialect, rows = unquoted, plain_rows
+                breaks = max((cell.count("\n") for _, cells in rows for cell in cells), default=0)
+                if failure or breaks > 1:
+                    dialect, rows = unquoted, plain_rows
+                elif breaks:
+                    source.note("two lines that could each be a row were read as one, joined by quotation marks")
         if layout := _layout_of(rows, dialect, wanted):
             layouts.append(layout)
     if not layouts:
@@ -126,7 +130,9 @@ def _layout_of(rows: list[Row], dialect: dict[str, Any], wanted: list[str]) -> _
     named = [
         number
         for number, cells in enumerate(top)
-        if _could_be_header(cells) and any(same_name(cell, name) for cell in cells for name in wanted)
+        if _could_be_header(cells)
+        and any(same_name(cell, name) for cell in cells for name in wanted)
+        and not (number and any(cell.strip().isdigit() for cell in cells))  # data that holds the word "text"
     ]
     # A title may be padded with empty cells. A table's index has no name, so a header may begin with one.
     full = [number for number, cells in enumerate(top) if len(_trimmed(cells)) >= max(width - 1, min(width, 2))]

@@ -16,6 +16,7 @@ Content = str | NDArray[np.int64]
 USUAL_FIELDS = ["input_ids", "text"]
 
 _SAMPLE_RECORDS = 64
+_MOST_NOTES = 5
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
 _WRITTEN_IDS = re.compile(r"[\[(]?[-\d\s,]*[\])]?", re.ASCII)
@@ -34,9 +35,23 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
     for line, value in chain(sample, records):
         where = source.at(line)
         if isinstance(value, Mapping):
-            yield line, _from_fields(value, tried, source, where)
+            content = _from_fields(value, tried, source, where)
+            if not field and (not len(content) or source.field not in USUAL_FIELDS):
+                _note_other_text(value, tried, source)
+            yield line, content
         else:
             yield line, _content(value, where, "the record")
+
+
+def _note_other_text(row: Mapping[Any, Any], tried: list[str], source: Source) -> None:
+    """Where the field was our guess, the reader must hear of text that it leaves untested."""
+    for name, text in _strings(row):
+        if (
+            len(source.notes) < _MOST_NOTES
+            and not _LABEL.fullmatch(text)
+            and not any(same_name(name, each) for each in tried)
+        ):
+            source.note(f"some records have text in field {name[:40]!r}, which was not tested (see --field)")
 
 
 def same_name(a: Any, b: str) -> bool:
@@ -108,7 +123,7 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
         if not _is_blank(value):
             is_ids = same_name(name, "input_ids")
             content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {name!r}")
-            return _unpadded(content, _lookup(row, "attention_mask"), source, where) if is_ids else content
+            return _unpadded(content, _lookup(row, "attention_mask"), source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, on the strength of our own guess.
         others = list(dict.fromkeys(name for name, text in _strings(row) if not _LABEL.fullmatch(text)))

@@ -13,7 +13,7 @@ from byheart.data.csv_files import read_csv
 from byheart.data.fields import Content, contents
 from byheart.data.json_files import read_json, read_json_lines
 from byheart.data.parquet_files import read_parquet
-from byheart.data.paths import find_files
+from byheart.data.paths import find_files, printable
 from byheart.data.records import MAX_RECORD_CHARACTERS, Reading, Record, Source
 from byheart.errors import InputError
 
@@ -85,7 +85,7 @@ class Inputs:
             kind = _format_of(path, self.reading)
             if kind:
                 self._paths.append(path)
-                self.sources.append(Source(_printable(path), kind))
+                self.sources.append(Source(printable(path), kind))
             elif named or len(files) == 1 or _suffix(path) in (*_FORMATS, ".txt"):
                 raise InputError(
                     f"{path} is not text: it holds zero bytes. Export a spreadsheet as CSV, and unpack an "
@@ -93,7 +93,7 @@ class Inputs:
                 )
             else:
                 self.skipped[str(path)] = "not text"
-        self.skipped = {_printable(name): reason for name, reason in self.skipped.items()}
+        self.skipped = {printable(name): reason for name, reason in self.skipped.items()}
         if not self.sources:
             raise InputError(f"None of the {len(files)} files is text. Give JSON, Parquet, CSV or text files.")
         if self.reading.field and all(source.format == "text" for source in self.sources):
@@ -186,7 +186,3 @@ def _opens_with_json_record(text: str) -> bool:
 def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def _printable(path: str | Path) -> str:
-    return os.fsencode(path).decode("utf-8", "backslashreplace")

@@ -27,7 +27,9 @@ def find_files(
             raise InputError(f"There are no files to read in {pattern}. Check the path or the pattern.")
         for each in found:
             # Reading a file twice would double its duplicate counts.
-            files.setdefault(each.path.parent.resolve() / each.path.name, each)
+            first = files.setdefault(each.path.resolve(), each).path
+            if first.name != each.path.name:
+                skipped[str(each.path)] = "the same file under another name"
     for each in files.values():
         skipped.pop(str(each.path), None)
     return list(files.values()), skipped
@@ -55,6 +57,8 @@ def _walk(path: Path, excluded: Path | None, skipped: dict[str, str], above: fro
         yield Found(path, named=False)
     elif not os.path.isdir(path):
         skipped[str(path)] = "a broken link or not a regular file"
+    elif _is_run(path):
+        skipped[str(path)] = "a byheart run"
     elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
         raise InputError(
             f"{path} is a saved Hugging Face dataset. Export it with to_parquet(), "
@@ -70,3 +74,16 @@ def _walk(path: Path, excluded: Path | None, skipped: dict[str, str], above: fro
                 skipped[str(child)] = "hidden"
             else:
                 yield from _walk(child, excluded, skipped, above | {real})
+
+
+def _is_run(folder: Path) -> bool:
+    try:
+        with (folder / "manifest.json").open("rb") as file:
+            return b'"byheart-run"' in file.read(64)
+    except OSError:
+        return False
+
+
+def printable(path: str | os.PathLike[str]) -> str:
+    """A file name as valid text, whatever its bytes."""
+    return os.fsencode(path).decode("utf-8", "backslashreplace")

@@ -96,7 +96,10 @@ def write_store(folder: Path, inputs: Inputs, tokenizer: Any, *, key: dict[str, 
         for name, size in _file_sizes(index).items():
             if files[name].tell() != size:
                 files[name].truncate(size)
-        if "sources" in index:
+        if "sources" in index:  # the same content may have moved
+            named = [old | {"name": new.name} for old, new in zip(index["sources"], inputs.sources, strict=False)]
+            if (named, inputs.skipped) != (index["sources"], index["skipped"]):
+                publish_json(folder / INDEX, index | {"sources": named, "skipped": inputs.skipped})
             return
 
         def checkpoint(**finished: Any) -> None:

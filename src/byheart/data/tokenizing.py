@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import logging
 import os
 from typing import Any
 
 from byheart.errors import InputError, first_line
+
+_log = logging.getLogger(__name__)
 
 _PROBE = "A Probe:\tnaïve  café, 1234.5\r\n    return x  # 日本語"
 
@@ -22,7 +25,7 @@ def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)
+        loaded = _as_saved(AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code), tokenizer)
     except Exception as error:  # the tokenizers library raises plain Exception
         cause = first_line(error)
     else:
@@ -33,6 +36,27 @@ def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False) -> Any:
     raise InputError(
         f"Cannot load a tokenizer from {tokenizer} ({cause}). Name the one used in training with --tokenizer."
     )
+
+
+def _as_saved(loaded: Any, name: str | os.PathLike[str]) -> Any:
+    """transformers rebuilds a tokenizer by the rules usual for the model's family, even over other saved ones."""
+    from huggingface_hub import try_to_load_from_cache
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    is_folder = os.path.isdir(name)
+    file = os.path.join(name, "tokenizer.json") if is_folder else try_to_load_from_cache(str(name), "tokenizer.json")
+    if not isinstance(file, str) or not os.path.exists(file):
+        return loaded
+    saved = Tokenizer.from_file(file)
+    saved.no_padding()
+    saved.no_truncation()
+    # Its own vocabulary is text that it is sure to have merges for.
+    probes = [_PROBE, saved.decode(list(range(saved.get_vocab_size())[-2000:]))]
+    if [each.ids for each in saved.encode_batch(probes, add_special_tokens=False)] == encode(loaded, probes):
+        return loaded
+    _log.warning("The tokenizer class of %s cuts text differently from its tokenizer.json. The file is used.", name)
+    return PreTrainedTokenizerFast(tokenizer_object=saved, name_or_path=str(name))
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
@@ -61,7 +85,7 @@ def leading_token(tokenizer: Any) -> int | None:
     if tokenizer is None:
         return None
     bare, full = encode(tokenizer, [_PROBE])[0], tokenizer(_PROBE, verbose=False)["input_ids"]
-    return full[0] if bare and full[0] != bare[0] and full[0] in tokenizer.all_special_ids else None
+    return full[0] if bare and full[0] != bare[0] and full[1 : 1 + len(bare)] == bare else None
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str | None:

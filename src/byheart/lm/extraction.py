@@ -20,7 +20,7 @@ from byheart.lm.families import Parts, parts_of
 from byheart.lm.scores import Scores, rounding
 from byheart.lm.stages import score_in_stages
 from byheart.nets.causal import CausalModel
-from byheart.nets.devices import evaluating
+from byheart.nets.devices import evaluating, only_float32
 from byheart.nets.lanes import lanes_up_to, run_lanes
 from byheart.progress import Advance, ignore
 
@@ -53,7 +53,8 @@ class Extractor:
         generator = torch.Generator().manual_seed(0)
         probe = torch.randint(self._vocabulary, (2, window_tokens), generator=generator).to(self._device)
         with evaluating(self._module, self._device):
-            self._check_causal(probe, model.name)
+            with only_float32(self._module):
+                self._check_causal(probe, model.name)
             self._parts = parts_of(self._module, window_tokens - 1)
             if self._parts and not self._agrees(self._parts, probe):
                 _log.warning("The fast path does not match %s, so its own slower pass is used.", model.name)
@@ -143,7 +144,11 @@ class Extractor:
             return_dict=True,
             **options,
         )
-        if getattr(output, "logits", None) is None or output.logits.ndim != 3:
+        if (
+            getattr(output, "logits", None) is None
+            or output.logits.ndim != 3
+            or output.logits.shape[2] < self._vocabulary
+        ):
             raise InputError("The model predicts no tokens. Load it with AutoModelForCausalLM.")
         return output.logits[:, -last:].float()
 

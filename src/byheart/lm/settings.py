@@ -1,11 +1,10 @@
 """The audit's settings, defined once for the library and the command line."""
 
-import operator
 from dataclasses import dataclass
 from typing import Any
 
+from byheart.checks import whole_fields
 from byheart.data.records import Format, Reading
-from byheart.errors import InputError
 
 _LEAST = {
     "prompt_tokens": 1,
@@ -48,14 +47,7 @@ class AuditSettings:
     """Run the Python code that comes with the model."""
 
     def __post_init__(self) -> None:
-        for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if value is None and getattr(AuditSettings, name) is None:
-                continue
-            if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 1 << 62:
-                flag = "--" + name.replace("_", "-")
-                raise InputError(f"{flag} is {value!r}. It must be a whole number, {least} or more.")
-            object.__setattr__(self, name, operator.index(value))
+        whole_fields(self, **_LEAST)
 
     @property
     def reading(self) -> Reading:

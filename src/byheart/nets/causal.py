@@ -1,10 +1,10 @@
 """Loading a Hugging Face causal language model in float32, whole or not at all."""
 
 import copy
-import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,8 +15,9 @@ from typing import Any
 import torch
 import transformers
 
-from byheart.errors import InputError, first_line
+from byheart.errors import InputError
 from byheart.nets.devices import choose_device
+from byheart.nets.loading import check_exists, loading, without_autocast
 
 # Configuration entries that say how a model was saved or is run, not what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
@@ -94,9 +95,10 @@ class CausalModel:
         weights = list(self.given.parameters())
         if any(weight.is_meta for weight in weights):
             raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
+        module = without_autocast(self.given)
         if all(weight.dtype == torch.float32 and weight.device == self.device for weight in weights):
-            return self.given
-        return copy.deepcopy(self.given).to(self.device, torch.float32)
+            return module
+        return copy.deepcopy(module).to(self.device, torch.float32)
 
     def _load_config(self) -> Any:
         path = Path(self.given)
@@ -106,8 +108,7 @@ class CausalModel:
             raise InputError(f"{path} is an adapter. Merge it into its base model, and give the merged one.")
         if path.is_dir() and not (path / "config.json").exists():
             raise InputError(f"{path} has no config.json. Give a folder that save_pretrained wrote.")
-        if not path.exists() and (self.given.startswith((".", "/")) or self.given.count("/") > 1):
-            raise InputError(f"The model folder {self.given} does not exist. Give a folder or a hub name.")
+        check_exists(self.given)
         with self._loading():
             return transformers.AutoConfig.from_pretrained(self.given, trust_remote_code=self.trust_remote_code)
 
@@ -140,33 +141,24 @@ class CausalModel:
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
-        # Left alone, transformers asks a public service to convert a hub model that has no safetensors.
-        switch = "DISABLE_SAFETENSORS_CONVERSION"
-        before, os.environ[switch] = os.environ.get(switch), "1"
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # each library underneath has error classes of its own
-            if getattr(error, "errno", None) == errno.ENOSPC:
+        with loading(self.name):
+            try:
+                yield
+            except (OSError, ValueError) as error:
+                if "trust_remote_code" in str(error):
+                    raise InputError(
+                        f"{self.name} needs its own Python code to load. If you trust it, pass --trust-remote-code."
+                    ) from error
+                if "file named" in str(error) and "model.safetensors" in str(error):
+                    raise InputError(
+                        f"{self.name} has no weights in model.safetensors. Save it again with save_pretrained; "
+                        "if it has a pytorch_model.bin that you trust, pass --allow-pickle."
+                    ) from error
                 raise
-            raise InputError(self._explain(error)) from error
-        finally:
-            os.environ.pop(switch) if before is None else os.environ.update({switch: before})
-
-    def _explain(self, error: Exception) -> str:
-        if "trust_remote_code" in str(error):
-            return f"{self.name} needs its own Python code to load. If you trust it, pass --trust-remote-code."
-        if "file named" in str(error) and "model.safetensors" in str(error):
-            return (
-                f"{self.name} has no weights in model.safetensors. Save it again with save_pretrained; "
-                "if it has a pytorch_model.bin that you trust, pass --allow-pickle."
-            )
-        way = "Save or copy it again" if Path(self.given).is_dir() else "Check the name, your login and the network"
-        return f"Cannot load the model {self.name} ({first_line(error)}). {way}."
 
 
 def _is_part_of(model: Any, key: str) -> bool:
-    """Whether an unused checkpoint entry is a learned weight inside the model's body."""
-    inside = key.startswith(f"{model.base_model_prefix}.") and any(part.isdigit() for part in key.split("."))
-    return inside and key.endswith(".weight")
+    """Whether an unused checkpoint entry is a learned weight of this model, not of a head or tower beside it."""
+    if not key.endswith((".weight", ".bias")) or re.search(r"\.(attn|attention)\.bias$", key):
+        return False
+    return key.partition(".")[0] in {name for each in (model, model.base_model) for name, _ in each.named_children()}

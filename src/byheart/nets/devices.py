@@ -1,7 +1,7 @@
 """Choosing a device, and running a model on it in true float32."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -31,6 +31,24 @@ def evaluating(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
     finally:
         for each, mode in modes:
             each.training = mode
+
+
+@contextmanager
+def only_float32(module: torch.nn.Module) -> Iterator[None]:
+    """Refuse a module that turns to half precision by itself in the passes made inside."""
+
+    def check(layer: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if getattr(output, "dtype", None) in (torch.float16, torch.bfloat16):
+            raise InputError(
+                f"The model computes in {output.dtype} inside its own forward, which changes what it reproduces. "
+                "Take its autocast out, or save it and give the folder."
+            )
+
+    with ExitStack() as stack:
+        for layer in module.modules():
+            if hasattr(layer, "weight"):
+                stack.enter_context(layer.register_forward_hook(check))
+        yield
 
 
 @contextmanager

@@ -59,7 +59,9 @@ def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     axes.set_xticks(range(len(buckets)), labels, fontsize=9)
     axes.set(xlim=(-0.5, len(buckets) - 0.5), ylabel="windows reproduced")
     axes.set_xlabel("copies in the corpus, and windows reproduced of those tested")
-    axes.set_ylim(0, min(1.0, axes.get_ylim()[1]))
+    # The interval of a bucket with a few windows would flatten all the others, so it may run off the top.
+    highs = sorted(each["high"] for each in buckets)
+    axes.set_ylim(0, min(1.0, max(2 * highs[len(highs) // 2], *(1.3 * each["rate"] for each in buckets))))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 

@@ -1,0 +1,56 @@
+"""What loading any published model has in common."""
+
+import copy
+import errno
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from byheart.errors import InputError, first_line
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Turn any failure to load the model `name` into an `InputError`."""
+    # Left alone, transformers asks a public service to convert a hub model that has no safetensors.
+    switch = "DISABLE_SAFETENSORS_CONVERSION"
+    before, os.environ[switch] = os.environ.get(switch), "1"
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each library underneath has error classes of its own
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            raise
+        way = "Save or copy it again" if Path(name).is_dir() else "Check the name, your login and the network"
+        raise InputError(f"Cannot load the model {name} ({first_line(error)}). {way}.") from error
+    finally:
+        os.environ.pop(switch) if before is None else os.environ.update({switch: before})
+
+
+def check_exists(name: str) -> None:
+    """Refuse a missing folder, which would otherwise be looked for on the hub."""
+    if not Path(name).exists() and (name.startswith((".", "/")) or name.count("/") > 1):
+        raise InputError(f"The model folder {name} does not exist. Give a folder or a hub name.")
+
+
+def without_autocast(module: Any) -> Any:
+    """The module, sharing its weights, without the half-precision forward that accelerate gives it for training."""
+    if "_original_forward" not in vars(module):
+        return module
+    bare = copy.copy(module)
+    for name in ("forward", "_original_forward"):
+        vars(bare).pop(name, None)
+    return bare
+
+
+def timm() -> Any:
+    try:
+        return importlib.import_module("timm")
+    except ImportError as error:
+        raise InputError(
+            "This model needs timm. Install byheart with its vision extra: pip install '.[vision]' in its folder."
+        ) from error
