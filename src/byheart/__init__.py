@@ -7,21 +7,40 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from byheart.api import audit, demo
+    from byheart.api.demos import demo
+    from byheart.api.lm import audit
+    from byheart.api.vision import finetune, localize, prune, study, swap_layers, train_pair
     from byheart.data.corpus import Corpus
     from byheart.errors import InputError
     from byheart.lm.templates import detect_template
+    from byheart.nets.encoder_files import load_encoder
     from byheart.runs.run import Run
 
-__all__ = ["Corpus", "InputError", "Run", "audit", "demo", "detect_template"]
+__all__ = [
+    "Corpus",
+    "InputError",
+    "Run",
+    "audit",
+    "demo",
+    "detect_template",
+    "finetune",
+    "load_encoder",
+    "localize",
+    "prune",
+    "study",
+    "swap_layers",
+    "train_pair",
+]
 
 _HOMES = {
     "Corpus": "data.corpus",
     "InputError": "errors",
     "Run": "runs.run",
-    "audit": "api",
-    "demo": "api",
+    "audit": "api.lm",
+    "demo": "api.demos",
     "detect_template": "lm.templates",
+    "load_encoder": "nets.encoder_files",
+    **dict.fromkeys(["finetune", "localize", "prune", "study", "swap_layers", "train_pair"], "api.vision"),
 }
 
 

@@ -1,10 +1,12 @@
-"""Rates and their intervals, for outcomes that come in correlated groups."""
+"""Samples, and 95% intervals for rates, means and differences."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betaincinv
+from scipy.special import betaincinv, stdtrit
+
+Estimate = tuple[float | None, float | None, float | None]  # a value, and the ends of its interval
 
 
 class Rate(TypedDict):
@@ -66,3 +68,52 @@ def _beta_quantile(sums: NDArray[np.float64], quantile: float) -> float:
     # Groups that happen to look alike never count for more than independent outcomes would.
     effective = rate * (1 - rate) / max(variance, rate * (1 - rate) / size)
     return float(betaincinv(rate * effective, (1 - rate) * effective, quantile))
+
+
+def mean_interval(values: NDArray[Any]) -> Estimate:
+    """The mean of the values that are not NaN, with Student's interval."""
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return float(values[0]) if len(values) else None, None, None
+    return _around(values.mean(), values.var(ddof=1) / len(values), len(values) - 1)
+
+
+def difference_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:
+    """The difference between the means of two independent samples, without their NaNs, with Welch's interval."""
+    first, second = first[~np.isnan(first)], second[~np.isnan(second)]
+    sizes = np.array([len(first), len(second)])
+    if sizes.min() < 2:
+        return None, None, None
+    variances = np.array([first.var(ddof=1), second.var(ddof=1)]) / sizes
+    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if (variances**2).any() else 1
+    return _around(first.mean() - second.mean(), variances.sum(), freedom)
+
+
+def _around(value: float, variance: float, freedom: float) -> Estimate:
+    reach = stdtrit(freedom, 0.975) * variance**0.5
+    return float(value), float(value - reach), float(value + reach)
+
+
+def rank_correlation(first: NDArray[Any], second: NDArray[Any]) -> float | None:
+    """Spearman's, over the pairs without NaN. None where either side is constant."""
+    from scipy.stats import spearmanr  # a second to import, which an audit need not pay
+
+    known = ~(np.isnan(first) | np.isnan(second))
+    if known.sum() < 3 or not (np.ptp(first[known]) and np.ptp(second[known])):
+        return None
+    return float(spearmanr(first[known], second[known]).statistic)
+
+
+def draw(total: int, count: int, seed: int) -> NDArray[np.int64]:
+    """`count` distinct numbers below `total`, sorted. A larger count with the same seed contains them.
+
+    NumPy promises a stable stream only for the raw generator, and a resumed run must draw the same windows.
+    """
+    if count >= total:
+        return np.arange(total)
+    stream, drawn = np.random.PCG64(seed), np.empty(0, np.int64)
+    while len(drawn) < count:
+        more = (stream.random_raw(count + 1024) % np.uint64(total)).astype(np.int64)
+        drawn = np.concatenate([drawn, more])
+        drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+    return np.sort(drawn[:count])

@@ -1,8 +1,8 @@
 import pytest
+import tiny
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-import tiny
 from byheart.data.tokenizing import encode, leading_token, load_tokenizer
 
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from byheart.report.evidence import gather
 from byheart.report.page import REPORT
 from byheart.report.sentences import answer, interval
+from byheart.report.vision import story
 from byheart.report.words import count, one_line, percent
 from byheart.runs.run import Run
 
@@ -16,7 +17,26 @@ _EXAMPLES = 3
 _PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
 
 
-def print_audit(run: Run) -> None:
+def print_answer(run: Run) -> None:
+    (_print_audit if run.manifest["command"] == "audit" else _print_story)(run)
+    _console().print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)
+
+
+def _print_story(run: Run) -> None:
+    console, told = _console(), story(run)
+    console.print(one_line(told.headline), style="bold")
+    for paragraph in told.paragraphs:
+        console.print(one_line(paragraph), end="\n\n")
+    table = Table(box=None, pad_edge=False)
+    for number, heading in enumerate(told.table.headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in told.table.rows:
+        table.add_row(*map(one_line, row))
+    console.print(table)
+    console.print("\n" + one_line(" ".join(told.limits)))
+
+
+def _print_audit(run: Run) -> None:
     console, said = _console(), answer(run)
     console.print(said.headline, style="bold")
     console.print(" ".join(said.finding), end="\n\n")
@@ -44,11 +64,11 @@ def print_audit(run: Run) -> None:
         )
         console.print(excerpt, soft_wrap=True)
     console.print("\n" + " ".join(said.limits))
-    console.print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)
 
 
 def _console() -> Console:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not have every character
     # Outside a terminal a sentence stays on one line, where grep can find it.
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=not sys.stdout.isatty())
+    piped = not sys.stdout.isatty()
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=piped, width=200 if piped else None)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from byheart.data.store import StoredCorpus
 from byheart.lm.settings import AuditSettings
+from byheart.stats import draw
 
 Integers = NDArray[np.int64]
 
@@ -46,16 +47,3 @@ class Windows:
     def tokens(self, places: Places) -> Integers:
         """The ids of each window, as (windows, prompt + continuation)."""
         return self.corpus.tokens[places.positions[:, None] + np.arange(self.length)].astype(np.int64)
-
-
-def draw(total: int, count: int, seed: int) -> Integers:
-    """`count` distinct numbers below `total`, sorted. A larger count with the same seed contains them.
-
-    NumPy promises a stable stream only for the raw generator, and a resumed run must draw the same windows.
-    """
-    stream, drawn = np.random.PCG64(seed), np.empty(0, np.int64)
-    while len(drawn) < count:
-        more = (stream.random_raw(count + 1024) % np.uint64(total)).astype(np.int64)
-        drawn = np.concatenate([drawn, more])
-        drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
-    return np.sort(drawn[:count])

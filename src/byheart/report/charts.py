@@ -1,60 +1,29 @@
-"""The audit's charts, as SVG to put inside a page. They hold numbers and our own words only."""
+"""The audit's charts."""
 
-import io
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from byheart.report.svg import INK, QUIET, chart
 
 COLOURS = {"recitation": "#2f6fb0", "reconstruction": "#2c8466", "recollection": "#c4501b"}
 
-_INK, _QUIET = "#1d2430", "#8a94a3"
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "byheart",
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": _QUIET,
-    "text.color": _INK,
-}
-
 
 def audit_charts(summary: dict[str, Any]) -> dict[str, Markup]:
-    charts: dict[str, Markup] = {}
-    with _chart(charts, "duplicates", 3.0) as axes:
-        _rate_by_duplicates(axes, [each for each in summary["by_duplicates"] if each["tested"]])
-    with _chart(charts, "categories", 1.7) as axes:
-        _categories(axes, summary["categories"])
-    with _chart(charts, "prefix", 2.7) as axes:
-        _prefix_lengths(axes, summary["matched_tokens"])
-    return charts
-
-
-@contextmanager
-def _chart(charts: dict[str, Markup], name: str, height: float) -> Iterator[Axes]:
-    with matplotlib.rc_context():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
-        figure = Figure((7.6, height), layout="constrained")
-        yield figure.subplots()
-        file = io.StringIO()
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    svg = file.getvalue()
-    svg = re.sub(r"<defs>\s*<style.*?</defs>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
-    charts[name] = Markup(re.sub(r'(id="|href="#|url\(#)', rf"\1{name}-", svg))  # ids are unique in a page
+    buckets = [each for each in summary["by_duplicates"] if each["tested"]]
+    return {
+        "duplicates": chart("duplicates", 3.0, lambda axes: _rate_by_duplicates(axes, buckets)),
+        "categories": chart("categories", 1.7, lambda axes: _categories(axes, summary["categories"])),
+        "prefix": chart("prefix", 2.7, lambda axes: _prefix_lengths(axes, summary["matched_tokens"])),
+    }
 
 
 def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     for position, bucket in enumerate(buckets):
-        axes.plot([position] * 2, [bucket["low"], bucket["high"]], color=_QUIET, linewidth=2)
-        axes.plot(position, bucket["rate"], "o", color=_INK, clip_on=False)
+        axes.plot([position] * 2, [bucket["low"], bucket["high"]], color=QUIET, linewidth=2)
+        axes.plot(position, bucket["rate"], "o", color=INK, clip_on=False)
     labels = [f"{_range(each)}\n{each['extracted']:,} of\n{each['tested']:,}" for each in buckets]
     axes.set_xticks(range(len(buckets)), labels, fontsize=9)
     axes.set(xlim=(-0.5, len(buckets) - 0.5), ylabel="windows reproduced")
@@ -83,7 +52,7 @@ def _categories(axes: Axes, categories: dict[str, Any]) -> None:
 
 def _prefix_lengths(axes: Axes, counts: list[int]) -> None:
     lengths = [length for length, number in enumerate(counts) if number]
-    colours = [_INK if length == len(counts) - 1 else _QUIET for length in lengths]
+    colours = [INK if length == len(counts) - 1 else QUIET for length in lengths]
     axes.bar(lengths, [counts[length] for length in lengths], color=colours, log=True)
     axes.set(xlim=(-0.7, len(counts) - 0.3), ylim=(0.5, 2 * max(counts)), ylabel="windows (log scale)")
     axes.set_xlabel("tokens right before the first miss")

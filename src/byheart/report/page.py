@@ -12,6 +12,7 @@ from byheart.report import words
 from byheart.report.charts import COLOURS, audit_charts
 from byheart.report.evidence import gather
 from byheart.report.sentences import answer, interval
+from byheart.report.vision import story
 from byheart.runs.folder import locked
 from byheart.runs.run import Run
 
@@ -24,21 +25,21 @@ _LOCK_WAIT_SECONDS = 30
 
 def write_report(run: Run) -> Path:
     with progress.step("Writing the report"), locked(run.path, _LOCK_WAIT_SECONDS):
-        page = (
-            _pages()
-            .get_template("audit.html")
-            .render(
-                summary=run.summary,
-                manifest=run.manifest,
-                answer=answer(run),
-                charts=audit_charts(run.summary),
-                evidence=gather(run, _FINDINGS_A_CATEGORY),
-                colours=COLOURS,
-            )
-        )
+        page = _audit_page(run) if run.manifest["command"] == "audit" else _story_page(run)
         with publishing(run.path / REPORT) as file:
             file.write(page.encode())
     return run.path / REPORT
+
+
+def _audit_page(run: Run) -> str:
+    parts = {"answer": answer(run), "charts": audit_charts(run.summary), "evidence": gather(run, _FINDINGS_A_CATEGORY)}
+    return (
+        _pages().get_template("audit.html").render(summary=run.summary, manifest=run.manifest, colours=COLOURS, **parts)
+    )
+
+
+def _story_page(run: Run) -> str:
+    return _pages().get_template("story.html").render(story=story(run), manifest=run.manifest)
 
 
 def _pages() -> jinja2.Environment:

@@ -10,6 +10,7 @@ from typing import Any
 
 import filelock
 
+from byheart.checks import flag
 from byheart.errors import InputError, RunBusyError, RunMismatchError
 from byheart.files import UNFINISHED, publish_json
 from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_manifest
@@ -17,7 +18,7 @@ from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_man
 PARTS = "parts"
 
 _LOCK = ".byheart.lock"
-_LIBRARIES = ["byheart", "numpy", "pyarrow", "tokenizers", "torch", "transformers"]
+_LIBRARIES = ["byheart", "numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 
 
@@ -106,12 +107,15 @@ def begin(folder: Path, work: Work) -> None:
 
 
 def _has_results(folder: Path) -> bool:
-    return (folder / SUMMARY).exists() or any((folder / PARTS).glob("*/*.parquet"))
+    parts = folder.glob(f"**/{PARTS}/*/*")  # a run may hold other runs
+    return (folder / SUMMARY).exists() or any(part.suffix != UNFINISHED for part in parts)
 
 
 def _flag(name: str, value: Any) -> str:
-    flag = "--" + name.replace("_", "-")
-    return f"leave out {flag}" if value is None else f"pass {flag} {value}"
+    if isinstance(value, bool):
+        return f"{'pass' if value else 'leave out'} {flag(name)}"
+    shown = " ".join(map(str, value)) if isinstance(value, list) else value
+    return f"leave out {flag(name)}" if value is None else f"pass {flag(name)} {shown}"
 
 
 def _unusable(folder: Path, error: OSError) -> InputError:

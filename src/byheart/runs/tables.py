@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from byheart.files import publishing
-from byheart.runs.run import damaged
+from byheart.files import publish_json, publishing
+from byheart.runs.run import SUMMARY, damaged
 
 _BATCH_ROWS = 65_536
 
@@ -19,6 +20,13 @@ def publish_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> 
     ):
         for piece in pieces:
             writer.write_table(piece.select(schema.names).cast(schema))
+
+
+def finish(folder: Path, summary: dict[str, Any], tables: dict[str, pa.Table]) -> None:
+    """Publish tables that fit in memory, and then the summary that marks the run as finished."""
+    for name, table in tables.items():
+        publish_table(folder / f"{name}.parquet", table.schema, [table])
+    publish_json(folder / SUMMARY, summary | {"tables": list(tables)})
 
 
 def read_pieces(path: Path, columns: list[str] | None = None, rows: int = _BATCH_ROWS) -> Iterator[pa.Table]:

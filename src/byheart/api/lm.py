@@ -1,4 +1,4 @@
-"""The long commands as functions: each does the work, then writes its report."""
+"""The commands for language models."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 from byheart.data.corpus import Corpus
 from byheart.data.inputs import CorpusInput
 from byheart.data.records import Format
-from byheart.lm import demo as lm_demo
 from byheart.lm.settings import AuditSettings
 from byheart.report.page import write_report
 from byheart.runs.run import Run
@@ -47,8 +46,3 @@ def audit(
     run = run_audit(model, corpus, Path(out).expanduser(), tokenizer, settings)
     write_report(run)
     return run
-
-
-def demo(*, out: str | os.PathLike[str], device: str = AuditSettings.device) -> Run:
-    """Audit EleutherAI/pythia-70m-deduped against a sample of this interpreter's standard library."""
-    return audit(lm_demo.MODEL, lm_demo.standard_library(), out=out, sample=lm_demo.SAMPLE, device=device)

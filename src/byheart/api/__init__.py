@@ -1,0 +1,1 @@
+"""The long commands as functions: each does the work, then writes its report."""

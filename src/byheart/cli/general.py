@@ -1,0 +1,32 @@
+"""The commands that serve every tool."""
+
+from pathlib import Path
+from typing import Literal
+
+import byheart
+from byheart.cli.running import carry_out
+
+
+def report(run: Path, /) -> None:
+    """Write the report of a finished run again, and print its summary.
+
+    Args:
+        run: The folder that was given as --out.
+    """
+    from byheart.report.page import write_report
+
+    opened = byheart.Run.open(run)
+    write_report(opened)
+    carry_out(lambda: opened)
+
+
+def demo(tool: Literal["audit", "vision"] = "audit", /, *, out: Path | None = None, device: str = "auto") -> None:
+    """See a tool at work on a real model, in a minute or two.
+
+    Args:
+        tool: audit tests a small language model on Python's standard library; vision trains and scores a pair.
+        out: A new folder for the results. By default byheart-demo, or byheart-demo-vision.
+        device: auto, cpu, mps, cuda or cuda:N.
+    """
+    folder = out or Path("byheart-demo" if tool == "audit" else f"byheart-demo-{tool}")
+    carry_out(lambda: byheart.demo(tool, out=folder, device=device))

@@ -1,0 +1,40 @@
+"""Charts as SVG to put inside a page."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+INK, QUIET = "#1d2430", "#8a94a3"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "byheart",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": QUIET,
+    "text.parse_math": False,  # a layer's name stays text
+    "legend.frameon": False,
+    "text.color": INK,
+}
+
+
+def chart(name: str, height: float, draw: Callable[[Axes], None]) -> Markup:
+    """`name` must be unique in the page, and `height` is in inches."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        figure = Figure((7.6, height), layout="constrained")
+        draw(figure.subplots())
+        file = io.StringIO()
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    svg = file.getvalue()
+    svg = re.sub(r"<defs>\s*<style.*?</defs>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
+    return Markup(re.sub(r'(id="|href="#|url\(#)', rf"\1{name}-", svg))

@@ -1,0 +1,89 @@
+"""The vision charts: lines with bands, and distributions by layer."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from byheart.report.story import Row
+from byheart.report.svg import INK, QUIET, chart
+from byheart.report.words import one_line
+
+_COLOURS = ["#c4501b", "#2f6fb0", "#2c8466", "#8156a7", "#a8861a", QUIET]
+_MOST_TICKS = 24
+
+
+class Line(NamedTuple):
+    label: str
+    values: Sequence[float | None]
+    lows: Sequence[float | None] | None = None
+    highs: Sequence[float | None] | None = None
+
+
+def line_of(label: str, rows: list[Row], *columns: str) -> Line:
+    """From the columns of the values, and perhaps those of the band's ends."""
+    return Line(label, *([row.get(column) for row in rows] for column in columns))
+
+
+def lines(name: str, drawn: list[Line], steps: Sequence[Any], across: str, up: str, share: bool = False) -> Markup:
+    """`steps` are the names of layers, or numbers."""
+
+    def draw(axes: Axes) -> None:
+        named = isinstance(steps[0], str)
+        places = np.arange(len(steps)) if named else np.array(steps)
+        for number, line in enumerate(drawn):
+            colour, marker = _COLOURS[number % len(_COLOURS)], "o" if len(steps) <= 50 else None
+            axes.plot(
+                places, np.array(line.values, float), color=colour, marker=marker, ms=4, label=one_line(line.label)
+            )
+            if line.lows is not None:
+                band = np.array(line.lows, float), np.array(line.highs, float)
+                axes.fill_between(places, *band, color=colour, alpha=0.15, linewidth=0)
+        if named:
+            axes.axhline(0, color=QUIET, linewidth=0.7, zorder=0)
+            _name_layers(axes, steps)
+        elif len(steps) <= _MOST_TICKS:
+            axes.set_xticks(places, [f"{each:g}" for each in steps])
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if share:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.set(xlabel=across, ylabel=up)
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=min(len(drawn), 4), fontsize=9)
+
+    return chart(name, 3.6, draw)
+
+
+def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> Markup:
+    """For each set, one box a layer."""
+
+    def draw(axes: Axes) -> None:
+        for number, (label, values) in enumerate(sets.items()):
+            places = np.arange(len(layers)) + 0.38 * (number - (len(sets) - 1) / 2)
+            options: Any = {"widths": 0.32, "whis": (0, 100), "showcaps": False, "patch_artist": True}
+            box = {"facecolor": _COLOURS[number], "edgecolor": "none", "alpha": 0.6}
+            made = axes.boxplot(
+                values,
+                positions=places,
+                boxprops=box,
+                medianprops={"color": INK},
+                whiskerprops={"color": QUIET},
+                **options,
+            )
+            made["boxes"][0].set_label(label)
+        _name_layers(axes, layers)
+        axes.set(ylim=(-0.02, 1.02), ylabel="UnitMem")
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=9)
+
+    return chart(name, 3.6, draw)
+
+
+def _name_layers(axes: Axes, layers: Sequence[str]) -> None:
+    shared = min(len(os.path.commonpath([each.replace(".", "/").lstrip("/") for each in layers])), 40)
+    shown = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
+    names = [one_line(layers[each][shared:].lstrip(".") or layers[each])[-22:] for each in shown]
+    axes.set_xticks(shown, names, rotation=40, ha="right", rotation_mode="anchor", fontsize=8)

@@ -1,0 +1,94 @@
+"""The report of `prune`, `finetune` and `swap-layers`."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+
+from byheart.report.story import Row, Section, Story, estimate, estimate_of, number, side, tabulate
+from byheart.report.vision.charts import line_of, lines
+from byheart.report.words import count
+from byheart.runs.run import Run
+
+_WORDS = {  # the edit, the horizontal axis, and the paper's control
+    "vision prune": ("Pruning the {} of units with the highest UnitMem", "share of units zeroed", "random"),
+    "vision finetune": ("Fine-tuning the {} with the highest delta", "layers fine-tuned", "last"),
+    "vision swap-layers": ("Replacing the {} with the highest delta", "layers replaced", "random"),
+}
+
+
+def tell(run: Run) -> Story:
+    summary, (edit, across, control) = run.summary, _WORDS[run.manifest["command"]]
+    prunes, edits = run.manifest["command"] == "vision prune", run.table("edits").to_pylist()
+
+    def amount(row: Row) -> str:
+        return f"{100 * row['amount']:g}%" if prunes else count(int(row["amount"]), "layer")
+
+    curves = {data: _pooled([row for row in edits if row["data"] == data]) for data in summary["probes"]}
+    before, after = curves["probe"][0], [row for row in curves["probe"] if row["strategy"] == summary["strategy"]][-1]
+    versus = [each for each in summary["comparisons"] if (each["data"], each["against"]) == ("probe", control)][-1]
+    verdict = {1: "higher than", 0: "not clearly different from", -1: "lower than"}[side(versus["low"], versus["high"])]
+    probe = summary["probes"]["probe"]
+    columns: dict[str, Callable[[Row], str]] = {
+        "choice": lambda row: row["strategy"] + (f", mean of {row['draws']}" if row["draws"] > 1 else ""),
+        "amount": amount,
+        "units" if prunes else "parameters": lambda row: f"{row['changed']:,.0f}",
+        "accuracy (95% interval)": lambda row: estimate(row["accuracy"], row["low"], row["high"], ".1%"),
+        "change": lambda row: estimate_of(row, "change", "+.1%"),
+    }
+    sections = [_curve(data, rows, run, across, amount) for data, rows in curves.items()]
+    saved = [row for row in edits if row["encoder"] and row["data"] == "probe"]
+    where: dict[str, Callable[[Row], str]] = {"folder": lambda row: row["encoder"]}
+    where["layers"] = lambda row: count(len(row["layers"]), "layer") if prunes else ", ".join(row["layers"])
+    sections.append(Section("Saved encoders", "byheart.load_encoder opens each of them.", table=tabulate(saved, where)))
+    return Story(
+        f"Edits of {summary['encoder']}",
+        f"{edit.format(amount(after))} took probe accuracy from {before['accuracy']:.1%} to {after['accuracy']:.1%}.",
+        [
+            f"That is {verdict} with {control} ones: the difference, with its 95% interval, is "
+            f"{estimate(versus['difference'], versus['low'], versus['high'], '+.1%')}.",
+            f"Each edit was made on a copy, and a new linear probe was fitted on {probe['train']:,} and tested on "
+            f"{probe['test']:,} other images of {probe['name']}, in {probe['classes']:,} classes."
+            + (f" Skipped: {count(probe['corrupt'], 'corrupt image')}." if probe["corrupt"] else ""),
+        ],
+        tabulate(curves["probe"], columns),
+        [
+            "The intervals cover the choice of test images, not the luck of training or of random choices.",
+            "A change in accuracy shows what the edited parts do for this task, not that any image was forgotten.",
+        ],
+        sections,
+    )
+
+
+def _pooled(edits: list[Row]) -> list[Row]:
+    """One row for each strategy and amount. Random draws give their mean, and no interval."""
+    groups: dict[tuple[str, float], list[Row]] = {}
+    for row in edits:
+        groups.setdefault((row["strategy"], row["amount"]), []).append(row)
+    pooled = []
+    for rows in groups.values():
+        merged = rows[0] | {name: fmean(row[name] for row in rows) for name in ("accuracy", "change", "changed")}
+        merged |= {"draws": len(rows), "least": min(row["accuracy"] for row in rows)}
+        merged["most"] = max(row["accuracy"] for row in rows)
+        if len(rows) > 1 or not rows[0]["amount"]:
+            merged |= dict.fromkeys(["change_low", "change_high", *["low", "high"] * (len(rows) > 1)])
+        pooled.append(merged)
+    return pooled
+
+
+def _curve(data: str, rows: list[Row], run: Run, across: str, amount: Callable[[Row], str]) -> Section:
+    drawn = [
+        line_of(strategy, [rows[0], *(row for row in rows if row["strategy"] == strategy)], "accuracy", "least", "most")
+        for strategy in dict.fromkeys(row["strategy"] for row in rows[1:])
+    ]
+    columns: dict[str, Callable[[Row], str]] = {
+        f"{run.summary['strategy']} against": lambda row: row["against"],
+        "amount": amount,
+        "difference": lambda row: number(row["difference"], "+.1%"),
+        "95% interval": lambda row: f"{row['low']:+.1%} to {row['high']:+.1%}",
+    }
+    return Section(
+        f"Probe accuracy on {run.summary['probes'][data]['name']}",
+        "A band spans the random draws. The differences below are paired by test image.",
+        partial(lines, data, drawn, sorted({row["amount"] for row in rows}), across, "accuracy", share=True),
+        tabulate([each for each in run.summary["comparisons"] if each["data"] == data], columns),
+    )

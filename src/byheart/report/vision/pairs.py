@@ -1,0 +1,121 @@
+"""The reports of `train-pair` and `study`."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+from markupsafe import Markup
+
+from byheart.report.story import Row, Section, Story, estimate, number, side, tabulate
+from byheart.report.vision.charts import Line, lines
+from byheart.report.words import count, listed
+from byheart.runs.run import Run
+
+_SEEN_BY = {"shared": "both", "candidate": "the encoder", "independent": "the reference", "extra": "neither"}
+_CURVES = {  # column -> title and sentence
+    "gap": ("The gap by depth", "LayerMem of the candidates minus that of held-out images, on vectors of length 1."),
+    "raw_gap": ("The same on raw activations", "The paper's literal distance, which also follows their scale."),
+    "unitmem_gap": ("The gap in UnitMem", "Mean UnitMem on the candidates minus that on held-out images."),
+}
+
+
+def tell_pair(run: Run) -> Story:
+    summary, settings, losses = run.summary, run.manifest["settings"], run.table("losses").to_pydict()
+    learned = "The extra images have no labels, so nothing checks that the encoders learned anything useful."
+    if probe := summary["probe"]:
+        names = {"encoder": "the encoder", "reference": "the reference", "untrained": "the untrained network"}
+        scores = [f"{estimate(*probe[name].values(), '.1%')} for {words}" for name, words in names.items()]  # type: ignore[call-arg]
+        learned = f"On {probe['test']:,} extra images, a linear probe gives {listed(scores)}, with 95% intervals."
+    left_out = summary["left_out"]
+    columns: dict[str, Callable[[Row], str]] = {
+        "set": lambda row: row["set"],
+        "images": lambda row: f"{summary['sets'].get(row['set'], 0):,}",
+        "seen by": lambda row: _SEEN_BY[row["set"]],
+    }
+    drawn = [Line(name, losses[name]) for name in ("encoder", "reference")]
+    return Story(
+        f"A pair of encoders, trained on {summary['images']}",
+        f"Two {settings['architecture']} encoders were trained with {settings['method']} "
+        f"for {count(settings['epochs'], 'epoch')}.",
+        [
+            learned,
+            f"The split holds {sum(summary['sets'].values()):,} of {summary['total']:,} images. Left out of it: "
+            f"{left_out['corrupt']:,} corrupt, and {count(left_out['copies'], 'copy', 'copies')} of others.",
+        ],
+        tabulate([{"set": name} for name in _SEEN_BY], columns),
+        ["Nothing has been scored yet. Give this folder to byheart vision localize."],
+        [
+            Section(
+                "Training",
+                "The mean loss of each epoch.",
+                partial(lines, "loss", drawn, losses["epoch"], "epoch", "loss"),
+            )
+        ],
+    )
+
+
+def tell_study(run: Run) -> Story:
+    summary, settings = run.summary, run.manifest["settings"]
+    repeats, stability = run.table("repeats").to_pylist(), run.table("stability").to_pylist()
+    outputs = [row for row in repeats if row["layer"] == repeats[-1]["layer"]]
+    clear = sum(side(row["gap_low"], row["gap_high"]) > 0 for row in outputs)
+    alike = [row for row in stability if row["value"] == row["other_value"]]
+    across = [row for row in stability if row["value"] != row["other_value"]]
+    columns: dict[str, Callable[[Row], str]] = {
+        settings["vary"] or "": lambda row: row["value"] or "all pairs",
+        "gap": lambda row: estimate(*row["gap"].values()),
+        "raw gap": lambda row: number(row["raw_gap"]["mean"], "+.3f"),
+        "probe": lambda row: number(row["accuracy"]["mean"], ".1%"),
+        "correlation": lambda row: number(row["correlation"], "+.2f"),
+        "overlap": lambda row: f"{row['overlap']:.1f} of {row['top']:.0f}",
+    }
+    sections = [
+        Section(
+            title,
+            f"{text} A band spans the seeds.",
+            partial(_curves, column, repeats, column, column.replace("_", " ")),
+        )
+        for column, (title, text) in _CURVES.items()
+    ]
+    text = f"How many of the top {alike[0]['top']} candidates two seeds share."
+    text += f" Chance gives {alike[0]['chance_overlap']:.1f}."
+    sections.append(Section("The most memorized images", text, partial(_curves, "overlap", alike, "overlap", "images")))
+    return Story(
+        f"Stability of memorization scores, on {summary['images']}",
+        f"The candidates score clearly above unseen images in {clear:,} of {count(summary['pairs'], 'pair')}.",
+        [
+            _agreement("Between seeds", alike)
+            + (_agreement(f" Between values of {settings['vary']}", across) if across else ""),
+            f"All pairs share one split, with {summary['sets']['candidate']:,} candidates. The table is for the "
+            f"encoder's output, with 95% intervals over {settings['seeds']} seeds.",
+        ],
+        tabulate(summary["values"], columns),
+        [
+            "Other candidates could give other results: only training and the views were repeated.",
+            "Agreement between seeds can also come from what makes an image unusual, whether or not it is memorized.",
+        ],
+        sections,
+    )
+
+
+def _agreement(between: str, rows: list[Row]) -> str:
+    rows = [row for row in rows if row["layer"] == rows[-1]["layer"]]
+    correlations = [row["correlation"] for row in rows if row["correlation"] is not None]
+    return (
+        f"{between}, the images' scores have a rank correlation of "
+        f"{number(float(np.mean(correlations)) if correlations else None, '+.2f')}, and the top {rows[0]['top']} share "
+        f"{np.mean([row['overlap'] for row in rows]):.1f} images where chance gives {rows[0]['chance_overlap']:.1f}."
+    )
+
+
+def _curves(name: str, rows: list[Row], column: str, up: str) -> Markup:
+    """For each value of the varied setting, the mean and the range of a column by layer."""
+    layers, drawn = list(dict.fromkeys(row["layer"] for row in rows)), []
+    for value in dict.fromkeys(row["value"] for row in rows):
+        own = [row for row in rows if row["value"] == value]
+        known = [[row[column] for row in own if row["layer"] == layer and row[column] is not None] for layer in layers]
+        drawn.append(
+            Line(value or "all pairs", *([how(each) if each else None for each in known] for how in (fmean, min, max)))
+        )
+    return lines(name, drawn, layers, "", up)

@@ -1,0 +1,165 @@
+"""The charts and galleries of `localize`."""
+
+import base64
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow.compute as pc
+
+from byheart.report.story import Row, Section, Table, Tile, estimate, estimate_of, number, tabulate
+from byheart.report.vision.charts import distributions, line_of, lines
+from byheart.report.words import count
+from byheart.runs.run import Run
+
+SETS = {"images": "given", "heldout": "held-out", "independent": "independent", "shared": "shared"}
+
+_LEGEND = {
+    "": "trained on",
+    "heldout_": "held-out",
+    "independent_": "seen by the reference only",
+    "shared_": "seen by both",
+}
+
+
+def sections(run: Run, layers: list[Row], units: list[Row]) -> Iterator[Section]:
+    if layers:
+        yield _by_depth(layers)
+        if {"attention", "mlp"} <= {row["kind"] for row in layers}:
+            yield _attention_against_mlp(layers)
+        yield _extremes(run, layers)
+    yield _units(run, units, with_table=bool(layers))
+    yield _top_units(run)
+    if "classmem" in units[0]:
+        yield _classes(units)
+    if "dejavu" in run.summary:
+        yield _deja_vu(run.summary["dejavu"], layers)
+
+
+def unit_table(units: list[Row]) -> Table:
+    columns: dict[str, Callable[[Row], str]] = {
+        "layer": lambda row: row["layer"],
+        "units": lambda row: f"{row['units']:,}",
+        "dead": lambda row: f"{row['dead']:,}",
+        "UnitMem": lambda row: number(row["unitmem"]),
+    }
+    if "gap" in units[0]:
+        columns["held-out"] = lambda row: number(row["heldout_unitmem"])
+        columns["gap (95% interval)"] = lambda row: estimate_of(row, "gap")
+        columns["top image is a member"] = lambda row: estimate_of(row, "member_share", ".0%")
+    return tabulate(units, columns)
+
+
+def _names(rows: list[Row]) -> list[str]:
+    return [row["layer"] for row in rows]
+
+
+def _by_depth(layers: list[Row]) -> Section:
+    present = {prefix: label for prefix, label in _LEGEND.items() if f"{prefix}layermem" in layers[0]}
+    drawn = [line_of(label, layers, f"{each}layermem", f"{each}low", f"{each}high") for each, label in present.items()]
+    text = "Bands are 95% intervals."
+    if len(drawn) > 1:
+        text += " Memorization is the distance between the first line and the held-out one."
+    return Section("LayerMem by depth", text, partial(lines, "depth", drawn, _names(layers), "", "LayerMem"))
+
+
+def _attention_against_mlp(layers: list[Row]) -> Section:
+    attention, mlp = ([row for row in layers if row["kind"] == kind] for kind in ("attention", "mlp"))
+    blocks = min(len(attention), len(mlp))
+    columns, up = (
+        (["gap", "gap_low", "gap_high"], "gap") if "gap" in mlp[0] else (["layermem", "low", "high"], "LayerMem")
+    )
+    drawn = [line_of("fully connected", mlp[:blocks], *columns), line_of("attention", attention[:blocks], *columns)]
+    higher = sum((a or 0) > (b or 0) for a, b in zip(drawn[0].values, drawn[1].values, strict=True))
+    return Section(
+        "Attention against fully connected",
+        f"The fully connected part has the higher {up} in {higher:,} of {count(blocks, 'block')}. Each is read before "
+        "it is added to the stream.",
+        partial(lines, "kinds", drawn, range(1, blocks + 1), "block", up),
+    )
+
+
+def _tiles(run: Run, images: list[int], caption: Callable[[int], str]) -> list[Tile]:
+    pngs = {row["image"]: row["png"] for row in run.table("thumbnails").to_pylist()}
+    sources = run.table("sources").filter((pc.field("set") == "images") & pc.field("image").isin(images))
+    names = {row["image"]: row["name"] for row in sources.to_pylist()}
+    return [Tile(base64.b64encode(pngs[image]).decode(), names[image], caption(image)) for image in images]
+
+
+def _extremes(run: Run, layers: list[Row]) -> Section:
+    many, gallery = run.summary["extreme_images"], run.summary["gallery"]
+    table = run.table("sslmem").filter(pc.field("set") == "images")
+    sslmem = dict(zip(table["image"].to_pylist(), table["sslmem"].to_pylist(), strict=True))
+    labels = {"most": "most", "heldout_most": "most, held-out", "least": "least", "heldout_least": "least, held-out"}
+    drawn = [line_of(label, layers, column) for column, label in labels.items() if column in layers[0]]
+    fresh = "They are chosen on half of the views and scored on the other half."
+    if run.manifest["settings"]["views"] < 4:
+        fresh = "With under 4 views they are chosen and scored on the same ones, so noise widens the spread."
+    return Section(
+        "The most and least memorized images",
+        f"The lines follow the {many:,} images with the highest and the lowest SSLMem, the gain in alignment at the "
+        f"output. {fresh} Some unseen images always score high too.",
+        partial(lines, "extremes", drawn, _names(layers), "", "LayerMem"),
+        galleries={
+            title: _tiles(run, gallery[key], lambda image: f"{sslmem[image]:+.3f}")
+            for key, title in (("most", "Highest SSLMem"), ("least", "Lowest SSLMem"))
+        },
+    )
+
+
+def _units(run: Run, units: list[Row], with_table: bool) -> Section:
+    table, edges = run.table("units"), np.cumsum([row["units"] for row in units])[:-1]
+    columns = {"unitmem": "trained on", "heldout_unitmem": "held-out"}
+    sets = {label: np.split(table[name].to_numpy(), edges) for name, label in columns.items() if name in units[0]}
+    text = "Each box holds the middle half of a layer's units, and its line spans all of them."
+    if signed := sum(row["signed"] for row in units):
+        rule = "count as 0" if run.manifest["settings"]["signed"] == "relu" else "count by their size"
+        text += f" Negative activations, in {count(signed, 'layer')}, {rule}."
+    if "gap" in units[0]:
+        text += " With both sets pooled, chance gives half of the units a training image as their top one."
+    chart = partial(distributions, "units", _names(units), sets)
+    return Section("UnitMem by layer", text, chart, unit_table(units) if with_table else None)
+
+
+def _top_units(run: Run) -> Section:
+    galleries = {
+        f"{unit['layer']}, unit {unit['unit']}: UnitMem {unit['unitmem']:.3f}": _tiles(
+            run, unit["top_images"], lambda _: ""
+        )
+        for unit in run.summary["gallery"]["units"]
+    }
+    return Section(
+        "The top units' images", "The images that drive each unit most, strongest first.", galleries=galleries
+    )
+
+
+def _classes(units: list[Row]) -> Section:
+    labels = {"classmem": "ClassMem", "class_selectivity": "class selectivity", "shuffled_classmem": "shuffled labels"}
+    drawn = [line_of(label, units, column) for column, label in labels.items() if column in units[0]]
+    return Section(
+        "Classes",
+        "ClassMem is UnitMem with classes in place of images; on held-out images it is called class selectivity. "
+        "Averaging lowers it, so compare it with shuffled labels, not with UnitMem.",
+        partial(lines, "classes", drawn, _names(units), "", "mean over units"),
+    )
+
+
+def _deja_vu(test: Row, layers: list[Row]) -> Section:
+    rows = [test["all"] | {"part": "all"}, test["confident"] | {"part": "each encoder's most confident 20%"}]
+    columns: dict[str, Callable[[Row], str]] = {
+        "images": lambda row: row["part"],
+        "trained on them": lambda row: number(row["trained"], ".1%"),
+        "did not": lambda row: number(row["other"], ".1%"),
+        "gap (95% interval)": lambda row: estimate(row["gap"], row["low"], row["high"], "+.1%"),
+    }
+    drawn = [line_of("Deja Vu against LayerMem", layers, "dejavu_correlation")]
+    return Section(
+        "Deja Vu",
+        f"Each encoder guesses the class of {count(test['images'], 'image')} from their lower left corner, by the "
+        f"{test['neighbours']:,} nearest of {test['public']:,} held-out images in {test['classes']:,} classes (Meehan "
+        "et al.). If the one that trained on an image guesses better, it remembers what goes with that corner. "
+        f"Image by image, the rank correlation of this with LayerMem is {number(test['correlation'], '+.2f')} at the "
+        f"output; chance stays within {1.96 / max(test['correlated_images'] - 1, 4) ** 0.5:.2f} of zero.",
+        partial(lines, "dejavu", drawn, _names(layers), "", "rank correlation"),
+        tabulate(rows, columns),
+    )

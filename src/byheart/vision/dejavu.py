@@ -1,0 +1,72 @@
+"""The two-model Deja Vu test of Meehan et al. (arXiv 2304.13850).
+
+Can an image's class be told from a corner of it, through its neighbours among labelled images that neither
+encoder saw, better by the encoder that trained on it than by the one that did not?
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import entr
+
+from byheart.neighbors import nearest
+from byheart.stats import mean_interval
+
+Array = NDArray[Any]
+
+CONFIDENT_SHARE = 0.2
+_MOST_NEIGHBOURS = 100
+_RESAMPLES = 1000
+_OUTCOMES = np.array([["unassociated", "forgotten"], ["memorized", "correlated"]])  # [trained right][other right]
+
+
+class Votes(NamedTuple):
+    right: NDArray[np.bool_]
+    confidence: Array  # minus the entropy of the neighbours' labels
+    true_share: Array  # of the neighbours that have the image's label
+
+
+def neighbour_count(public_labels: Array) -> int:
+    """The paper's 100, or a quarter of a class where classes are smaller."""
+    return max(1, min(_MOST_NEIGHBOURS, len(public_labels) // len(set(public_labels)) // 4))
+
+
+def vote(corners: Array, labels: Array, public: Array, public_labels: Array) -> Votes:
+    classes, numbers = np.unique(np.concatenate([labels, public_labels]), return_inverse=True)
+    truth, rows = numbers[: len(labels)], np.arange(len(labels))
+    found = numbers[len(labels) :][nearest(public, corners, neighbour_count(public_labels))]
+    shares = np.stack([np.bincount(each, minlength=len(classes)) for each in found]) / found.shape[1]
+    # Of equally common labels, the one with the nearest neighbour wins.
+    predicted = found[rows, np.take_along_axis(shares, found, 1).argmax(1)]
+    return Votes(predicted == truth, -entr(np.sort(shares)).sum(1), shares[rows, truth])
+
+
+def outcomes(trained: Votes, other: Votes) -> list[str]:
+    return _OUTCOMES[trained.right.astype(int), other.right.astype(int)].tolist()
+
+
+def summarize(directions: list[tuple[Votes, Votes]], seed: int) -> dict[str, Any]:
+    """Accuracy of the encoder that trained on the images and of the other, averaged over the directions."""
+    random = np.random.default_rng(seed)
+
+    def confident(resample: bool) -> Array:
+        accuracies = []
+        for both in directions:
+            count = len(both[0].right)
+            rows = random.integers(count, size=count) if resample else random.permutation(count)  # breaks ties
+            kept = math.ceil(CONFIDENT_SHARE * count)
+            tops = [rows[np.argsort(-each.confidence[rows], kind="stable")[:kept]] for each in both]
+            accuracies.append([each.right[top].mean() for each, top in zip(both, tops, strict=True)])
+        return np.mean(accuracies, 0)
+
+    trained, other = (np.concatenate([both[side].right for both in directions]).astype(float) for side in (0, 1))
+    top = confident(resample=False)
+    low, high = np.quantile([-np.diff(confident(resample=True))[0] for _ in range(_RESAMPLES)], [0.025, 0.975])
+    names = ["trained", "other", "gap", "low", "high"]
+    return {
+        "images": len(trained),
+        "all": dict(zip(names, [trained.mean(), other.mean(), *mean_interval(trained - other)], strict=True)),
+        "confident": dict(zip(names, [*top, top[0] - top[1], low, high], strict=True)),
+    }

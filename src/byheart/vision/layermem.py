@@ -1,0 +1,72 @@
+"""SSLMem and LayerMem: Eq. 1 to 4 of Wang et al. (arXiv 2409.19069).
+
+An encoder's *alignment loss* for an image is the mean distance between its views. An image is memorized where
+that is lower under the encoder that trained on it than under a reference that did not.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from byheart.stats import difference_interval, mean_interval
+
+Floats = NDArray[np.floating[Any]]
+
+EXTREME_IMAGES = 50
+ALL, RANKING, FRESH = range(3)  # the pairs of views behind each alignment
+
+
+def alignments(vectors: Tensor, raw: bool) -> Tensor:
+    """From (images, views, width) to (images, 3): the mean distance among all views, and within each half.
+
+    Images are ranked on one half and reported on the other, or the selection alone would make noise look
+    like memorization. Under four views there are no halves, and all three are the same.
+    """
+    vectors = vectors.cpu() if vectors.device.type == "mps" else vectors  # which has no pdist
+    if not raw:
+        vectors = vectors / torch.linalg.vector_norm(vectors, dim=2, keepdim=True).clamp(min=1e-30)
+    distances = torch.stack([torch.pdist(views) for views in vectors])  # by differences: a Gram matrix would cancel
+    half = vectors.shape[1] // 2
+    first, second = torch.triu_indices(vectors.shape[1], vectors.shape[1], 1, device=vectors.device)
+    halves = [distances[:, second < half], distances[:, first >= half]] if half >= 2 else [distances] * 2
+    return torch.stack([each.mean(1) for each in (distances, *halves)], 1)
+
+
+class Alignments:
+    """One set of images under both encoders. The last layer is the encoder's output."""
+
+    def __init__(self, flat: Floats) -> None:
+        self.own, self.reference = flat.astype(float).reshape(len(flat), 2, -1, 3).transpose(1, 3, 0, 2)
+        with np.errstate(invalid="ignore"):  # NaN where both encoders give one answer for all views
+            scores = (self.reference - self.own) / (self.reference + self.own)
+        self.layermem: Floats = scores[ALL]  # (images, layers)
+        self._fresh = scores[FRESH]
+        self.sslmem: Floats = (self.reference - self.own)[:, :, -1]  # (3, images)
+        order, count = np.argsort(-self.sslmem[RANKING], kind="stable"), min(EXTREME_IMAGES, len(flat) // 2)
+        self.most, self.least = order[:count], order[::-1][:count]
+
+    def describe(self, layer: int, prefix: str = "") -> dict[str, Any]:
+        values = dict(zip(["layermem", "low", "high"], mean_interval(self.layermem[:, layer]), strict=True))
+        values |= {name: mean_interval(self._fresh[getattr(self, name), layer])[0] for name in ("most", "least")}
+        values["undefined"] = int(np.isnan(self.layermem[:, layer]).sum())
+        return {prefix + name: value for name, value in values.items()}
+
+    def delta(self, layer: int, before: int) -> tuple[float | None, ...]:
+        """The rise in LayerMem, with the interval of its per-image changes."""
+        now, then = (mean_interval(self.layermem[:, each])[0] for each in (layer, before))
+        _, low, high = mean_interval(self.layermem[:, layer] - self.layermem[:, before])
+        return None if now is None or then is None else now - then, low, high
+
+
+def describe_layer(sets: dict[str, Alignments], layer: int) -> dict[str, Any]:
+    """LayerMem of the images and of each control set, and the gap to the held-out images."""
+    row = sets["images"].describe(layer)
+    for name in sets.keys() - {"images"}:
+        row |= sets[name].describe(layer, f"{name}_")
+    if "heldout" in sets:
+        gap = difference_interval(sets["images"].layermem[:, layer], sets["heldout"].layermem[:, layer])
+        row |= dict(zip(["gap", "gap_low", "gap_high"], gap, strict=True))
+    return row

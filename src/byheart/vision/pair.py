@@ -1,0 +1,141 @@
+"""The folder of a trained pair: its split, its copy of the images, and its two encoders."""
+
+import hashlib
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from byheart import progress
+from byheart.data.array_files import read_arrays
+from byheart.data.images import Images
+from byheart.data.pixels import Pixels
+from byheart.errors import InputError
+from byheart.files import publishing
+from byheart.runs.run import Run, read_manifest
+from byheart.vision.settings import PairSettings
+from byheart.vision.views import Shape, plain_views
+
+_log = logging.getLogger(__name__)
+
+COMMAND = "vision train-pair"
+IMAGES = "images.npy"
+ENCODERS = "encoders"
+SPLIT = pa.schema([("image", pa.int64()), *((name, pa.string()) for name in ("set", "name", "label"))])
+TRAINED_ON = {"encoder": ["candidate", "shared"], "reference": ["independent", "shared"]}
+
+
+class Pair:
+    def __init__(self, folder: Path, split: pa.Table) -> None:
+        self.folder, self._sets = folder, np.array(split["set"].to_pylist())
+        self.encoder, self.reference = (folder / ENCODERS / name for name in TRAINED_ON)
+        self.pixels = read_arrays(folder / IMAGES)[0]  # bytes, in the order of the split table
+        self.counts = Counter(self._sets.tolist())
+        self._ids = split["image"].to_numpy()
+        rows = {image: row for row, image in enumerate(self._ids.tolist())}
+        self._source = _Stored(self.pixels, rows, split["name"].to_pylist(), split["label"].to_pylist())
+
+    @classmethod
+    def at(cls, given: Any) -> Self | None:
+        """The pair that `given` is or names, if it does."""
+        folder = given.path if isinstance(given, Run) else given
+        if not isinstance(folder, str | os.PathLike) or not (manifest := read_manifest(Path(folder).expanduser())):
+            return None
+        if manifest["command"] != COMMAND:
+            raise InputError(
+                f"{folder} is a run of byheart {manifest['command']}, not an encoder. Give a pair, or a folder "
+                f"inside a run's {ENCODERS}/ folder."
+            )
+        run = Run.open(folder)
+        return cls(run.path, run.table("split"))
+
+    def rows(self, *sets: str) -> Any:
+        return np.flatnonzero(np.isin(self._sets, sets))
+
+    def images(self, *sets: str) -> Images:
+        ids = sorted(self._ids[self.rows(*sets)].tolist())
+        return Images(f"the {' and '.join(sets)} images of {self.folder}", self._source, ids, len(ids))
+
+
+@dataclass(frozen=True)
+class _Stored:
+    pixels: Any
+    rows: dict[int, int]
+    names: list[str]
+    labels: list[str | None]
+
+    def name(self, image: int) -> str:
+        return self.names[self.rows[image]]
+
+    def load(self, image: int, side: int | None) -> tuple[Pixels, Any]:
+        return self.pixels[self.rows[image]] / np.float32(255), self.labels[self.rows[image]]
+
+    def content(self, image: int) -> bytes:
+        return self.pixels[self.rows[image]].tobytes() + repr(self.labels[self.rows[image]]).encode()
+
+
+def set_sizes(total: int, settings: PairSettings) -> dict[str, int]:
+    candidates = settings.candidates or max(2, total // 10)
+    sizes = {
+        "candidate": candidates,
+        "independent": candidates,
+        "extra": settings.extra or max(candidates, total // 10),
+    }
+    sizes["shared"] = settings.shared or 0
+    _check_enough(total, sum(sizes.values()))
+    return sizes
+
+
+def _check_enough(total: int, needed: int) -> None:
+    if total < needed:
+        raise InputError(
+            f"The split needs {needed:,} distinct, readable images, and there are {total:,}. "
+            "Lower --candidates, --shared or --extra."
+        )
+
+
+def write_split(images: Images, shape: Shape, settings: PairSettings, folder: Path) -> tuple[pa.Table, dict[str, int]]:
+    """Deal the images into the four sets and store them at their training size. Also counts those left out.
+
+    A copy of an earlier image is left out, or an encoder could train on an image that it is meant not to see.
+    """
+    sizes = set_sizes(len(images), settings)
+    roles = [role for role, size in sizes.items() for _ in range(size)]
+    wanted = len(images) if settings.shared is None else len(roles)
+    order = np.argsort(np.random.PCG64(settings.split_seed).random_raw(len(images)), kind="stable")
+    rows: list[dict[str, Any]] = []
+    seen, left_out = set(), {"corrupt": 0, "copies": 0}
+    with publishing(folder / IMAGES) as file, progress.step("Splitting the images", wanted) as advance:
+        _write_header(file, 0, shape)
+        for picture in images.take(order).pictures(settings.size):
+            if picture.pixels is None:
+                _log.warning("Skipping %s: %s.", picture.name, picture.error)
+                left_out["corrupt"] += 1
+                continue
+            view = plain_views([torch.from_numpy(picture.pixels)], shape)
+            content = (view.clamp(0, 1) * 255).round().byte().numpy().tobytes()
+            if (digest := hashlib.sha256(content).digest()) in seen:
+                left_out["copies"] += 1
+                continue
+            seen.add(digest)
+            file.write(content)
+            role = roles[len(rows)] if len(rows) < len(roles) else "shared"
+            rows.append({"image": picture.image, "set": role, "name": picture.name, "label": picture.label})
+            advance(1)
+            if len(rows) == wanted:
+                break
+        _check_enough(len(rows), len(roles))
+        file.seek(0)
+        _write_header(file, len(rows), shape)
+    return pa.Table.from_pylist(rows, SPLIT), left_out
+
+
+def _write_header(file: Any, count: int, shape: Shape) -> None:
+    # NumPy pads the header so that the first dimension can grow in place.
+    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": (count, *shape)})

@@ -1,0 +1,78 @@
+"""`prune`: zero the units with the highest UnitMem, against the lowest, the least active and random ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byheart.errors import InputError
+from byheart.nets.encoder import Encoder
+from byheart.nets.taps import Mask, Tap
+from byheart.runs.run import Run
+from byheart.vision.edits import Edit, default_probe, open_probe, run_edits
+from byheart.vision.localize import prepare
+from byheart.vision.pair import TRAINED_ON, Pair
+from byheart.vision.settings import PruneSettings, ScoreSettings
+
+
+def run_prune(encoder: Any, images: Any, labels: Any, probe: Any, out: Path, settings: PruneSettings) -> Run:
+    scored, source = images, encoder
+    if pair := Pair.at(encoder):
+        source, scored = pair.encoder, pair.images(*TRAINED_ON["encoder"]) if images is None else images
+    setup = prepare(source, scored, None, None, labels, settings.only(ScoreSettings), out)
+    subject = setup.subjects[0]
+    if not settings.layers:  # the paper's units: convolutional channels, and the neurons of a ViT's MLPs
+        subject.taps = [tap for tap in subject.taps if tap.kind in ("layer", "mlp")]
+    if inputs := [tap.name for tap in subject.taps if tap.is_input]:
+        raise InputError(f"{inputs[0]} is the input of a module, which has no units to prune. Name its source.")
+    layers = np.repeat(np.arange(len(subject.taps)), [tap.units for tap in subject.taps])
+    if not choose(np.zeros(len(layers)), layers, settings.fractions[0], settings.scope).any():
+        raise InputError(f"A share of {settings.fractions[0]} is less than one unit. Raise --fractions.")
+    probe = default_probe(encoder, images, labels, out) if probe is None else probe
+    probes = {"probe": open_probe(probe, setup, settings, out)}
+    return run_edits(
+        "vision prune", setup, probes, lambda run: list(_plan(run, subject.taps, layers, settings)), settings, out
+    )
+
+
+def choose(scores: NDArray[Any], layers: NDArray[Any], fraction: float, scope: str) -> NDArray[np.bool_]:
+    """The `fraction` of the units with the highest scores, in each layer or overall."""
+    groups = layers if scope == "layer" else np.zeros_like(layers)
+    return _highest(scores, groups, np.round(fraction * np.bincount(groups)).astype(int))
+
+
+def _highest(scores: NDArray[Any], groups: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.bool_]:
+    chosen = np.zeros(len(scores), bool)
+    for group, count in enumerate(counts):
+        members = np.flatnonzero(groups == group)
+        chosen[members[np.argsort(-scores[members], kind="stable")[:count]]] = True
+    return chosen
+
+
+def _plan(scores: Run, taps: list[Tap], layers: NDArray[Any], settings: PruneSettings) -> Iterator[Edit]:
+    unitmem, activity = (scores.table("units")[name].to_numpy() for name in ("unitmem", "mean_activation"))
+    for fraction in settings.fractions:
+        highest = choose(unitmem, layers, fraction, settings.scope)
+        counts = np.bincount(layers[highest], minlength=len(taps))  # the controls take as many in each layer
+        yield _edit("highest", fraction, highest, taps, layers)
+        yield _edit("lowest", fraction, choose(-unitmem, layers, fraction, settings.scope), taps, layers)
+        # Weak units crowd both ends of the ranking, so their removal alone must be told apart.
+        weakest = _edit("least-active", fraction, _highest(-activity, layers, counts), taps, layers)
+        yield replace(weakest, is_control=True)
+        for draw in range(settings.draws):
+            chosen = _highest(np.random.default_rng([settings.seed, draw]).random(len(layers)), layers, counts)
+            yield replace(_edit("random", fraction, chosen, taps, layers), draw=draw, is_control=True)
+
+
+def _edit(strategy: str, fraction: float, chosen: NDArray[np.bool_], taps: list[Tap], layers: NDArray[Any]) -> Edit:
+    units = {tap: np.flatnonzero(chosen[layers == number]).tolist() for number, tap in enumerate(taps)}
+    units = {tap: each for tap, each in units.items() if each}
+
+    def apply(encoder: Encoder) -> None:
+        for tap, each in units.items():
+            encoder.add_mask(Mask(tap.module, tap.call, tap.unit_axis, each))
+
+    return Edit(strategy, fraction, [tap.name for tap in units], int(chosen.sum()), apply)

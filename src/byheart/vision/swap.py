@@ -1,0 +1,79 @@
+"""`swap-layers`: put a donor's layers into an encoder, chosen by LayerMem and its delta, or at random."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from byheart.errors import InputError
+from byheart.nets.encoder import Encoder
+from byheart.nets.encoder_files import open_encoder
+from byheart.nets.taps import Tap
+from byheart.runs.run import Run
+from byheart.vision.edits import Edit, default_probe, layer_edit, open_probe, prepare_layers, ranked, run_edits
+from byheart.vision.localize import Setup
+from byheart.vision.pair import Pair
+from byheart.vision.settings import SwapSettings
+
+
+def run_swap(
+    encoder: Any,
+    images: Any,
+    reference: Any,
+    labels: Any,
+    probe: Any,
+    donor: Any,
+    donor_probe: Any,
+    out: Path,
+    settings: SwapSettings,
+) -> Run:
+    setup, taps = prepare_layers(encoder, images, reference, labels, settings, out)
+    donor_pair = Pair.at(donor)
+    giver = open_encoder(donor_pair.encoder if donor_pair else donor)
+    _check_fits(setup.subjects[0].encoder, giver, taps)
+    probe = default_probe(encoder, images, labels, out) if probe is None else probe
+    given = {"probe": probe, "donor_probe": donor_probe}
+    probes = {name: open_probe(each, setup, settings, out) for name, each in given.items() if each is not None}
+
+    def plan(scores: Run) -> list[Edit]:
+        return list(_plan(scores, setup, taps, giver, settings))
+
+    return run_edits("vision swap-layers", setup, probes, plan, settings, out, {"donor": giver})
+
+
+def _check_fits(encoder: Encoder, donor: Encoder, taps: list[Tap]) -> None:
+    prefixes = tuple(f"{tap.module}." for tap in taps)
+    mine, theirs = (
+        {name: tuple(value.shape) for name, value in each.net.state_dict().items() if name.startswith(prefixes)}
+        for each in (encoder, donor)
+    )
+    if differing := [name for name in mine | theirs if mine.get(name) != theirs.get(name)]:
+        name = differing[0]
+        raise InputError(
+            f"The layers of the encoder and the donor differ: {name} is {mine.get(name, 'missing')} in one and "
+            f"{theirs.get(name, 'missing')} in the other. Give a donor of the same architecture."
+        )
+
+
+def _swap(donor: Encoder, encoder: Encoder, modules: list[str]) -> None:
+    for name in modules:  # whole, with biases and running statistics
+        encoder.net.get_submodule(name).load_state_dict(donor.net.get_submodule(name).state_dict())
+
+
+def _plan(scores: Run, setup: Setup, taps: list[Tap], donor: Encoder, settings: SwapSettings) -> Iterator[Edit]:
+    encoder, reference = (each.encoder for each in setup.subjects)
+    by_delta = ranked(taps, scores, "delta")
+    by_layermem = ranked(by_delta, scores, "layermem")  # as in the paper, the first layer is never a pick
+    swap = partial(_swap, donor)
+    for count in settings.counts:
+        yield layer_edit("highest-delta", by_delta[:count], encoder, swap)
+        yield layer_edit("lowest-delta", by_delta[-count:], encoder, swap)
+        yield layer_edit("highest-layermem", by_layermem[:count], encoder, swap)
+        yield layer_edit("lowest-layermem", by_layermem[-count:], encoder, swap)
+        for draw in range(settings.draws):
+            chosen = np.random.default_rng([settings.seed, draw]).permutation(len(by_delta))[:count]
+            yield layer_edit("random", [by_delta[each] for each in chosen], encoder, swap, draw=draw, is_control=True)
+        # Channels come in any order, so even a donor that learned from much the same images can do damage.
+        yield layer_edit("from-reference", by_delta[:count], encoder, partial(_swap, reference), is_control=True)

@@ -1,0 +1,136 @@
+"""From the per-image scores to the tables of `localize`. docs/run-folder.md describes them."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from byheart.data.images import Images
+from byheart.nets.taps import Tap
+from byheart.stats import draw, rank_correlation
+from byheart.vision import dejavu
+from byheart.vision.layermem import ALL, Alignments, describe_layer
+from byheart.vision.scoring import Scored
+from byheart.vision.settings import ScoreSettings
+from byheart.vision.unitmem import against_heldout, classmem, dead_units, shuffled_classmem, unitmem
+from byheart.vision.views import plain_views
+
+Row = dict[str, Any]
+
+TOP_IMAGES = 5
+_THUMBNAIL_SIDE = 72
+
+
+def table_of(rows: list[Row]) -> pa.Table:
+    """A column that is null throughout holds floats, except the names of layers."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: pa.array([row.get(name) for row in rows]) for name in names}
+    for name, column in columns.items():
+        if pa.types.is_null(column.type):
+            columns[name] = column.cast(pa.string() if name in ("previous", "value", "encoder") else pa.float64())
+    return pa.table(columns)
+
+
+def unit_tables(sets: dict[str, Scored], taps: list[Tap], settings: ScoreSettings) -> dict[str, pa.Table]:
+    members, heldout = sets["images"], sets.get("heldout")
+    signed, units, layers = members.array("signed").max(0), [], []
+    for number, tap in enumerate(taps):
+        activity = members.array(f"units.{number}")
+        scores, dead = {"unitmem": unitmem(activity, settings.others)}, dead_units(activity)
+        layer: Row = {"layer": tap.name, "kind": tap.kind, "units": tap.units, "dead": int(dead.sum())}
+        layer["signed"] = bool(signed[number])
+        if heldout:
+            count = min(len(members), len(heldout))  # a maximum grows with the number of images
+            both = activity, heldout.array(f"units.{number}")
+            ours, theirs = (each[draw(len(each), count, settings.seed)] for each in both)
+            scores["heldout_unitmem"] = unitmem(theirs, settings.others)
+            layer |= against_heldout(ours, theirs, settings.others, settings.seed)
+        for name, scored in {"classmem": members, "class_selectivity": heldout}.items():
+            if scored and scored.labelled.any():
+                clean, labels = scored.array(f"clean.{number}"), scored.labels[scored.labelled]
+                if (by_class := classmem(clean, labels)) is not None:
+                    scores[name] = by_class
+                    layer[f"shuffled_{name}"] = shuffled_classmem(clean, labels, settings.seed)
+        tops = members.ids[[np.argsort(-unit, kind="stable")[:TOP_IMAGES].copy() for unit in activity.T]]
+        columns = {"layer": [tap.name] * tap.units, "unit": np.arange(tap.units), "unitmem": scores["unitmem"]}
+        columns |= {"top_image": tops[:, 0], "dead": dead, "top_images": tops.tolist()}
+        units.append(pa.table(columns | {"mean_activation": activity.mean(0, dtype=float)} | scores))
+        layers.append(layer | {name: float(each.mean()) for name, each in scores.items()})
+    return {"units": pa.concat_tables(units), "unit_layers": table_of(layers)}
+
+
+def layer_rows(sets: dict[str, Alignments], taps: list[Tap]) -> list[Row]:
+    rows, last_stream = [], None
+    for number, tap in enumerate(taps):
+        delta = sets["images"].delta(number, number - 1) if number else [None] * 3
+        row: Row = {"layer": tap.name, "layermem": None}
+        row |= dict(zip(["delta", "delta_low", "delta_high"], delta, strict=True))
+        row |= {"previous": taps[number - 1].name if number else None, "kind": tap.kind, "stream_delta": None}
+        if tap.kind == "stream":
+            if last_stream is not None:
+                row["stream_delta"] = sets["images"].delta(number, last_stream)[0]
+            last_stream = number
+        rows.append(row | describe_layer(sets, number))
+    return rows
+
+
+def image_tables(sets: dict[str, Alignments], scored: dict[str, Scored], taps: list[Tap]) -> dict[str, pa.Table]:
+    def by_layer(name: str) -> Iterator[pa.Table]:
+        ids, scores = scored[name].ids, sets[name]
+        for number, tap in enumerate(taps):
+            columns = {"layer": pa.repeat(tap.name, len(ids)), "image": ids, "layermem": scores.layermem[:, number]}
+            columns["alignment"] = scores.own[ALL, :, number]
+            columns["reference_alignment"] = scores.reference[ALL, :, number]
+            yield pa.table(columns if name == "images" else {"set": pa.repeat(name, len(ids)), **columns})
+
+    def at_output(name: str) -> pa.Table:
+        ids, scores = scored[name].ids, sets[name]
+        extreme = np.full(len(ids), None)
+        extreme[scores.most], extreme[scores.least] = "most", "least"
+        columns = {"set": pa.repeat(name, len(ids)), "image": ids, "sslmem": scores.sslmem[ALL]}
+        return pa.table(columns | {"layermem": scores.layermem[:, -1], "extreme": pa.array(extreme, pa.string())})
+
+    tables = {"images": pa.concat_tables(by_layer("images")), "sslmem": pa.concat_tables(map(at_output, sets))}
+    if controls := [piece for name in sets if name != "images" for piece in by_layer(name)]:
+        tables["control_images"] = pa.concat_tables(controls)
+    return tables
+
+
+def deja_vu(
+    scored: dict[str, Scored], public: Scored, layermem: Any, widths: list[int], seed: int
+) -> tuple[Row, pa.Table, list[float | None]]:
+    """The test's summary, its table, and its rank correlation with each column of the images' `layermem`."""
+    known = public.labels[public.labelled]
+    wholes = np.split(public.array("whole")[public.labelled], widths[:1], axis=1)
+    directions, pieces = [], []
+    for name, trained in (("images", 0), ("independent", 1)):
+        if name in scored and scored[name].labelled.any():
+            labelled, corners = scored[name].labelled, np.split(scored[name].array("corner"), widths[:1], axis=1)
+            votes = [dejavu.vote(corners[each], scored[name].labels[labelled], wholes[each], known) for each in (0, 1)]
+            own, other = votes[trained], votes[1 - trained]
+            directions.append((own, other))
+            columns = {"set": [name] * len(own.right), "image": scored[name].ids[labelled]}
+            columns |= {"outcome": dejavu.outcomes(own, other), "margin": own.true_share - other.true_share}
+            pieces.append(pa.table(columns))
+    margin = pieces[0]["margin"].to_numpy()
+    agreement = [rank_correlation(margin, column) for column in layermem[scored["images"].labelled].T]
+    summary = dejavu.summarize(directions, seed) | {"public": len(known), "neighbours": dejavu.neighbour_count(known)}
+    summary |= {"classes": len(set(known)), "correlated_images": len(margin), "correlation": agreement[-1]}
+    return summary, pa.concat_tables(pieces), agreement[:-1]
+
+
+def thumbnails(images: Images, ids: list[int]) -> pa.Table:
+    pngs = []
+    for image in ids:
+        pixels, file = images.picture(image, _THUMBNAIL_SIDE).pixels, io.BytesIO()
+        assert pixels is not None
+        pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdims=True)
+        side = min(_THUMBNAIL_SIDE, *pixels.shape[1:])
+        view = plain_views([torch.from_numpy(pixels)], (3, side, side))[0].permute(1, 2, 0)
+        Image.fromarray((view.clamp(0, 1) * 255).round().byte().numpy()).save(file, "png")
+        pngs.append(file.getvalue())
+    return pa.table({"image": pa.array(ids, pa.int64()), "png": pa.array(pngs, pa.binary())})
