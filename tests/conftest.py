@@ -2,6 +2,7 @@ import os
 import shutil
 from typing import NamedTuple
 
+import pictures
 import planted
 import pytest
 import tiny
@@ -28,6 +29,12 @@ def corpus_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def planted_run(trained, corpus_file, tmp_path_factory):
     return byheart.audit(trained, corpus_file, out=tmp_path_factory.mktemp("run"), **planted.WINDOW)
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    images, labels = pictures.stripes()
+    return byheart.train_pair(images, labels=labels, out=tmp_path_factory.mktemp("pair"), **pictures.TINY_PAIR)
 
 
 class Outcome(NamedTuple):

@@ -20,3 +20,7 @@ def run_example(monkeypatch, capsys, tmp_path):
 @pytest.mark.real
 def test_audit(run_example):
     assert "reconstruction" in run_example("audit.py")
+
+
+def test_localize(run_example):
+    assert "layer 4: gap +" in run_example("localize.py")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binomtest, ttest_1samp, ttest_ind
 
-from byheart.stats import GroupedRate
+from byheart.stats import GroupedRate, difference_interval, draw, mean_interval
 
 
 def rate_of(groups, hits, pieces=1):
@@ -43,3 +43,16 @@ def test_the_interval_covers_the_truth_when_hits_come_in_clumps(documents):
         rate = rate_of(groups, hits)
         covered += rate["low"] <= 0.05 <= rate["high"]
     assert covered >= 0.94 * 400
+
+
+def test_intervals_of_means_equal_scipys_and_skip_nan():
+    random = np.random.default_rng(0)
+    first, second = random.normal(1, 1, 9), random.normal(0, 3, 20)
+    assert mean_interval(np.append(first, np.nan))[1:] == pytest.approx(ttest_1samp(first, 0).confidence_interval())
+    welch = ttest_ind(first, second, equal_var=False).confidence_interval()
+    assert difference_interval(first, second)[1:] == pytest.approx(welch)
+    assert mean_interval(np.array([np.nan])) == (None, None, None)
+
+
+def test_a_larger_draw_contains_a_smaller_one():
+    assert set(draw(1000, 10, 3)) < set(draw(1000, 999, 3)) < set(draw(1000, 2000, 3)) == set(range(1000))

@@ -89,4 +89,4 @@ def from_array(value: Any, name: str) -> Pixels:
             "to 1 or bytes, before any normalization; --mean and --std normalize them after augmentation."
         )
     pixels = array.astype(np.float32) / np.float32(white)
-    return pixels[:3] * pixels[3] + 1 - pixels[3] if last and len(pixels) == 4 else pixels
+    return pixels[:3] * pixels[3] + (1 - pixels[3]) if last and len(pixels) == 4 else pixels

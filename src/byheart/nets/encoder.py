@@ -37,6 +37,7 @@ class Encoder(nn.Module):
     def add_mask(self, mask: Mask) -> None:
         mask.reset()
         self.masks.append(mask)
+        self.net.register_forward_pre_hook(mask.reset)
         # In front, so that taps on the same module see the masked output.
         self.net.get_submodule(mask.module).register_forward_hook(mask, prepend=True)
 
@@ -47,8 +48,6 @@ class Encoder(nn.Module):
         return (pixels - mean).div_(std)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        for mask in self.masks:
-            mask.reset()
         pixels = self.normalize(pixels)
         if self._family == "vit_mae":
             # It drops and shuffles patches even in eval mode. Rising noise keeps them in order.

@@ -44,13 +44,17 @@ def trace(net: nn.Module, run: Callable[[int], Any]) -> list[Tap]:
     """Every tensor that enters or leaves a module of `net`, in order. `run(n)` passes n images through it."""
     two, three = _shapes(net, run, 2), _shapes(net, run, 3)
     calls, taps = Counter((module, is_input) for module, is_input, _ in two), []
+    layouts: dict[torch.Size, bool] = {}
     for (module, is_input, call), shape in two.items():
         other = three.get((module, is_input, call), ())
         changed = [axis for axis, (a, b) in enumerate(zip(shape, other, strict=False)) if a != b]
         if len(changed) != 1 or not shape.numel():  # not computed image by image, like a table of positions
             continue
         rest = [axis for axis in range(len(shape)) if axis != changed[0]]
-        unit_axis = (rest or [0])[0 if _has_channels_first(net.get_submodule(module), len(shape)) else -1]
+        first = _has_channels_first(net.get_submodule(module), len(shape))
+        # A module without weights, such as an activation, keeps the layout that it was handed.
+        layouts[shape] = layouts.get(shape, len(shape) != 3) if first is None else first
+        unit_axis = (rest or [0])[0 if layouts[shape] else -1]
         units = shape[unit_axis] if rest else 1
         name = (module or "output") + (f"#{call + 1}" if calls[module, is_input] > 1 else "") + ":input" * is_input
         taps.append(Tap(name, module, call, is_input, changed[0], unit_axis, units, shape.numel() // 2 // units))
@@ -65,12 +69,16 @@ def _shapes(net: nn.Module, run: Callable[[int], Any], images: int) -> dict[tupl
     return shapes
 
 
-def _has_channels_first(module: nn.Module, dimensions: int) -> bool:
-    weighted = [each for each in module.modules() if next(each.parameters(recurse=False), None) is not None]
+def _has_channels_first(module: nn.Module, dimensions: int) -> bool | None:
+    weighted = [each for each in module.modules() if not list(each.children()) and list(each.parameters())]
+    if not weighted:
+        return None
     if dimensions == 3:
-        return bool(weighted) and isinstance(weighted[-1], nn.Conv1d | nn.BatchNorm1d)
+        return isinstance(weighted[-1], nn.Conv1d | nn.BatchNorm1d)
     # Swin and the inside of ConvNeXt's blocks keep maps with their channels last.
-    return not (weighted and all(type(each) in (nn.Linear, nn.LayerNorm) for each in weighted))
+    return any(isinstance(each, nn.Conv2d | nn.Conv3d | nn.BatchNorm2d | nn.GroupNorm) for each in weighted) or (
+        not isinstance(weighted[-1], nn.Linear) and type(weighted[-1]).__name__ != "LayerNorm"
+    )
 
 
 @contextmanager
@@ -122,7 +130,7 @@ class Mask:
     axis: int
     units: list[int]
 
-    def reset(self) -> None:
+    def reset(self, *_: Any) -> None:
         self._calls = 0
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Any:

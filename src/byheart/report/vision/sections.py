@@ -152,6 +152,7 @@ def _deja_vu(test: Row, layers: list[Row]) -> Section:
         "did not": lambda row: number(row["other"], ".1%"),
         "gap (95% interval)": lambda row: estimate(row["gap"], row["low"], row["high"], "+.1%"),
     }
+    blind = max(test["all"]["trained"], test["all"]["other"]) < 1.5 / test["classes"]
     drawn = [line_of("Deja Vu against LayerMem", layers, "dejavu_correlation")]
     return Section(
         "Deja Vu",
@@ -159,7 +160,8 @@ def _deja_vu(test: Row, layers: list[Row]) -> Section:
         f"{test['neighbours']:,} nearest of {test['public']:,} held-out images in {test['classes']:,} classes (Meehan "
         "et al.). If the one that trained on an image guesses better, it remembers what goes with that corner. "
         f"Image by image, the rank correlation of this with LayerMem is {number(test['correlation'], '+.2f')} at the "
-        f"output; chance stays within {1.96 / max(test['correlated_images'] - 1, 4) ** 0.5:.2f} of zero.",
+        f"output; chance stays within {1.96 / max(test['correlated_images'] - 1, 4) ** 0.5:.2f} of zero."
+        + (" Neither guesses much better than chance, so the corners say too little for this test." if blind else ""),
         partial(lines, "dejavu", drawn, _names(layers), "", "rank correlation"),
         tabulate(rows, columns),
     )

@@ -1,0 +1,98 @@
+"""What scoring all layers costs, against bare forward passes and against one layer at a time. Needs Linux.
+
+    python benchmarks/localize.py
+
+Each `localize` is whole: checks, augmentation, scores, tables and report. Weights and images are random.
+"""
+
+import multiprocessing
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+
+import byheart
+from byheart.nets.backbones import ResNet9
+
+VIEWS = 10
+ROUNDS = 3
+
+
+def localize(net: torch.nn.Module, images: object, **settings: object) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        byheart.localize(net, images, out=folder, views=VIEWS, device="cpu", **settings)
+
+
+def alternate(*contenders: Callable[[], None]) -> np.ndarray:
+    """The mean seconds of each."""
+    seconds = np.zeros(len(contenders))
+    for _ in range(ROUNDS):
+        for number, contender in enumerate(contenders):
+            start = time.perf_counter()
+            contender()
+            seconds[number] += time.perf_counter() - start
+    return seconds / ROUNDS
+
+
+def against_forward_passes(count: int = 48) -> None:
+    net, other = (timm.create_model("resnet18", num_classes=0).eval() for _ in range(2))
+    images = torch.rand(count, 3, 224, 224)
+
+    def forward() -> None:
+        for image in images:
+            net(image.repeat(VIEWS, 1, 1, 1))
+
+    plain, one, two = alternate(forward, lambda: localize(net, images), lambda: localize(net, images, reference=other))
+    print(f"ResNet-18, {count * VIEWS} views: forward passes {plain:.1f} s, localize {one:.1f} s ({one / plain:.2f})")
+    print(f"with a reference, against twice as many passes: {two:.1f} s ({two / plain / 2:.2f})")
+
+
+def against_single_layers(count: int = 500, timed: int = 25) -> None:
+    nets, images = [ResNet9(3, 32, "batch").eval() for _ in range(2)], torch.rand(count, 3, 32, 32)
+
+    def one_at_a_time() -> None:  # without augmentation, which favours it
+        for name, _ in nets[0].named_children():
+            for net in nets:
+                kept: list[torch.Tensor] = []
+                with net.get_submodule(name).register_forward_hook(lambda _, __, out, kept=kept: kept.append(out)):
+                    for image in images[:timed]:
+                        kept.clear()
+                        for _ in range(VIEWS):
+                            net(image[None])
+                        torch.pdist(torch.nn.functional.normalize(torch.cat(kept).flatten(1))).mean()
+
+    slow, ours = alternate(one_at_a_time, lambda: localize(nets[0], images, reference=nets[1])) / [timed, count]
+    print(
+        f"ResNet9: {1000 * slow:.0f} ms an image one layer at a time, {1000 * ours:.1f} ms in localize ({slow / ours:.1f}x)"
+    )
+
+
+def small_pair(path: Path) -> None:
+    localize(ResNet9(3, 8, "batch"), path, reference=ResNet9(3, 8, "batch"))
+
+
+def peak_megabytes(count: int) -> float:
+    """Of memory that is not a mapped file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, peak = Path(folder) / "images.npy", 0.0
+        np.save(path, np.random.default_rng(0).integers(256, size=(count, 3, 32, 32), dtype=np.uint8))
+        process = multiprocessing.get_context("spawn").Process(target=small_pair, args=(path,))
+        process.start()
+        while process.is_alive():
+            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak = max(peak, int(found[1]) / 1024)
+            time.sleep(0.02)
+    return peak
+
+
+if __name__ == "__main__":
+    localize(ResNet9(3, 2, "batch"), torch.rand(4, 3, 32, 32))  # loads the libraries
+    with torch.no_grad():
+        against_forward_passes()
+        against_single_layers()
+    print(f"Peak memory: {peak_megabytes(1000):.0f} MB for 1,000 images, {peak_megabytes(10_000):.0f} MB for 10,000")

@@ -1,0 +1,112 @@
+"""Each vision command, from its flags to its page."""
+
+from collections import OrderedDict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import byheart
+from byheart import Run
+from byheart.vision import demo
+from pictures import noise, stripes
+
+TINY = "--width 2 --size 16 --candidates 8 --shared 4 --extra 20 --epochs 2"
+
+
+def titles(page):
+    return page.locator("h2").all_text_contents()[:-1]
+
+
+def test_a_pair_is_localized_with_its_controls(cli, pair, open_report, tmp_path):
+    outcome = cli("vision", "localize", pair.path, "--out", tmp_path)
+    page = open_report(Run.open(tmp_path))
+    assert outcome.status == 0 and outcome.out.startswith(page.inner_text("h1")) and "95% interval" in outcome.out
+    assert titles(page) == [
+        "LayerMem by depth", "The most and least memorized images", "UnitMem by layer", "The top units' images", "Classes", "Deja Vu",
+    ]  # fmt: skip
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * (12 + 40)
+    assert "held-out" in page.locator("figure svg").first.text_content()
+
+
+def test_a_messy_folder_without_a_control(cli, pair, open_report, tmp_path):
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for number, image in enumerate(stripes(5, size=40)[0]):
+        Image.fromarray(image[: 20 + 5 * number]).convert("RGB" if number % 2 else "L").save(
+            folder / f"<b>{number}.jpg"
+        )
+    (folder / "<script>\x1b[2J.png").write_text("not an image")
+    arguments = [pair.path / "encoders/encoder", folder, "--layers", "layer1", "res*", "--out", tmp_path / "run"]
+    status, out, err = cli("vision", "localize", *arguments)
+    assert status == 0 and "5 of 6" in out and "1 corrupt image" in out and "<script>\\x1b[2J.png" in err
+    assert "\x1b" not in out + err
+    page = open_report(Run.open(tmp_path / "run"))
+    assert "with no control" in page.inner_text("h1") and "not that anything was memorized" in page.inner_text(".lead")
+    assert page.locator("script, figcaption b").count() == 0 and "<b>0.jpg" in page.inner_text("main")
+
+
+def test_a_transformer_and_an_unclean_control(open_report, tmp_path):
+    nets = [timm.models.VisionTransformer(12, 4, embed_dim=8, depth=2, num_heads=1) for _ in range(2)]
+    heldout = torch.cat([noise()[:3], noise(5, seed=1)])
+    page = open_report(byheart.localize(nets[0], noise(), reference=nets[1], heldout=heldout, out=tmp_path))
+    assert "Attention against fully connected" in titles(page)
+    assert "3 of the held-out images are also among" in page.inner_text(
+        "main"
+    ) and "compares 8 of each" in page.inner_text("main")
+
+
+def test_layer_names_stay_text_and_dead_layers_are_shown(open_report, tmp_path):
+    net = nn.Sequential(OrderedDict([("<img src=x>$a^$", nn.ReLU()), ("dead", nn.Threshold(9, 0))]))
+    page = open_report(byheart.localize(net, noise(), reference=net, heldout=noise(seed=1), layers=["*"], out=tmp_path))
+    assert "<img src=x>$a^$" in page.locator("figure svg").first.text_content()
+    assert "images without a score" in page.inner_text("main")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("prune --fractions 0.25 0.5 --draws 2", "Pruning the 50% of units"),
+        ("finetune --counts 1 2 --epochs 1", "Fine-tuning the 2 layers"),
+        ("swap-layers --counts 1 --donor DONOR", "Replacing the 1 layer"),
+    ],
+)
+def test_an_edit_has_its_curve(command, words, cli, pair, open_report, tmp_path):
+    name, *flags = [pair.path / "encoders/reference" if each == "DONOR" else each for each in command.split()]
+    assert cli("vision", name, pair.path, "--out", tmp_path, *flags).status == 0
+    page = open_report(Run.open(tmp_path))
+    assert page.inner_text("h1").startswith(words) and "highest" in page.locator("figure svg").text_content()
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("train-pair", "Two resnet9 encoders"),
+        ("study --seeds 2", "of 2 pairs"),
+        ("study --seeds 2 --vary norm --values group none", "of 4 pairs"),
+    ],
+)
+def test_training_and_studies(command, words, cli, open_report, tmp_path):
+    np.save(tmp_path / "images.npy", stripes(40)[0])
+    name, *flags = f"{command} {TINY}".split()
+    assert cli("vision", name, tmp_path / "images.npy", "--out", tmp_path / "run", *flags).status == 0
+    page = open_report(Run.open(tmp_path / "run"))
+    assert words in page.inner_text("h1") and page.locator("figure svg").count() == (1 if name == "train-pair" else 4)
+
+
+def test_the_demo(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(demo, "SETTINGS", replace(demo.SETTINGS, epochs=2))
+    outcome = cli("demo", "vision", "--out", tmp_path)
+    assert outcome.status == 0 and "layer8" in outcome.out and (tmp_path / "scores/report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--layers layr8", "closest names are layer8"), ("--augment none", "needs augmentation")]
+)
+def test_bad_input_exits_with_status_2(flags, message, cli, pair, tmp_path):
+    status, out, err = cli("vision", "localize", pair.path, "--out", tmp_path, *flags.split())
+    assert (status, out) == (2, "") and message in err

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+import byheart
+from byheart import InputError, Run
+from byheart.data.images import open_images
+from byheart.vision.probe import Probe
+from pictures import TINY_PAIR, convnet, noise, stripes, values
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+
+IMAGES, LABELS = stripes(80, seed=1)
+
+
+def edit(run, strategy, amount):
+    return next(row for row in run.table("edits").to_pylist() if (row["strategy"], row["amount"]) == (strategy, amount))
+
+
+def state(folder):
+    return byheart.load_encoder(folder).net.state_dict()
+
+
+def changed_layers(before, after):
+    return sorted({name.split(".")[0] for name in before if not torch.equal(before[name], after[name])})
+
+
+def slow_accuracy(encoder):
+    halves = Probe(open_images(IMAGES, LABELS), (1, 16, 16), 4000, 0)
+    assert not set(halves.train) & set(halves.test)
+    features = encoder(torch.from_numpy(IMAGES)[:, None] / 255).detach().double().numpy()
+    features = StandardScaler().fit(features[halves.train]).transform(features)
+    fitted = LogisticRegression(max_iter=300).fit(features[halves.train], LABELS[halves.train])
+    return fitted.score(features[halves.test], LABELS[halves.test])
+
+
+@pytest.mark.parametrize("scope", ["layer", "overall"])
+def test_pruning_zeroes_the_chosen_units_and_no_others(scope, pair, tmp_path):
+    run = byheart.prune(pair, out=tmp_path, probe=open_images(IMAGES, LABELS), fractions=[0.5], scope=scope, draws=2)
+    units = Run.open(tmp_path / "scores").table("units").to_pylist()
+    groups = (
+        [[row for row in units if row["layer"] == f"layer{n}"] for n in range(1, 9)] if scope == "layer" else [units]
+    )
+    for strategy, sign in [("highest", -1), ("lowest", 1)]:
+        ordered = [sorted(group, key=lambda row: sign * row["unitmem"]) for group in groups]
+        expected = {(row["layer"], row["unit"]) for group in ordered for row in group[: len(group) // 2]}
+        encoder = byheart.load_encoder(tmp_path / edit(run, strategy, 0.5)["encoder"])
+        assert {(mask.module, unit) for mask in encoder.masks for unit in mask.units} == expected
+        assert edit(run, strategy, 0.5)["accuracy"] == pytest.approx(slow_accuracy(encoder))
+    again = byheart.localize(
+        tmp_path / "encoders/lowest-0.5", IMAGES, out=tmp_path.with_name(f"again-{scope}"), layers=["layer?"]
+    )
+    assert {(row["layer"], row["unit"]) for row in again.table("units").to_pylist() if row["dead"]} >= expected
+    assert values(run, "edits", "changed") == [0] + [70] * 5
+    assert values(run, "edits", "strategy") == ["unedited", "highest", "lowest", "least-active", "random", "random"]
+    assert edit(run, "unedited", 0)["accuracy"] == pytest.approx(
+        slow_accuracy(byheart.load_encoder(pair.path / "encoders/encoder"))
+    )
+
+
+def test_a_pruned_module_of_ones_own_loads_into_its_class(tmp_path):
+    net, images = convnet(), noise()
+    before = net(images)
+    byheart.prune(net, IMAGES, labels=LABELS, out=tmp_path, fractions=0.5, layers=["4"], draws=1)
+    with pytest.raises(InputError, match=r"into=Sequential\(\.\.\.\)"):
+        byheart.load_encoder(tmp_path / "encoders/highest-0.5")
+    pruned = byheart.load_encoder(tmp_path / "encoders/highest-0.5", into=convnet(seed=5))
+    hidden = net[:5](images)
+    hidden[:, pruned.masks[0].units] = 0
+    for module in (pruned, pruned, pruned.net, pruned.net):
+        torch.testing.assert_close(module(images), net[5:](hidden))
+    assert torch.equal(net(images), before)
+
+
+def test_fine_tuning_moves_only_the_chosen_layers(pair, tmp_path):
+    run = byheart.finetune(pair, out=tmp_path, probe=open_images(IMAGES, LABELS), counts=[2], epochs=2)
+    deltas = [row for row in Run.open(tmp_path / "scores").table("layers").to_pylist()[1:] if "res" not in row["layer"]]
+    highest = sorted(row["layer"] for row in sorted(deltas, key=lambda row: row["delta"])[-2:])
+    before = state(pair.path / "encoders/encoder")
+    for strategy, layers in [("highest-delta", highest), ("last", ["layer7", "layer8"])]:
+        row = edit(run, strategy, 2)
+        after = state(tmp_path / row["encoder"])
+        assert row["layers"] == changed_layers(before, after) == layers
+        assert all(torch.equal(before[name], after[name]) for name in before if "running" in name)
+        assert row["accuracy"] == pytest.approx(slow_accuracy(byheart.load_encoder(tmp_path / row["encoder"])))
+
+
+def test_fine_tuning_helps_a_plain_network_on_two_classes(tmp_path):
+    images, labels = stripes(300)
+    options = {
+        "labels": labels == 0,
+        "reference": convnet(1),
+        "counts": 2,
+        "epochs": 30,
+        "learning_rate": 0.01,
+        "sample": 8,
+    }
+    run = byheart.finetune(convnet(), images, out=tmp_path, **options)
+    assert edit(run, "last", 2)["layers"] == ["3", "7"] and edit(run, "last", 2)["change"] > 0
+
+
+def test_swapping_moves_whole_layers_and_has_its_controls(pair, tmp_path):
+    donor = byheart.train_pair(IMAGES, out=tmp_path / "donor", **TINY_PAIR | {"extra": 4, "seed": 3})
+    run = byheart.swap_layers(
+        pair, out=tmp_path / "run", donor=donor, donor_probe=open_images(IMAGES, LABELS), counts=3, draws=1
+    )
+    row = edit(run, "highest-delta", 3)
+    before, given = (state(each.path / "encoders/encoder") for each in (pair, donor))
+    for name, value in state(run.path / row["encoder"]).items():
+        assert torch.equal(value, (given if name.split(".")[0] in row["layers"] else before)[name])
+    assert edit(run, "from-reference", 3)["layers"] == row["layers"] != edit(run, "lowest-delta", 3)["layers"]
+    assert values(run, "edits", "data") == ["probe"] * 7 + ["donor_probe"] * 7
+    (versus,) = [each for each in run.summary["comparisons"] if (each["data"], each["against"]) == ("probe", "random")]
+    assert versus["difference"] == pytest.approx(row["accuracy"] - edit(run, "random", 3)["accuracy"])
+
+
+def test_bad_edits_are_named(pair, tmp_path):
+    for call, message in [
+        (lambda: byheart.prune(convnet(), IMAGES, out=tmp_path), "needs labelled images"),
+        (lambda: byheart.prune(convnet(), IMAGES, labels=np.zeros(80), out=tmp_path), "two classes"),
+        (lambda: byheart.prune(pair, out=tmp_path, fractions=[1.5]), "below 1"),
+        (lambda: byheart.prune(pair, out=tmp_path, fractions=[0.001]), "less than one unit"),
+        (lambda: byheart.finetune(convnet(), IMAGES, out=tmp_path), "--reference"),
+        (lambda: byheart.finetune(pair, out=tmp_path, counts=[9]), "only 7"),
+        (lambda: byheart.swap_layers(pair, out=tmp_path, donor=convnet()), "the donor differ"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,286 @@
+import copy
+import itertools
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import byheart
+from byheart import InputError
+from byheart.vision import localize, scoring
+from byheart.vision.views import views_of
+from pictures import convnet, noise, stripes, values
+
+pytestmark = pytest.mark.usefixtures("no_reports")
+
+
+def slow_activations(net, layer, images, views):
+    """[image][view], one layer and one view at a time."""
+    return [
+        [
+            net[: layer + 1](view[None]).detach()[0].double()
+            for view in views_of([image], [number], "simclr", views, 0, image.shape)
+        ]
+        for number, image in enumerate(images)
+    ]
+
+
+def slow_alignment(views, raw):
+    vectors = [each.flatten() if raw else each.flatten() / each.norm() for each in views]
+    return statistics.mean(float((a - b).norm()) for a, b in itertools.combinations(vectors, 2))
+
+
+def ratio(means, middle=statistics.mean):
+    *others, top = sorted(means)
+    return (top - middle(others)) / (top + middle(others)) if top else 0.0
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_layermem_equals_its_equation(raw, tmp_path):
+    f, g, images = convnet(0), convnet(1), noise(6)
+    run = byheart.localize(f, images, reference=g, out=tmp_path, layers=["0", "4", "7"], views=4, raw=raw)
+    expected = []
+    for layer in (0, 4, 7):
+        own, other = ([slow_alignment(each, raw) for each in slow_activations(net, layer, images, 4)] for net in (f, g))
+        expected.append([(b - a) / (b + a) for a, b in zip(own, other, strict=True)])
+    means = np.mean(expected, 1)
+    assert values(run, "images", "layermem") == pytest.approx(np.ravel(expected), abs=1e-4)
+    assert values(run, "layers", "layermem") == pytest.approx(means, abs=1e-4)
+    assert values(run, "layers", "delta") == [None, *[pytest.approx(each, abs=1e-4) for each in np.diff(means)]]
+    assert values(run, "sslmem", "sslmem") == pytest.approx(np.subtract(other, own), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("others", "signed", "count"), [("mean", "relu", 7), ("median", "abs", 7), ("median", "relu", 6)]
+)
+def test_unitmem_equals_its_equation(others, signed, count, tmp_path):
+    net, images = convnet(), noise(count)
+    run = byheart.localize(net, images, out=tmp_path, layers=["3"], views=3, others=others, signed=signed)
+    means = torch.stack(
+        [getattr(torch.stack(each), signed)().mean((0, 2, 3)) for each in slow_activations(net, 3, images, 3)]
+    )
+    expected = [ratio(unit, getattr(statistics, others)) for unit in means.T.tolist()]
+    assert values(run, "units", "unitmem") == pytest.approx(expected, abs=1e-4)
+    assert values(run, "units", "top_image") == means.argmax(0).tolist()
+    assert values(run, "unit_layers", "signed") == [True] and run.manifest["settings"]["signed"] == signed
+
+
+def test_one_hot_constant_and_dead_units_and_their_classes(tmp_path):
+    images = torch.tensor([[0, 0.5, 0], [0, 0.5, 0], [0.9, 0.5, 0], [0, 0.5, 0]])[..., None, None]
+    options = {"labels": list("aabb"), "heldout": images.flip(0) / 2 + 0.1, "heldout_labels": list("abab")}
+    run = byheart.localize(nn.Sequential(nn.ReLU()), images, out=tmp_path, augment="none", **options)
+    assert values(run, "units", "unitmem") == values(run, "units", "classmem") == [1, 0, 0]
+    assert values(run, "units", "dead") == [False, False, True] and values(run, "units", "top_image")[0] == 2
+    assert values(run, "units", "class_selectivity") == pytest.approx([ratio([0.1, 0.325]), 0, 0])
+
+
+def test_equal_encoders_give_zero_and_swapping_negates(tmp_path):
+    f, g, images = convnet(0), convnet(1), noise()
+    same, forth, back = (
+        values(byheart.localize(a, images, reference=b, out=tmp_path / str(number)), "images", "layermem")
+        for number, (a, b) in enumerate([(f, f), (f, g), (g, f)])
+    )
+    assert set(same) == {0} and forth == [-each for each in back] and all(forth)
+
+
+def test_a_rescaled_twin_scores_a_third_raw_and_nothing_at_length_one(tmp_path):
+    f = convnet()
+    twin = copy.deepcopy(f)
+    for weight, factor in [(twin[3].weight, 2), (twin[3].bias, 2), (twin[7].weight, 0.5)]:
+        weight.data *= factor
+    for raw, expected in [(True, 1 / 3), (False, 0)]:
+        run = byheart.localize(f, noise(), reference=twin, out=tmp_path / str(raw), layers=["4"], raw=raw)
+        assert values(run, "layers", "layermem") == [pytest.approx(expected, abs=1e-5)]
+
+
+def test_a_silent_layer_has_no_layermem(tmp_path):
+    net = convnet()
+    net[3].bias.data.fill_(-100)
+    run = byheart.localize(net, noise(), reference=net, heldout=noise(seed=1), out=tmp_path)
+    assert values(run, "layers", "layermem") == [0, None] and values(run, "layers", "undefined") == [0, 12]
+
+
+@pytest.mark.parametrize("augment", ["simclr", lambda image: image * torch.rand(3, 1, 1) * np.random.rand()])  # noqa: NPY002
+def test_batches_shards_and_sampling_change_no_score(augment, monkeypatch, tmp_path):
+    def scores(name, **settings):
+        run = byheart.localize(
+            convnet(), noise(), reference=convnet(1), out=tmp_path / name, augment=augment, **settings
+        )
+        return {(row["layer"], row["image"]): row["layermem"] for row in run.table("images").to_pylist()}
+
+    whole, other_seed = scores("whole"), scores("seed", seed=1)
+    monkeypatch.setattr(scoring, "_SMALL_SHARD_IMAGES", 5)
+    assert scores("single", batch_size=1) == pytest.approx(whole, abs=1e-4) != other_seed
+    some = scores("sample", sample=4)
+    assert len(some) == 8 and some == pytest.approx({key: whole[key] for key in some}, abs=1e-4)
+
+
+def test_the_model_and_the_random_state_come_back_as_they_were(tmp_path):
+    net, images = convnet().double().train(), noise()
+    net[0].requires_grad_(False)
+    before, state, pixels = copy.deepcopy(net.state_dict()), torch.get_rng_state(), images.clone()
+    run = byheart.localize(net, images, reference=net, out=tmp_path)
+    assert set(values(run, "layers", "layermem")) == {0}
+    assert all(each.training and not each._forward_hooks and not each._forward_pre_hooks for each in net.modules())
+    assert all(torch.equal(before[name], each) and each.is_contiguous() for name, each in net.state_dict().items())
+    assert [each.requires_grad for each in net[:2].parameters()] == [False, False, True, True]
+    assert torch.equal(torch.get_rng_state(), state) and torch.equal(images, pixels)
+
+
+def test_each_view_passes_once_whatever_the_number_of_layers(tmp_path):
+    net, passed = convnet(), []
+    net[0].register_forward_hook(lambda module, inputs, output: passed.append(len(output)))
+    byheart.localize(net, noise(50), out=tmp_path, layers=["*"])
+    assert 500 <= sum(passed) < 530
+
+
+def test_controls_use_equally_many_images(tmp_path):
+    def run(name, heldout):
+        return byheart.localize(convnet(), noise(20), reference=convnet(1), heldout=heldout, out=tmp_path / name)
+
+    more, fewer, same = run("more", noise(50, 1)), run("fewer", noise(8, 1)), run("same", noise(20))
+    assert more.summary["sets"]["heldout"]["scored"] == 20
+    assert values(fewer, "units", "unitmem") == values(more, "units", "unitmem")
+    assert set(values(same, "layers", "gap") + values(same, "unit_layers", "gap")) == {0}
+    assert same.summary["sets"]["heldout"]["also_in_images"] == 20
+    for row in more.table("layers").to_pylist():
+        assert row["gap_low"] < row["gap"] == pytest.approx(row["layermem"] - row["heldout_layermem"])
+
+
+def test_an_overfitted_pair_shows_the_gap_in_its_deep_layers(tmp_path):
+    blobs = torch.nn.functional.interpolate(noise(96, size=4), size=16, mode="bilinear")
+    settings = {"candidates": 32, "extra": 32, "shared": 0, "epochs": 250, "width": 8, "size": 16, "augment": "weak"}
+    pair = byheart.train_pair(blobs, out=tmp_path / "pair", **settings)
+    run = byheart.localize(pair.path, out=tmp_path / "scores")
+    rows = {row["layer"]: row for row in run.table("layers").to_pylist()}
+    assert run.manifest["settings"]["augment"] == "weak" and run.summary["output"]["gap_low"] > 0
+    assert rows["layer8"]["gap_low"] > rows["layer1"]["gap"]
+    assert rows["layer8"]["independent_layermem"] < rows["layer8"]["layermem"]
+
+
+def test_a_pair_gets_deja_vu_in_both_directions(pair, tmp_path):
+    run = byheart.localize(pair, out=tmp_path)
+    split = pair.table("split").to_pylist()
+    assert set(values(run, "images", "image")) == {row["image"] for row in split if row["set"] == "candidate"}
+    assert values(run, "dejavu", "set") == ["images"] * 12 + ["independent"] * 12
+    outcomes, test = values(run, "dejavu", "outcome"), run.summary["dejavu"]
+    assert test["all"]["gap"] == pytest.approx((outcomes.count("memorized") - outcomes.count("forgotten")) / 24)
+    assert test["public"] == 60 and "dejavu_correlation" in run.table("layers").column_names
+
+
+def test_an_interrupted_run_resumes_and_other_work_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(scoring, "_SMALL_SHARD_IMAGES", 4)
+    whole, call, shards = byheart.localize(convnet(), noise(), out=tmp_path / "whole"), scoring.ScoringJob.__call__, []
+
+    def interrupted_once(self, shard, advance):
+        shards.append(shard)
+        if len(shards) == 2:
+            raise KeyboardInterrupt
+        return call(self, shard, advance)
+
+    monkeypatch.setattr(scoring.ScoringJob, "__call__", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        byheart.localize(convnet(), noise(), out=tmp_path / "run")
+    changed = convnet()
+    changed[1].running_mean += 1
+    for net, images, more, message in [
+        (changed, noise(), {}, "the encoder changed"),
+        (convnet(), noise(seed=1), {}, "the images changed"),
+        (convnet(), noise(), {"heldout": noise()}, "the heldout changed"),
+        (convnet(), noise(), {"views": 3}, "views=10, not 3"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            byheart.localize(net, images, out=tmp_path / "run", **more)
+    assert byheart.localize(convnet(), noise(), out=tmp_path / "run").table("units").equals(whole.table("units"))
+    assert shards == [0, 1, 1, 2]
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x + torch.rand_like(x)
+
+
+def broken():
+    net = convnet()
+    net[3].weight.data[0] = torch.nan
+    return net
+
+
+@pytest.mark.parametrize(
+    ("encoder", "settings", "message"),
+    [
+        (convnet(), {"layers": ["4", "77"]}, "No layer matches '77'. The closest names are 7"),
+        (convnet(), {"reference": convnet(width=5)}, "differ: 2 is 144 positions x 4 units in one"),
+        (convnet(), {"reference": convnet()[:3]}, "4 is .* missing in the other"),
+        (convnet(), {"images": noise(1)}, "at least two"),
+        (convnet(), {"heldout": noise(0)}, "at least two"),
+        (convnet(), {"images": None}, "No images"),
+        (convnet(), {"images": noise() * 4 - 2}, "before any normalization"),
+        (convnet(), {"images": noise(2, size=600)}, "size=224"),
+        (convnet(), {"images": noise(channels=2)}, "2 channels, and 3 are needed"),
+        (convnet(), {"size": 2}, "cannot take images of 2 x 2"),
+        (convnet(), {"reference": convnet(), "augment": "none"}, "needs augmentation"),
+        (convnet(), {"reference": convnet(), "views": 1}, "needs augmentation"),
+        (convnet(), {"reference": convnet(), "augment": torch.fliplr}, "needs augmentation"),
+        (convnet(), {"augment": "blur"}, "Use one of simclr"),
+        (convnet(), {"augment": lambda image: image.convert("L")}, "The augmentation failed"),
+        (convnet(), {"mean": 0.5}, "go together"),
+        (convnet().insert(3, Noisy()), {}, "two answers for one input"),
+        (convnet().insert(1, nn.BatchNorm2d(4, track_running_stats=False)), {}, "two answers for one input"),
+        (broken(), {}, "NaN or infinite"),
+        (len, {}, "Pass a torch module"),
+        ("./nowhere", {}, "does not exist"),
+    ],
+)
+def test_bad_input_is_named(encoder, settings, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        byheart.localize(encoder, out=tmp_path, **{"images": noise()} | settings)
+
+
+def test_a_bare_module_is_normalized_only_when_asked(tmp_path):
+    def activation(name, **settings):
+        grey = np.full((2, 4, 4), 51, np.uint8)
+        run = byheart.localize(nn.Sequential(nn.ReLU()), grey, out=tmp_path / name, augment="none", **settings)
+        return values(run, "units", "mean_activation")
+
+    assert activation("bare") == [pytest.approx(0.2)]
+    assert activation("asked", mean=0.1, std=0.25) == [pytest.approx(0.4)]
+
+
+def test_grey_images_reach_a_colour_encoder(tmp_path):
+    assert byheart.localize(convnet(), stripes(4)[0], out=tmp_path).summary["shape"] == [3, 16, 16]
+
+
+def test_a_module_that_needs_the_usual_memory_layout(tmp_path):
+    class Viewing(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1)
+
+    net = convnet()[:5].append(Viewing())
+    assert (
+        not localize.prepare(net, noise(), None, None, None, scoring.ScoreSettings(), tmp_path)
+        .subjects[0]
+        .channels_last
+    )
+    plain, usual = (
+        byheart.localize(each, noise(), out=tmp_path / name) for name, each in [("a", net), ("b", convnet())]
+    )
+    assert values(plain, "units", "unitmem") == pytest.approx(values(usual, "units", "unitmem"), abs=1e-5)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("name", "layers", "kinds"),
+    [
+        ("timm/resnet18.a1_in1k", 9, ["layer"] * 4),
+        ("facebook/dinov2-small", 48, ["attention", "stream", "mlp", "stream"]),
+        ("facebook/vit-mae-base", 48, ["attention", "stream", "mlp", "stream"]),
+    ],
+)
+def test_a_published_encoder_against_itself(name, layers, kinds, tmp_path):
+    run = byheart.localize(name, stripes(2)[0], reference=name, out=tmp_path, views=2)
+    assert values(run, "layers", "layermem") == [0] * layers and values(run, "layers", "kind")[:4] == kinds
+    assert (run.summary["shape"], run.summary["mean"]) == ([3, 224, 224], [0.485, 0.456, 0.406])
+    assert 0 < run.summary["unitmem"] < 1
