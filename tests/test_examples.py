@@ -23,4 +23,4 @@ def test_audit(run_example):
 
 
 def test_localize(run_example):
-    assert "layer 4: gap +" in run_example("localize.py")
+    assert [line[:12] for line in run_example("localize.py").splitlines()] == ["layer 1: gap", "layer 4: gap"]

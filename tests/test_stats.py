@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_1samp, ttest_ind
 
-from byheart.stats import GroupedRate, difference_interval, draw, mean_interval
+from byheart.stats import GroupedRate, difference_interval, draw, mean_interval, paired_interval
 
 
 def rate_of(groups, hits, pieces=1):
@@ -56,3 +56,8 @@ def test_intervals_of_means_equal_scipys_and_skip_nan():
 
 def test_a_larger_draw_contains_a_smaller_one():
     assert set(draw(1000, 10, 3)) < set(draw(1000, 999, 3)) < set(draw(1000, 2000, 3)) == set(range(1000))
+
+
+def test_a_few_items_that_all_agree_give_no_certainty():
+    few, many = (paired_interval(np.ones(count, bool), np.ones(count, bool)) for count in (10, 1000))
+    assert few[0] == 0 and few[2] > 0.2 and 0 < many[2] < 0.01

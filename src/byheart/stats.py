@@ -78,6 +78,16 @@ def mean_interval(values: NDArray[Any]) -> Estimate:
     return _around(values.mean(), values.var(ddof=1) / len(values), len(values) - 1)
 
 
+def paired_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:
+    """The difference between two accuracies on the same items.
+
+    The spread counts one imagined win for each side, so that a few items that all agree give no certainty.
+    """
+    differences = first.astype(float) - second
+    padded = np.append(differences, [1, -1])
+    return _around(differences.mean(), padded.var(ddof=1) / len(padded), len(padded) - 1)
+
+
 def difference_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:
     """The difference between the means of two independent samples, without their NaNs, with Welch's interval."""
     first, second = first[~np.isnan(first)], second[~np.isnan(second)]

@@ -5,6 +5,7 @@ import timm
 import torch
 import torchvision
 import transformers as hf
+from pictures import noise
 from torch import nn
 
 import byheart
@@ -13,7 +14,6 @@ from byheart.nets.encoder_files import open_encoder, save_encoder
 from byheart.nets.taps import Mask, read_taps, trace
 from byheart.vision.settings import ScoreSettings
 from byheart.vision.subject import Subject
-from pictures import noise
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 NETS = {

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import timm
 import torch
+from pictures import noise, stripes
 from PIL import Image
 from torch import nn
 
 import byheart
 from byheart import Run
 from byheart.vision import demo
-from pictures import noise, stripes
 
 TINY = "--width 2 --size 16 --candidates 8 --shared 4 --extra 20 --epochs 2"
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from pictures import TINY_PAIR, convnet, noise, stripes, values
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
@@ -8,7 +9,6 @@ import byheart
 from byheart import InputError, Run
 from byheart.data.images import open_images
 from byheart.vision.probe import Probe
-from pictures import TINY_PAIR, convnet, noise, stripes, values
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 

@@ -5,13 +5,13 @@ import statistics
 import numpy as np
 import pytest
 import torch
+from pictures import convnet, noise, stripes, values
 from torch import nn
 
 import byheart
 from byheart import InputError
 from byheart.vision import localize, scoring
 from byheart.vision.views import views_of
-from pictures import convnet, noise, stripes, values
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 

@@ -3,11 +3,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from pictures import TINY_PAIR, stripes, values
 
 import byheart
 from byheart import InputError
 from byheart.vision import training
-from pictures import TINY_PAIR, stripes, values
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -64,17 +64,20 @@ def test_resuming_from_a_checkpoint_changes_nothing(method, monkeypatch, tmp_pat
     assert all(weights(run, name) == weights(whole, name) for name in ("encoder", "reference"))
 
 
-@pytest.mark.parametrize("method", ["simclr", "simsiam", "dino", "mae"])
-def test_each_objective_learns(method, tmp_path):
-    images, labels = stripes(1200)
-    net = (
-        {"architecture": "vit-tiny", "width": 32, "depth": 2, "learning_rate": 3e-3}
-        if method == "mae"
-        else {"width": 2}
-    )
-    split = {"candidates": 2, "extra": 600, "size": 16, "batch_size": 64, "epochs": 25, "augment": "weak"}
-    probe = byheart.train_pair(images, labels=labels, out=tmp_path, method=method, **net, **split).summary["probe"]
-    print(method, probe)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "simclr", "width": 4, "epochs": 8},
+        {"method": "simsiam", "width": 4, "epochs": 30, "learning_rate": 0.01},
+        {"method": "dino", "width": 4, "epochs": 20},
+        {"method": "mae", "architecture": "vit-tiny", "width": 32, "depth": 2, "epochs": 30, "learning_rate": 0.005},
+    ],
+    ids=lambda settings: settings["method"],
+)
+def test_each_objective_learns(settings, tmp_path):
+    images, labels = stripes(2600, grain=60)
+    split = {"candidates": 2, "extra": 2000, "size": 16, "batch_size": 64, "augment": "weak"}
+    probe = byheart.train_pair(images, labels=labels, out=tmp_path, **settings, **split).summary["probe"]
     assert probe["encoder"]["low"] > probe["untrained"]["high"]
 
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from pictures import noise
 from torchvision.transforms.v2 import functional as reference
 
 from byheart.vision.views import DRAWS, PRESETS, Augmentation, augmented, plain_views, views_of
-from pictures import noise
 
 SHAPE = (3, 12, 12)
 

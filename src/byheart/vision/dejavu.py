@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.special import entr
 
 from byheart.neighbors import nearest
-from byheart.stats import mean_interval
+from byheart.stats import paired_interval
 
 Array = NDArray[Any]
 
@@ -67,6 +67,6 @@ def summarize(directions: list[tuple[Votes, Votes]], seed: int) -> dict[str, Any
     names = ["trained", "other", "gap", "low", "high"]
     return {
         "images": len(trained),
-        "all": dict(zip(names, [trained.mean(), other.mean(), *mean_interval(trained - other)], strict=True)),
+        "all": dict(zip(names, [trained.mean(), other.mean(), *paired_interval(trained, other)], strict=True)),
         "confident": dict(zip(names, [*top, top[0] - top[1], low, high], strict=True)),
     }

@@ -21,7 +21,7 @@ from byheart.runs.folder import Work, begin, locked
 from byheart.runs.run import Run
 from byheart.runs.shards import Shards, run_job
 from byheart.runs.tables import finish, read_pieces
-from byheart.stats import mean_interval
+from byheart.stats import paired_interval
 from byheart.vision.localize import Setup, prepare, run_localize
 from byheart.vision.pair import ENCODERS, Pair
 from byheart.vision.probe import Probe, accuracy
@@ -168,9 +168,7 @@ def run_edits(
 
 def _row(edit: Edit, data: str, right: Any, before: Any) -> dict[str, Any]:
     row = {"data": data, "strategy": edit.strategy, "amount": float(edit.amount), "draw": edit.draw}
-    change = dict(
-        zip(["change", "change_low", "change_high"], mean_interval(right - before.astype(float)), strict=True)
-    )
+    change = dict(zip(["change", "change_low", "change_high"], paired_interval(right, before), strict=True))
     return row | accuracy(right) | change | {"layers": edit.layers, "changed": edit.changed, "encoder": edit.folder}
 
 
@@ -182,7 +180,7 @@ def _comparisons(edits: list[Edit], data: str, right: Any) -> list[dict[str, Any
     comparisons = []
     for (amount, strategy), numbers in groups.items():
         if strategy != edits[1].strategy and (main := groups.get((amount, edits[1].strategy))):
-            difference, low, high = mean_interval(right[main].mean(0) - right[numbers].mean(0))
+            difference, low, high = paired_interval(right[main].mean(0), right[numbers].mean(0))
             about = {"data": data, "amount": amount, "against": strategy}
             comparisons.append(about | {"difference": difference, "low": low, "high": high})
     return comparisons

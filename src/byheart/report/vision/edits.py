@@ -46,8 +46,8 @@ def tell(run: Run) -> Story:
         [
             f"That is {verdict} with {control} ones: the difference, with its 95% interval, is "
             f"{estimate(versus['difference'], versus['low'], versus['high'], '+.1%')}.",
-            f"Each edit was made on a copy, and a new linear probe was fitted on {probe['train']:,} and tested on "
-            f"{probe['test']:,} other images of {probe['name']}, in {probe['classes']:,} classes."
+            f"Each edit was made on a copy, and a new linear probe was fitted on {probe['train']:,} images and "
+            f"tested on {probe['test']:,} others, in {probe['classes']:,} classes, from {probe['name']}."
             + (f" Skipped: {count(probe['corrupt'], 'corrupt image')}." if probe["corrupt"] else ""),
         ],
         tabulate(curves["probe"], columns),
