@@ -67,9 +67,8 @@ def against_single_layers(count: int = 500, timed: int = 25) -> None:
                         torch.pdist(torch.nn.functional.normalize(torch.cat(kept).flatten(1))).mean()
 
     slow, ours = alternate(one_at_a_time, lambda: localize(nets[0], images, reference=nets[1])) / [timed, count]
-    print(
-        f"ResNet9: {1000 * slow:.0f} ms an image one layer at a time, {1000 * ours:.1f} ms in localize ({slow / ours:.1f}x)"
-    )
+    print(f"ResNet9, ms an image: one layer at a time {1000 * slow:.0f}, localize {1000 * ours:.1f}", end=" ")
+    print(f"({slow / ours:.1f} times)")
 
 
 def small_pair(path: Path) -> None:

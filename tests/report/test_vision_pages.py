@@ -27,7 +27,8 @@ def test_a_pair_is_localized_with_its_controls(cli, pair, open_report, tmp_path)
     page = open_report(Run.open(tmp_path))
     assert outcome.status == 0 and outcome.out.startswith(page.inner_text("h1")) and "95% interval" in outcome.out
     assert titles(page) == [
-        "LayerMem by depth", "The most and least memorized images", "UnitMem by layer", "The top units' images", "Classes", "Deja Vu",
+        "LayerMem by depth", "The most and least memorized images", "UnitMem by layer",
+        "The top units' images", "Classes", "Deja Vu",
     ]  # fmt: skip
     assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * (12 + 40)
     assert "held-out" in page.locator("figure svg").first.text_content()

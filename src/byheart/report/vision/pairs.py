@@ -93,6 +93,7 @@ def tell_study(run: Run) -> Story:
         tabulate(summary["values"], columns),
         [
             "Other candidates could give other results: only training and the views were repeated.",
+            "Each repeat has its own views, and their noise lowers the agreement. More --views reduce it.",
             "Agreement between seeds can also come from what makes an image unusual, whether or not it is memorized.",
         ],
         sections,
