@@ -49,6 +49,7 @@ def test_labels_come_with_datasets_and_archives(tmp_path):
     for given in [
         (torch.utils.data.TensorDataset(torch.from_numpy(FLOATS), torch.from_numpy(LABELS)),),
         ([{"image": image, "label": label} for image, label in zip(BYTES, LABELS, strict=True)],),
+        ([[image, label] for image, label in zip(BYTES, LABELS, strict=True)],),
         (tmp_path / "a.npz",),
         (f"{tmp_path}/b.npz:x_train",),
         (tmp_path / "c.npy", tmp_path / "labels.npy"),
@@ -73,9 +74,12 @@ def test_image_files_in_any_mode(tmp_path):
     grey.save(tmp_path / "grey.png")
     grey.convert("P").save(tmp_path / "palette.png")
     Image.fromarray(BYTES[0, ..., 0].astype(np.uint16) * 257).save(tmp_path / "sixteen.png")
+    grey.convert("I").save(tmp_path / "int.tiff")
     Image.new("RGBA", (5, 6), (9, 9, 9, 0)).save(tmp_path / "clear.png")
     expected = dict.fromkeys(["turned.png", "cmyk.tiff", "opaque.PNG"], FLOATS[0]) | {"clear.png": np.ones((3, 6, 5))}
-    expected |= dict.fromkeys(["grey.png", "sixteen.png"], FLOATS[0, :1]) | {"palette.png": FLOATS[0, [0, 0, 0]]}
+    expected |= dict.fromkeys(["grey.png", "sixteen.png", "int.tiff"], FLOATS[0, :1]) | {
+        "palette.png": FLOATS[0, [0, 0, 0]]
+    }
     for name, wanted in expected.items():
         assert read(tmp_path / name)[0][0] == pytest.approx(wanted), name
 
@@ -123,3 +127,13 @@ def test_bad_inputs_are_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             read(*given)
+
+
+def test_labels_belong_to_their_own_images(tmp_path):
+    for name in ["train/cat/a.png", "train/dog/a.png", "val/cat/a.png"]:
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.fromarray(BYTES[0]).save(tmp_path / name)
+    assert read([tmp_path / "train", tmp_path / "val"])[1] == ["cat", "dog", "cat"]
+    assert read([tmp_path / "train/cat", tmp_path / "train/dog"])[1] == ["cat", "dog"]
+    np.savez(tmp_path / "a.npz", images=BYTES, labels=LABELS, heldout=BYTES)
+    assert read(f"{tmp_path}/a.npz:heldout")[1] == [None] * 4

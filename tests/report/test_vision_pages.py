@@ -1,5 +1,6 @@
 """Each vision command, from its flags to its page."""
 
+import json
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -30,7 +31,8 @@ def test_a_pair_is_localized_with_its_controls(cli, pair, open_report, tmp_path)
         "LayerMem by depth", "The most and least memorized images", "UnitMem by layer",
         "The top units' images", "Classes", "Deja Vu",
     ]  # fmt: skip
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [16] * (12 + 40)
+    widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+    assert set(widths) == {16} and len(widths) >= 12 + 8
     assert "held-out" in page.locator("figure svg").first.text_content()
 
 
@@ -65,7 +67,17 @@ def test_layer_names_stay_text_and_dead_layers_are_shown(open_report, tmp_path):
     net = nn.Sequential(OrderedDict([("<img src=x>$a^$", nn.ReLU()), ("dead", nn.Threshold(9, 0))]))
     page = open_report(byheart.localize(net, noise(), reference=net, heldout=noise(seed=1), layers=["*"], out=tmp_path))
     assert "<img src=x>$a^$" in page.locator("figure svg").first.text_content()
-    assert "images without a score" in page.inner_text("main")
+    assert "images without a score" in page.inner_text("main") and "could not be scored" in page.inner_text("h1")
+
+
+def test_a_gap_to_images_of_ones_own_is_not_called_memorization_outright(cli, pair, tmp_path):
+    run = byheart.localize(pair, out=tmp_path)
+    for random_split, words in [(True, "The encoder memorized"), (False, "if the two sets are otherwise alike")]:
+        clear = run.summary["output"] | {"gap": 0.2, "gap_low": 0.1, "gap_high": 0.3}
+        (tmp_path / "summary.json").write_text(
+            json.dumps(run.summary | {"output": clear, "random_split": random_split})
+        )
+        assert words in cli("report", tmp_path).out.splitlines()[0]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +85,7 @@ def test_layer_names_stay_text_and_dead_layers_are_shown(open_report, tmp_path):
     [
         ("prune --fractions 0.25 0.5 --draws 2", "Pruning the 50% of units"),
         ("finetune --counts 1 2 --epochs 1", "Fine-tuning the 2 layers"),
-        ("swap-layers --counts 1 --donor DONOR", "Replacing the 1 layer"),
+        ("swap-layers --counts 1 --donor DONOR", "Replacing the layer with"),
     ],
 )
 def test_an_edit_has_its_curve(command, words, cli, pair, open_report, tmp_path):

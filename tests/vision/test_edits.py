@@ -129,3 +129,18 @@ def test_bad_edits_are_named(pair, tmp_path):
         with pytest.raises(InputError, match=message):
             call()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_large_negative_unit_is_not_the_least_active(monkeypatch, tmp_path):
+    net, masked = convnet(), []
+    net[3].bias.data = torch.tensor([-50.0, 5, 5, 0, 5, 5])
+    monkeypatch.setattr("byheart.nets.encoder.Encoder.add_mask", lambda self, mask: masked.append(mask.units))
+    byheart.prune(net, IMAGES, labels=LABELS, out=tmp_path, fractions=0.2, layers=["3"], draws=1)
+    assert masked[2] == [3]
+
+
+def test_collapsed_encoders_have_no_layers_to_choose(tmp_path):
+    net = convnet()
+    net[3].weight.data.zero_()
+    with pytest.raises(InputError, match="only 0 have a score"):
+        byheart.finetune(net, IMAGES, labels=LABELS, reference=net, counts=1, out=tmp_path)

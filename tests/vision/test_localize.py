@@ -10,7 +10,7 @@ from torch import nn
 
 import byheart
 from byheart import InputError
-from byheart.vision import localize, scoring
+from byheart.vision import scoring, setup
 from byheart.vision.views import views_of
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -73,6 +73,7 @@ def test_one_hot_constant_and_dead_units_and_their_classes(tmp_path):
     run = byheart.localize(nn.Sequential(nn.ReLU()), images, out=tmp_path, augment="none", **options)
     assert values(run, "units", "unitmem") == values(run, "units", "classmem") == [1, 0, 0]
     assert values(run, "units", "dead") == [False, False, True] and values(run, "units", "top_image")[0] == 2
+    assert values(run, "units", "top_images") == [[2], [0, 1, 2, 3], []]
     assert values(run, "units", "class_selectivity") == pytest.approx([ratio([0.1, 0.325]), 0, 0])
 
 
@@ -144,7 +145,9 @@ def test_controls_use_equally_many_images(tmp_path):
     assert more.summary["sets"]["heldout"]["scored"] == 20
     assert values(fewer, "units", "unitmem") == values(more, "units", "unitmem")
     assert set(values(same, "layers", "gap") + values(same, "unit_layers", "gap")) == {0}
-    assert same.summary["sets"]["heldout"]["also_in_images"] == 20
+    for row in fewer.table("unit_layers").to_pylist():
+        assert row["gap"] == pytest.approx(row["matched_unitmem"] - row["heldout_unitmem"])
+    assert same.summary["sets"]["heldout"]["also_seen"] == 20
     for row in more.table("layers").to_pylist():
         assert row["gap_low"] < row["gap"] == pytest.approx(row["layermem"] - row["heldout_layermem"])
 
@@ -183,10 +186,12 @@ def test_an_interrupted_run_resumes_and_other_work_is_refused(monkeypatch, tmp_p
     monkeypatch.setattr(scoring.ScoringJob, "__call__", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         byheart.localize(convnet(), noise(), out=tmp_path / "run")
-    changed = convnet()
+    changed, strided = convnet(), convnet()
+    strided[3].stride = 1, 1
     changed[1].running_mean += 1
     for net, images, more, message in [
         (changed, noise(), {}, "the encoder changed"),
+        (strided, noise(), {}, "the encoder changed"),
         (convnet(), noise(seed=1), {}, "the images changed"),
         (convnet(), noise(), {"heldout": noise()}, "the heldout changed"),
         (convnet(), noise(), {"views": 3}, "views=10, not 3"),
@@ -226,6 +231,7 @@ def broken():
         (convnet(), {"reference": convnet(), "augment": torch.fliplr}, "needs augmentation"),
         (convnet(), {"augment": "blur"}, "Use one of simclr"),
         (convnet(), {"augment": lambda image: image.convert("L")}, "The augmentation failed"),
+        (convnet(), {"mean": 0.5, "std": 0.5, "augment": lambda image: 2 * image - 1}, "Take Normalize out"),
         (convnet(), {"mean": 0.5}, "go together"),
         (convnet().insert(3, Noisy()), {}, "two answers for one input"),
         (convnet().insert(1, nn.BatchNorm2d(4, track_running_stats=False)), {}, "two answers for one input"),
@@ -260,9 +266,7 @@ def test_a_module_that_needs_the_usual_memory_layout(tmp_path):
 
     net = convnet()[:5].append(Viewing())
     assert (
-        not localize.prepare(net, noise(), None, None, None, scoring.ScoreSettings(), tmp_path)
-        .subjects[0]
-        .channels_last
+        not setup.prepare(net, noise(), None, None, None, scoring.ScoreSettings(), tmp_path).subjects[0].channels_last
     )
     plain, usual = (
         byheart.localize(each, noise(), out=tmp_path / name) for name, each in [("a", net), ("b", convnet())]
@@ -284,3 +288,16 @@ def test_a_published_encoder_against_itself(name, layers, kinds, tmp_path):
     assert values(run, "layers", "layermem") == [0] * layers and values(run, "layers", "kind")[:4] == kinds
     assert (run.summary["shape"], run.summary["mean"]) == ([3, 224, 224], [0.485, 0.456, 0.406])
     assert 0 < run.summary["unitmem"] < 1
+
+
+def test_trained_images_among_the_heldout_ones_are_found_outside_the_sample(pair, tmp_path):
+    run = byheart.localize(convnet(), noise(40), heldout=noise(40).flip(0), sample=4, out=tmp_path / "sample")
+    assert run.summary["sets"]["heldout"]["also_seen"] == 4
+    independent = np.load(pair.path / "images.npy")[12:24]
+    run = byheart.localize(pair, heldout=independent, out=tmp_path / "pair")
+    assert run.summary["sets"]["heldout"]["also_seen"] == 12 and not run.summary["random_split"]
+
+
+def test_another_reference_has_no_independent_or_shared_images(pair, tmp_path):
+    run = byheart.localize(pair, reference=pair.path / "encoders/encoder", out=tmp_path)
+    assert list(run.summary["sets"]) == ["images", "heldout"] and set(values(run, "dejavu", "set")) == {"images"}

@@ -15,7 +15,7 @@ from byheart.report.page import write_report
 from byheart.runs.folder import check_folder
 from byheart.runs.run import Run
 from byheart.vision.finetune import run_finetune
-from byheart.vision.localize import prepare, run_localize
+from byheart.vision.localize import run_localize
 from byheart.vision.prune import run_prune
 from byheart.vision.settings import (
     FinetuneSettings,
@@ -25,6 +25,7 @@ from byheart.vision.settings import (
     StudySettings,
     SwapSettings,
 )
+from byheart.vision.setup import prepare
 from byheart.vision.study import run_study
 from byheart.vision.swap import run_swap
 from byheart.vision.train_pair import run_train_pair

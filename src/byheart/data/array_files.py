@@ -62,7 +62,8 @@ def _from_archive(archive: Any, path: Path, key: str | None) -> tuple[Array, Arr
         raise InputError(f"{path} holds {', '.join(archive.files)}. Name the images among them, as {path}:NAME.")
     # x_train goes with y_train, and train_images with train_labels.
     partner = re.sub(r"(?<![a-z])x(?![a-z])", "y", key.lower()).replace("images", "labels")
-    labels = [names[name] for name in (partner, *_LABEL_KEYS) if name in names and names[name] != key]
+    is_main = key.lower() in _IMAGE_KEYS or len(names) == 2
+    labels = [names[name] for name in (partner, *_LABEL_KEYS * is_main) if name in names and names[name] != key]
     return archive[key], archive[labels[0]] if labels else None
 
 

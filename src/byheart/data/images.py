@@ -112,7 +112,7 @@ def open_images(given: Any, labels: Any = None, exclude: Path | None = None) -> 
     files = [each.path for each in found if each.named or each.path.suffix.lower() in _SUFFIXES.split()]
     if not files:
         raise InputError(f"{name} holds no image files. For images in a .npy, .npz or IDX file, name that file.")
-    labels = _folder_labels(files, path) if labels is None else _checked(labels, len(files), name)
+    labels = _folder_labels(files, paths) if labels is None else _checked(labels, len(files), name)
     return Images(name, _Files(files, labels), range(len(files)), len(files), len(found) - len(files) + len(skipped))
 
 
@@ -144,11 +144,13 @@ def _checked(labels: Any, count: int, name: str) -> Any:
     return labels
 
 
-def _folder_labels(files: list[Path], first: Path) -> list[str | None]:
-    """The first folder on the way from the common root to each file."""
-    whole = [os.path.abspath(file) for file in files]
-    root = os.path.commonpath([*map(os.path.dirname, whole), *([os.path.abspath(first)] if first.is_dir() else [])])
-    steps = [Path(file).relative_to(root).parts for file in whole]
+def _folder_labels(files: list[Path], given: Sequence[Any]) -> list[str | None]:
+    """The first subfolder of the given folder that holds each file; else that of the files' common root."""
+    whole = [Path(os.path.abspath(file)) for file in files]
+    folders = {Path(os.path.abspath(each)) for each in map(os.path.expanduser, given) if os.path.isdir(each)}
+    common = os.path.commonpath([*(file.parent for file in whole), *folders])
+    roots = [next((above for above in file.parents[1:] if above in folders), common) for file in whole]
+    steps = [file.relative_to(root).parts for file, root in zip(whole, roots, strict=True)]
     return [printable(each[0]) if len(each) > 1 else None for each in steps]
 
 
@@ -173,7 +175,7 @@ class _Files:
 
     def load(self, image: int, side: int | None) -> tuple[Pixels, Any]:
         with opened(self.paths[image]) as file:
-            return from_pillow(file, side), self.labels[image]
+            return from_pillow(file, self.name(image), side), self.labels[image]
 
     def content(self, image: int) -> bytes:
         with opened(self.paths[image]):
@@ -197,10 +199,10 @@ class _Items:
             if isinstance(item, Mapping):
                 label = item.get("label", item.get("labels"))
                 item = next((item[key] for key in ("image", "img", "pixel_values") if key in item), None)
-            elif isinstance(item, tuple):
+            elif isinstance(item, tuple) or (isinstance(item, list) and item and not isinstance(item[0], list)):
                 item, label = (*item, None)[:2]
-            is_pillow = isinstance(item, Image.Image)
-            pixels = from_pillow(item, side) if is_pillow else from_array(item, f"Image {image} of {self.origin}")
+            name = f"Image {image} of {self.origin}"
+            pixels = from_pillow(item, name, side) if isinstance(item, Image.Image) else from_array(item, name)
         except OSError as error:  # a dataset that opens files
             raise CorruptImageError(str(error)) from error
         return pixels, label if self.labels is None else self.labels[image]

@@ -50,13 +50,15 @@ def _too_large(name: str) -> InputError:
     return InputError(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down, or leave it out.")
 
 
-def from_pillow(image: Image.Image, side: int | None = None) -> Pixels:
+def from_pillow(image: Image.Image, name: str, side: int | None = None) -> Pixels:
     """Upright, over white if it is transparent, and shrunk where its shorter side is far above `side`."""
     image = ImageOps.exif_transpose(image)
-    if image.mode == "F":
-        return from_array(np.asarray(image), "An image of floats")
-    if image.mode.startswith("I"):  # 16 bits, which Pillow's own conversion would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith(("F", "I")):  # deep grey, which Pillow's own conversion would clip at 255
+        array = np.asarray(image)
+        is_16_bit = image.mode.startswith("I;") or (
+            image.mode == "I" and array.min() >= 0 and 255 < array.max() < 1 << 16
+        )
+        return from_array(array.astype(np.uint16) if is_16_bit else array, name)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if image.mode in ("1", "L") else "RGB")
@@ -70,7 +72,10 @@ def from_array(value: Any, name: str) -> Pixels:
     is_tensor = hasattr(value, "detach")
     if is_tensor:
         value = (value.float() if value.is_floating_point() else value).detach().cpu()
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # ragged
+        array = np.empty(0, object)
     if array.ndim not in (2, 3) or array.dtype.kind not in "buif" or not array.size:
         raise InputError(
             f"{name} is {array.dtype} of shape {array.shape}, which is no image. Give images as "

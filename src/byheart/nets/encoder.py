@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -71,8 +72,9 @@ class Encoder(nn.Module):
         return copied(self)
 
     def fingerprint(self) -> str:
-        """A hash of the weights, buffers, kinds of layer, masks and intake."""
-        facts = [[type(each).__name__ for each in self.net.modules()], asdict(self.intake), self.masks]
+        """A hash of the weights, buffers, layers and their options, masks and intake."""
+        layers = [(type(each).__name__, re.sub("0x[0-9a-f]+", "", each.extra_repr())) for each in self.net.modules()]
+        facts = [layers, asdict(self.intake), self.masks]
         digest = hashlib.sha256(repr(facts).encode())
         for tensor in self.net.state_dict().values():
             if isinstance(tensor, Tensor):

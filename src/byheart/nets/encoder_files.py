@@ -102,6 +102,8 @@ def _by_name(name: str) -> Encoder:
     if Path(name).is_file():
         raise InputError(f"{name} is a file. The encoder comes first, as a name or a folder; in Python, a module.")
     check_exists(name)
+    if (Path(name) / "encoders").is_dir():
+        raise InputError(f"{name} holds several encoders. Name one of the folders in {Path(name) / 'encoders'}.")
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         raise InputError(f"{name} has no config.json or {INDEX}. The encoder comes first, then the images.")
     if "/" not in name and not Path(name).exists():

@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from byheart.data.images import Images, open_images
 from byheart.vision.settings import PairSettings
 
-SETTINGS = PairSettings(width=8, shared=32, candidates=32, extra=600, epochs=800, batch_size=32, augment="weak")
+SETTINGS = PairSettings(width=8, shared=0, candidates=64, extra=600, epochs=800, batch_size=32, augment="weak")
 
 
 def digits() -> Images:

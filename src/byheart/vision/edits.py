@@ -22,10 +22,11 @@ from byheart.runs.run import Run
 from byheart.runs.shards import Shards, run_job
 from byheart.runs.tables import finish, read_pieces
 from byheart.stats import paired_interval
-from byheart.vision.localize import Setup, prepare, run_localize
+from byheart.vision.localize import run_localize
 from byheart.vision.pair import ENCODERS, Pair
 from byheart.vision.probe import Probe, accuracy
 from byheart.vision.settings import EditSettings, LayerEditSettings, ScoreSettings
+from byheart.vision.setup import Setup, prepare
 from byheart.vision.subject import Subject
 from byheart.vision.tables import table_of
 
@@ -118,10 +119,16 @@ def _editable(subject: Subject) -> list[Tap]:
     return [tap for tap in found if not any(other.module.startswith(f"{tap.module}.") for other in found)]
 
 
-def ranked(taps: list[Tap], scores: Run, column: str) -> list[Tap]:
+def ranked(taps: list[Tap], scores: Run, column: str, needed: int) -> list[Tap]:
     """The taps that have a value in a column of the layers table, highest first."""
     values = {row["layer"]: row[column] for row in scores.table("layers").to_pylist()}
-    return sorted((tap for tap in taps if values[tap.name] is not None), key=lambda tap: -values[tap.name])
+    scored = [tap for tap in taps if values[tap.name] is not None]
+    if len(scored) < needed:
+        raise InputError(
+            f"--counts asks for {needed} layers, and only {len(scored)} have a score: in the others, both encoders "
+            "give one answer for all views. Check that they are trained, or lower --counts."
+        )
+    return sorted(scored, key=lambda tap: -values[tap.name])
 
 
 def layer_edit(

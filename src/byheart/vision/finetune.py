@@ -29,7 +29,7 @@ def run_finetune(
         _tune(copy, modules, subject, task, settings)
 
     def plan(scores: Run) -> list[Edit]:
-        orders = {"highest-delta": ranked(taps, scores, "delta"), "last": taps[::-1]}
+        orders = {"highest-delta": ranked(taps, scores, "delta", max(settings.counts)), "last": taps[::-1]}
         return [
             layer_edit(strategy, order[:count], subject.encoder, change)
             for count in settings.counts

@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from byheart.errors import InputError
+from byheart.nets.devices import evaluating
 from byheart.nets.encoder import Encoder
 from byheart.nets.taps import Mask, Tap
 from byheart.runs.run import Run
 from byheart.vision.edits import Edit, default_probe, open_probe, run_edits
-from byheart.vision.localize import prepare
 from byheart.vision.pair import TRAINED_ON, Pair
+from byheart.vision.probe import Probe
 from byheart.vision.settings import PruneSettings, ScoreSettings
+from byheart.vision.setup import prepare
+from byheart.vision.subject import Subject
+
+_STRENGTH_IMAGES = 256
 
 
 def run_prune(encoder: Any, images: Any, labels: Any, probe: Any, out: Path, settings: PruneSettings) -> Run:
@@ -32,10 +38,21 @@ def run_prune(encoder: Any, images: Any, labels: Any, probe: Any, out: Path, set
     if not choose(np.zeros(len(layers)), layers, settings.fractions[0], settings.scope).any():
         raise InputError(f"A share of {settings.fractions[0]} is less than one unit. Raise --fractions.")
     probe = default_probe(encoder, images, labels, out) if probe is None else probe
-    probes = {"probe": open_probe(probe, setup, settings, out)}
-    return run_edits(
-        "vision prune", setup, probes, lambda run: list(_plan(run, subject.taps, layers, settings)), settings, out
-    )
+    task = open_probe(probe, setup, settings, out)
+
+    def plan(scores: Run) -> list[Edit]:
+        return list(_plan(scores, _strengths(subject, task), subject.taps, layers, settings))
+
+    return run_edits("vision prune", setup, {"probe": task}, plan, settings, out)
+
+
+def _strengths(subject: Subject, task: Probe) -> NDArray[Any]:
+    """Each unit's summed absolute activation. UnitMem's rectified mean would call a large negative unit weak."""
+    rows = task.train[:: -(-len(task.train) // _STRENGTH_IMAGES)]
+    with evaluating(subject.encoder, subject.device):
+        batches = (task.views(rows[at : at + subject.batch_views]) for at in range(0, len(rows), subject.batch_views))
+        sums = [torch.cat(subject.read(views, lambda tap: tap.abs().mean(1).sum(0))[1]) for views in batches]
+    return torch.stack(sums).sum(0).cpu().numpy()
 
 
 def choose(scores: NDArray[Any], layers: NDArray[Any], fraction: float, scope: str) -> NDArray[np.bool_]:
@@ -52,15 +69,17 @@ def _highest(scores: NDArray[Any], groups: NDArray[Any], counts: NDArray[Any]) -
     return chosen
 
 
-def _plan(scores: Run, taps: list[Tap], layers: NDArray[Any], settings: PruneSettings) -> Iterator[Edit]:
-    unitmem, activity = (scores.table("units")[name].to_numpy() for name in ("unitmem", "mean_activation"))
+def _plan(
+    scores: Run, strengths: NDArray[Any], taps: list[Tap], layers: NDArray[Any], settings: PruneSettings
+) -> Iterator[Edit]:
+    unitmem = scores.table("units")["unitmem"].to_numpy()
     for fraction in settings.fractions:
         highest = choose(unitmem, layers, fraction, settings.scope)
         counts = np.bincount(layers[highest], minlength=len(taps))  # the controls take as many in each layer
         yield _edit("highest", fraction, highest, taps, layers)
         yield _edit("lowest", fraction, choose(-unitmem, layers, fraction, settings.scope), taps, layers)
         # Weak units crowd both ends of the ranking, so their removal alone must be told apart.
-        weakest = _edit("least-active", fraction, _highest(-activity, layers, counts), taps, layers)
+        weakest = _edit("least-active", fraction, _highest(-strengths, layers, counts), taps, layers)
         yield replace(weakest, is_control=True)
         for draw in range(settings.draws):
             chosen = _highest(np.random.default_rng([settings.seed, draw]).random(len(layers)), layers, counts)

@@ -86,7 +86,7 @@ class ScoringJob:
                 _log.warning("Skipping %s: %s.", each.name, each.error)
             else:
                 place = next(places)
-                row["digest"] = hashlib.blake2b(each.pixels.tobytes(), digest_size=12).hexdigest()
+                row["digest"] = digest_of(each.pixels)
                 row |= {name: array[place].astype("<f4").tobytes() for name, array in arrays.items()}
             yield row
 
@@ -128,6 +128,10 @@ class ScoringJob:
         return torch.cat([subject.embed(views) for subject in self.subjects], 1)
 
 
+def digest_of(pixels: NDArray[np.float32]) -> str:
+    return hashlib.blake2b(pixels.tobytes(), digest_size=12).hexdigest()
+
+
 class Scored:
     """The parts of one job, read back one array at a time."""
 
@@ -138,6 +142,7 @@ class Scored:
         self.ids: NDArray[np.int64] = sound["image"].to_numpy()
         self.labels: NDArray[Any] = np.array(sound["label"].to_pylist(), object)
         self.labelled: NDArray[np.bool_] = sound["label"].is_valid().to_numpy()
+        self.classes: list[str] = sorted(set(self.labels[self.labelled]))
         self.digests: list[str] = sound["digest"].to_pylist()
 
     def __len__(self) -> int:

@@ -16,9 +16,10 @@ from byheart.runs.run import Run
 from byheart.runs.tables import finish
 from byheart.stats import mean_interval, rank_correlation
 from byheart.vision.layermem import EXTREME_IMAGES
-from byheart.vision.localize import prepare, run_localize
+from byheart.vision.localize import run_localize
 from byheart.vision.pair import set_sizes
 from byheart.vision.settings import ScoreSettings, StudySettings
+from byheart.vision.setup import prepare
 from byheart.vision.tables import Row, table_of
 from byheart.vision.train_pair import run_train_pair
 

@@ -35,6 +35,7 @@ class Subject:
             self.all_taps = trace(self.encoder.net, lambda count: self.embed(probe[:count]))
             self.taps = choose_taps(self.encoder.net, self.all_taps, settings.layers)
             self._check_steady(probe)
+            self.width: int = self.embed(probe).shape[1]  # of the output
 
     @property
     def batch_views(self) -> int:

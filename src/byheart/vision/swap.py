@@ -13,9 +13,9 @@ from byheart.nets.encoder_files import open_encoder
 from byheart.nets.taps import Tap
 from byheart.runs.run import Run
 from byheart.vision.edits import Edit, default_probe, layer_edit, open_probe, prepare_layers, ranked, run_edits
-from byheart.vision.localize import Setup
 from byheart.vision.pair import Pair
 from byheart.vision.settings import SwapSettings
+from byheart.vision.setup import Setup
 
 
 def run_swap(
@@ -64,8 +64,8 @@ def _swap(donor: Encoder, encoder: Encoder, modules: list[str]) -> None:
 
 def _plan(scores: Run, setup: Setup, taps: list[Tap], donor: Encoder, settings: SwapSettings) -> Iterator[Edit]:
     encoder, reference = (each.encoder for each in setup.subjects)
-    by_delta = ranked(taps, scores, "delta")
-    by_layermem = ranked(by_delta, scores, "layermem")  # as in the paper, the first layer is never a pick
+    by_delta = ranked(taps, scores, "delta", max(settings.counts))
+    by_layermem = ranked(by_delta, scores, "layermem", 0)  # as in the paper, the first layer is never a pick
     swap = partial(_swap, donor)
     for count in settings.counts:
         yield layer_edit("highest-delta", by_delta[:count], encoder, swap)

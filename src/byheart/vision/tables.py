@@ -48,6 +48,7 @@ def unit_tables(sets: dict[str, Scored], taps: list[Tap], settings: ScoreSetting
             both = activity, heldout.array(f"units.{number}")
             ours, theirs = (each[draw(len(each), count, settings.seed)] for each in both)
             scores["heldout_unitmem"] = unitmem(theirs, settings.others)
+            scores["matched_unitmem"] = unitmem(ours, settings.others)
             layer |= against_heldout(ours, theirs, settings.others, settings.seed)
         for name, scored in {"classmem": members, "class_selectivity": heldout}.items():
             if scored and scored.labelled.any():
@@ -55,9 +56,11 @@ def unit_tables(sets: dict[str, Scored], taps: list[Tap], settings: ScoreSetting
                 if (by_class := classmem(clean, labels)) is not None:
                     scores[name] = by_class
                     layer[f"shuffled_{name}"] = shuffled_classmem(clean, labels, settings.seed)
-        tops = members.ids[[np.argsort(-unit, kind="stable")[:TOP_IMAGES].copy() for unit in activity.T]]
+        tops = [np.argsort(-unit, kind="stable")[:TOP_IMAGES].copy() for unit in activity.T]
+        driving = [members.ids[top[unit[top] > 0]].tolist() for top, unit in zip(tops, activity.T, strict=True)]
         columns = {"layer": [tap.name] * tap.units, "unit": np.arange(tap.units), "unitmem": scores["unitmem"]}
-        columns |= {"top_image": tops[:, 0], "dead": dead, "top_images": tops.tolist()}
+        columns |= {"top_image": members.ids[activity.argmax(0)], "dead": dead, "top_activation": activity.max(0)}
+        columns["top_images"] = pa.array(driving, pa.list_(pa.int64()))
         units.append(pa.table(columns | {"mean_activation": activity.mean(0, dtype=float)} | scores))
         layers.append(layer | {name: float(each.mean()) for name, each in scores.items()})
     return {"units": pa.concat_tables(units), "unit_layers": table_of(layers)}
@@ -101,15 +104,15 @@ def image_tables(sets: dict[str, Alignments], scored: dict[str, Scored], taps: l
 
 
 def deja_vu(
-    scored: dict[str, Scored], public: Scored, layermem: Any, widths: list[int], seed: int
+    scored: dict[str, Scored], public: Scored, layermem: Any, width: int, seed: int
 ) -> tuple[Row, pa.Table, list[float | None]]:
     """The test's summary, its table, and its rank correlation with each column of the images' `layermem`."""
     known = public.labels[public.labelled]
-    wholes = np.split(public.array("whole")[public.labelled], widths[:1], axis=1)
+    wholes = np.split(public.array("whole")[public.labelled], [width], axis=1)
     directions, pieces = [], []
     for name, trained in (("images", 0), ("independent", 1)):
         if name in scored and scored[name].labelled.any():
-            labelled, corners = scored[name].labelled, np.split(scored[name].array("corner"), widths[:1], axis=1)
+            labelled, corners = scored[name].labelled, np.split(scored[name].array("corner"), [width], axis=1)
             votes = [dejavu.vote(corners[each], scored[name].labels[labelled], wholes[each], known) for each in (0, 1)]
             own, other = votes[trained], votes[1 - trained]
             directions.append((own, other))

@@ -39,13 +39,17 @@ def tell(run: Run) -> Story:
     saved = [row for row in edits if row["encoder"] and row["data"] == "probe"]
     where: dict[str, Callable[[Row], str]] = {"folder": lambda row: row["encoder"]}
     where["layers"] = lambda row: count(len(row["layers"]), "layer") if prunes else ", ".join(row["layers"])
-    sections.append(Section("Saved encoders", "byheart.load_encoder opens each of them.", table=tabulate(saved, where)))
+    opening = "byheart.load_encoder opens each of them."
+    opening += " Only it applies the pruning: the weight files alone are those of the original." * prunes
+    sections.append(Section("Saved encoders", opening, table=tabulate(saved, where)))
+    done = edit.format(amount(after).removeprefix("1 "))
     return Story(
         f"Edits of {summary['encoder']}",
-        f"{edit.format(amount(after))} took probe accuracy from {before['accuracy']:.1%} to {after['accuracy']:.1%}.",
+        f"{done} took probe accuracy from {before['accuracy']:.1%} to {after['accuracy']:.1%}.",
         [
-            f"That is {verdict} with {control} ones: the difference, with its 95% interval, is "
-            f"{estimate(versus['difference'], versus['low'], versus['high'], '+.1%')}.",
+            f"That is {verdict} the accuracy with {'the last' if control == 'last' else control} ones: the "
+            f"difference is {estimate(versus['difference'], versus['low'], versus['high'], '+.1%')}, with its "
+            "95% interval.",
             f"Each edit was made on a copy, and a new linear probe was fitted on {probe['train']:,} images and "
             f"tested on {probe['test']:,} others, in {probe['classes']:,} classes, from {probe['name']}."
             + (f" Skipped: {count(probe['corrupt'], 'corrupt image')}." if probe["corrupt"] else ""),

@@ -1,6 +1,6 @@
 """The answer of `localize`, in sentences and one table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from byheart.report.story import Row, Story, Table, estimate, estimate_of, number, side, tabulate
@@ -16,7 +16,7 @@ def tell(run: Run) -> Story:
     return Story(
         f"Memorization in {summary['encoder']}, on {summary['sets']['images']['name']}",
         headline,
-        [finding, *_overlaps(summary), _coverage(run)],
+        [finding, *_warnings(summary), _coverage(run)],
         _layer_table(layers) if layers else unit_table(units),
         _limits(run),
         list(sections(run, layers, units)),
@@ -29,16 +29,22 @@ def _with_reference(summary: Row, layers: list[Row]) -> tuple[str, str]:
         "LayerMem runs from -1 to 1. It is positive where the encoder keeps the views of an image closer "
         "together than a reference that never saw it."
     )
+    if output["layermem"] is None or output.get("gap", 0) is None:
+        return "The output could not be scored.", (
+            "Both encoders give one answer for all views of these images there, so only the layers below can say "
+            f"anything. {meaning}"
+        )
     if "gap" not in output:
         score = estimate(output["layermem"], output["low"], output["high"])
         return f"LayerMem at the output is {number(output['layermem'], '+.3f')}, with no control.", (
             f"With its 95% interval that is {score}. One encoder may be smoother than the other on all images, so "
             f"without held-out images this is no evidence of memorization. {meaning}"
         )
+    higher = "These images score above the held-out ones: memorization, if the two sets are otherwise alike."
     headline = {
-        1: "The encoder memorized these images: they score above unseen ones.",
-        0: "These images score no higher than unseen ones, within the interval.",
-        -1: "These images score below unseen ones.",
+        1: "The encoder memorized these images: they score above unseen ones." if summary["random_split"] else higher,
+        0: "At the output, these images cannot be told from unseen ones.",
+        -1: "At the output, these images score below unseen ones.",
     }[side(output["gap_low"], output["gap_high"])]
     above = [row for row in layers if side(row["gap_low"], row["gap_high"]) > 0]
     where = f"The gap's interval is above zero in {len(above):,} of {count(len(layers), 'layer')}"
@@ -66,13 +72,14 @@ def _alone(summary: Row, units: list[Row]) -> tuple[str, str]:
     )
 
 
-def _overlaps(summary: Row) -> list[str]:
-    return [
-        f"Warning: {about['also_in_images']:,} of the {SETS[name]} images are also among the scored ones, "
-        "so that control is not clean and hides part of any gap."
-        for name, about in summary["sets"].items()
-        if about["also_in_images"]
-    ]
+def _warnings(summary: Row) -> Iterator[str]:
+    heldout, classes = summary["sets"].get("heldout"), summary["sets"]["images"]["classes"]
+    if heldout and heldout["also_seen"]:
+        yield f"Warning: {heldout['also_seen']:,} of the held-out images are also among the training images."
+    if summary.get("constant_output"):
+        yield "Warning: an encoder gives one output for all views of an image. Its scores mean little."
+    if heldout and summary["reference"] and "dejavu" not in summary and (classes or heldout["classes"]):
+        yield "Deja Vu was not run: it needs both sets labelled, with classes in common."
 
 
 def _coverage(run: Run) -> str:
@@ -83,8 +90,11 @@ def _coverage(run: Run) -> str:
     sentences = [
         f"Scored: {listed(scored)}, {views}, at {width} x {height} pixels and {count(channels, 'channel')}, "
         f"{'normalized' if summary['mean'] else 'not normalized'}.",
+        f"The output has {count(summary['output_width'], 'feature')}.",
         f"Dead units, which score 0: {summary['dead_units']:,} of {summary['units']:,}.",
     ]
+    if classes := sets["images"]["classes"]:
+        sentences.append(f"Classes: {', '.join(name[:30] for name in classes[:10])}{', ...' * (len(classes) > 10)}.")
     corrupt = [row["name"] for row in run.table("sources").to_pylist() if row["error"]]
     if corrupt:
         more = ", ..." if len(corrupt) > 3 else ""
@@ -92,7 +102,7 @@ def _coverage(run: Run) -> str:
     if others := sum(each["other_files"] for each in sets.values()):
         sentences.append(f"Passed over: {count(others, 'hidden or other file')}.")
     if "heldout" in sets and (fewer := sets["heldout"]["scored"]) < sets["images"]["scored"]:
-        sentences.append(f"UnitMem grows with the number of images, so its gap compares {fewer:,} of each.")
+        sentences.append(f"UnitMem grows with the number of images, so its table compares {fewer:,} of each.")
     return " ".join(sentences)
 
 
@@ -117,7 +127,7 @@ def _limits(run: Run) -> list[str]:
     limits = []
     if "heldout" not in summary["sets"]:
         limits.append("No control was run. Pass --heldout with like images that no encoder saw.")
-    else:
+    elif not summary["random_split"]:
         limits.append("A gap means memorization only if the held-out images are of the same kind as the others.")
     if summary["reference"] is None:
         limits.append("There is no reference encoder, so no LayerMem. UnitMem often misses what LayerMem finds.")

@@ -30,7 +30,7 @@ def sections(run: Run, layers: list[Row], units: list[Row]) -> Iterator[Section]
         yield _extremes(run, layers)
     yield _units(run, units, with_table=bool(layers))
     yield _top_units(run)
-    if "classmem" in units[0]:
+    if "classmem" in units[0] or "class_selectivity" in units[0]:
         yield _classes(units)
     if "dejavu" in run.summary:
         yield _deja_vu(run.summary["dejavu"], layers)
@@ -41,7 +41,7 @@ def unit_table(units: list[Row]) -> Table:
         "layer": lambda row: row["layer"],
         "units": lambda row: f"{row['units']:,}",
         "dead": lambda row: f"{row['dead']:,}",
-        "UnitMem": lambda row: number(row["unitmem"]),
+        "UnitMem": lambda row: number(row.get("matched_unitmem", row["unitmem"])),
     }
     if "gap" in units[0]:
         columns["held-out"] = lambda row: number(row["heldout_unitmem"])
@@ -109,7 +109,7 @@ def _extremes(run: Run, layers: list[Row]) -> Section:
 
 def _units(run: Run, units: list[Row], with_table: bool) -> Section:
     table, edges = run.table("units"), np.cumsum([row["units"] for row in units])[:-1]
-    columns = {"unitmem": "trained on", "heldout_unitmem": "held-out"}
+    columns = {"matched_unitmem" if "gap" in units[0] else "unitmem": "trained on", "heldout_unitmem": "held-out"}
     sets = {label: np.split(table[name].to_numpy(), edges) for name, label in columns.items() if name in units[0]}
     text = "Each box holds the middle half of a layer's units, and its line spans all of them."
     if signed := sum(row["signed"] for row in units):
@@ -129,12 +129,16 @@ def _top_units(run: Run) -> Section:
         for unit in run.summary["gallery"]["units"]
     }
     return Section(
-        "The top units' images", "The images that drive each unit most, strongest first.", galleries=galleries
+        "The top units' images",
+        "The images that drive each unit most, strongest first. Very weak units are left out.",
+        galleries=galleries,
     )
 
 
 def _classes(units: list[Row]) -> Section:
     labels = {"classmem": "ClassMem", "class_selectivity": "class selectivity", "shuffled_classmem": "shuffled labels"}
+    if "classmem" not in units[0]:
+        labels["shuffled_class_selectivity"] = labels["shuffled_classmem"]
     drawn = [line_of(label, units, column) for column, label in labels.items() if column in units[0]]
     return Section(
         "Classes",
