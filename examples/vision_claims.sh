@@ -13,6 +13,9 @@ for seed in 0 1 2; do
   byheart vision finetune "$pair" --out "$out/finetune-$seed"
   byheart vision swap-layers "$pair" --out "$out/swap-$seed" --donor "$out/digits/pair" --counts 1 3
 done
-byheart vision train-pair "$images" --out "$out/vit" "${small[@]}" --architecture vit-tiny --width 64 --depth 6 \
-  --method mae --epochs 1500 --learning-rate 0.003
-byheart vision localize "$out/vit" --out "$out/vit-scores"
+vit=("${small[@]}" --architecture vit-tiny --width 64)
+byheart vision train-pair "$images" --out "$out/mae" "${vit[@]}" --depth 6 --method mae --epochs 1500 --learning-rate 0.003
+byheart vision train-pair "$images" --out "$out/simclr" "${vit[@]}" --depth 4 --augment weak --epochs 800
+for method in mae simclr; do
+  byheart vision localize "$out/$method" --out "$out/$method-scores"
+done

@@ -5,7 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from pictures import values
 
+import byheart
 from byheart import Corpus, InputError, Run
 from byheart.data.store import StoredCorpus
 
@@ -31,3 +34,22 @@ def test_a_later_version_is_refused(tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="Upgrade byheart"):
         Run.open(manifest.parent)
+
+
+@pytest.mark.parametrize("name", ["pair-v1", "localize-v1", "prune-v1", "study-v1"])
+def test_a_vision_run_of_version_1_opens_whole(name, cli, tmp_path):
+    run = Run.open(shutil.copytree(SAMPLES / name, tmp_path / "run"))
+    assert all(len(run.table(table)) for table in run.summary["tables"])
+    assert cli("report", run.path).status == 0 and (run.path / "report.html").exists()
+
+
+def test_a_pair_of_version_1_scores_as_it_did(tmp_path):
+    now, then = byheart.localize(SAMPLES / "pair-v1", out=tmp_path), Run.open(SAMPLES / "localize-v1")
+    assert values(now, "layers", "layermem") == pytest.approx(values(then, "layers", "layermem"), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["prune-v1/encoders/highest-0.5", "vit-v1", "transformers-v1"])
+def test_an_encoder_of_version_1_gives_its_embeddings(name):
+    expected = json.loads((SAMPLES / "embeddings.json").read_text())[name]
+    embedding = byheart.load_encoder(SAMPLES / name)(torch.linspace(0, 1, 256).view(1, 1, 16, 16))
+    assert embedding[0].tolist() == pytest.approx(expected, abs=1e-4)
