@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from byheart.errors import InputError
+
 UNFINISHED = ".unfinished"
 
 
@@ -31,3 +33,9 @@ def publishing(path: Path) -> Iterator[BinaryIO]:
 def publish_json(path: Path, value: Any) -> None:
     with publishing(path) as file:
         file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def check_version(stored: dict[str, Any], newest: int, folder: Path) -> None:
+    """Refuse an index or manifest of a format that this release does not know yet."""
+    if stored["format_version"] > newest:
+        raise InputError(f"{folder} was written by a newer byheart. Upgrade byheart to open it.")

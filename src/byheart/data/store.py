@@ -20,7 +20,7 @@ from byheart.data.inputs import Document, Inputs
 from byheart.data.records import Source
 from byheart.data.tokenizing import encode
 from byheart.errors import InputError
-from byheart.files import publish_json
+from byheart.files import check_version, publish_json
 
 FORMAT_VERSION = 1
 INDEX = "corpus.json"
@@ -72,8 +72,7 @@ def _read_index(folder: Path) -> dict[str, Any] | None:
         index = json.loads((folder / INDEX).read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-    if index["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer byheart. Upgrade byheart to open it.")
+    check_version(index, FORMAT_VERSION, folder)
     return index
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from byheart.errors import InputError
-from byheart.files import publish_json, publishing
+from byheart.files import check_version, publish_json, publishing
 from byheart.nets.backbones import build_backbone
 from byheart.nets.encoder import Encoder, Intake, copied
 from byheart.nets.loading import check_exists, loading, timm
@@ -51,8 +51,7 @@ def load_encoder(path: str | os.PathLike[str], into: nn.Module | None = None) ->
         raise InputError(f"{folder} has no {INDEX}. Give a folder inside a run's encoders/ folder.")
     with loading(str(folder)), torch.random.fork_rng([]):
         index = json.loads((folder / INDEX).read_bytes())
-        if index["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer byheart. Upgrade byheart to open it.")
+        check_version(index, FORMAT_VERSION, folder)
         recipe = index["recipe"]
         if recipe["library"] == "transformers":
             net = _transformers_net(str(folder))

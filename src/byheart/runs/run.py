@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from byheart.errors import InputError, first_line
+from byheart.files import check_version
 
 FORMAT = "byheart-run"
 FORMAT_VERSION = 1
@@ -68,8 +69,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
         return None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         return None
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer byheart. Upgrade byheart to open it.")
+    check_version(manifest, FORMAT_VERSION, folder)
     return manifest
 
 

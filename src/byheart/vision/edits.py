@@ -81,8 +81,10 @@ def open_probe(given: Any, setup: Setup, settings: EditSettings, out: Path) -> P
         return Probe(open_images(given, exclude=out), setup.subjects[0].shape, settings.probe_sample, settings.seed)
 
 
-def default_probe(encoder: Any, images: Any, labels: Any, out: Path) -> Images:
-    """A pair's extra images, or else the scored ones."""
+def probe_images(probe: Any, encoder: Any, images: Any, labels: Any, out: Path) -> Images:
+    """Those given as `probe`, else a pair's extra images, else the scored ones."""
+    if probe is not None:
+        return open_images(probe, exclude=out)
     if images is None and (pair := Pair.at(encoder)):
         return pair.images("extra")
     return open_images(images, labels, exclude=out)
@@ -149,7 +151,7 @@ def run_edits(
     others: dict[str, Encoder] | None = None,
 ) -> Run:
     """`plan` lists the edits, given the scores. Its first strategy is the one that the others are controls for."""
-    fingerprints = setup.fingerprints() | {name: each.fingerprint() for name, each in (others or {}).items()}
+    fingerprints = setup.fingerprints | {name: each.fingerprint() for name, each in (others or {}).items()}
     fingerprints |= {
         name: probes[name].images.fingerprint() if name in probes else None for name in ("probe", "donor_probe")
     }

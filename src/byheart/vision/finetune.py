@@ -1,5 +1,6 @@
 """`finetune`: train the layers where LayerMem rises most, against the last layers."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from byheart.nets.encoder import Encoder
 from byheart.runs.run import Run
-from byheart.vision.edits import Edit, default_probe, layer_edit, open_probe, prepare_layers, ranked, run_edits
+from byheart.vision.edits import Edit, layer_edit, open_probe, prepare_layers, probe_images, ranked, run_edits
 from byheart.vision.probe import Probe
 from byheart.vision.settings import FinetuneSettings
 from byheart.vision.subject import Subject
@@ -23,10 +24,12 @@ def run_finetune(
 ) -> Run:
     setup, taps = prepare_layers(encoder, images, reference, labels, settings, out)
     subject = setup.subjects[0]
-    task = open_probe(default_probe(encoder, images, labels, out) if probe is None else probe, setup, settings, out)
+    task = open_probe(probe_images(probe, encoder, images, labels, out), setup, settings, out)
+
+    unedited_probe = functools.cache(lambda: task.fit(subject.embed))
 
     def change(copy: Encoder, modules: list[str]) -> None:
-        _tune(copy, modules, subject, task, settings)
+        _tune(copy, modules, subject, task, unedited_probe(), settings)
 
     def plan(scores: Run) -> list[Edit]:
         orders = {"highest-delta": ranked(taps, scores, "delta", max(settings.counts)), "last": taps[::-1]}
@@ -39,10 +42,12 @@ def run_finetune(
     return run_edits("vision finetune", setup, {"probe": task}, plan, settings, out)
 
 
-def _tune(encoder: Encoder, modules: list[str], subject: Subject, task: Probe, settings: FinetuneSettings) -> None:
+def _tune(
+    encoder: Encoder, modules: list[str], subject: Subject, task: Probe, head: Any, settings: FinetuneSettings
+) -> None:
     """Train `modules` and a linear head on the probe's training half, in eval mode so that no statistics move."""
     # A random head would first wreck the features, so it starts as the probe of the unedited encoder.
-    scaler, probe = task.fit(lambda views: subject.embed(views, encoder))
+    scaler, probe = head
     mean, scale, weight, bias = (
         torch.tensor(each, dtype=torch.float32, device=subject.device)
         for each in (scaler.mean_, scaler.scale_, probe.coef_, probe.intercept_)

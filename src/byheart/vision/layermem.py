@@ -64,8 +64,9 @@ class Alignments:
 def describe_layer(sets: dict[str, Alignments], layer: int) -> dict[str, Any]:
     """LayerMem of the images and of each control set, and the gap to the held-out images."""
     row = sets["images"].describe(layer)
-    for name in sets.keys() - {"images"}:
-        row |= sets[name].describe(layer, f"{name}_")
+    for name, scores in sets.items():
+        if name != "images":
+            row |= scores.describe(layer, f"{name}_")
     if "heldout" in sets:
         gap = difference_interval(sets["images"].layermem[:, layer], sets["heldout"].layermem[:, layer])
         row |= dict(zip(["gap", "gap_low", "gap_high"], gap, strict=True))

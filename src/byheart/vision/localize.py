@@ -14,7 +14,7 @@ from byheart.runs.run import Run
 from byheart.runs.shards import run_job
 from byheart.runs.tables import finish
 from byheart.vision import tables
-from byheart.vision.layermem import Alignments, describe_layer
+from byheart.vision.layermem import ALL, Alignments, describe_layer
 from byheart.vision.scoring import Scored, ScoringJob, digest_of
 from byheart.vision.setup import Setup
 
@@ -23,7 +23,7 @@ _TITLES = {"images": "images", "heldout": "held-out", "independent": "independen
 
 
 def run_localize(setup: Setup, out: Path) -> Run:
-    work = Work("vision localize", setup.settings.deciding(), setup.fingerprints(), setup.names())
+    work = Work("vision localize", setup.settings.deciding(), setup.fingerprints, setup.names())
     with locked(out):
         begin(out, work)
         scored = {}
@@ -52,10 +52,10 @@ def _results(setup: Setup, scored: dict[str, Scored], public: Scored | None) -> 
         aligned = {name: Alignments(each.array("alignment")) for name, each in scored.items()}
         layers, members = tables.layer_rows(aligned, subject.taps), aligned["images"]
         made |= tables.image_tables(aligned, scored, subject.taps)
-        summary["output"] = describe_layer(aligned, -1) | {"sslmem": float(members.sslmem[0].mean())}
-        summary["constant_output"] = not (members.own[0, :, -1].any() and members.reference[0, :, -1].any())
+        summary["output"] = describe_layer(aligned, -1) | {"sslmem": float(members.sslmem[ALL].mean())}
+        summary["constant_output"] = not (members.own[ALL, :, -1].any() and members.reference[ALL, :, -1].any())
         summary["extreme_images"] = len(members.most)
-        order = scored["images"].ids[np.argsort(-members.sslmem[0], kind="stable")].tolist()
+        order = scored["images"].ids[np.argsort(-members.sslmem[ALL], kind="stable")].tolist()
         count = min(_GALLERY_IMAGES, len(order) // 2)
         summary["gallery"] |= {"most": order[:count], "least": order[::-1][:count]}
         shown += order[:count] + order[-count:]

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from byheart import progress
 from byheart.data.array_files import read_arrays
@@ -20,7 +19,7 @@ from byheart.errors import InputError
 from byheart.files import publishing
 from byheart.runs.run import Run, read_manifest
 from byheart.vision.settings import PairSettings
-from byheart.vision.views import Shape, plain_views
+from byheart.vision.views import Shape, plain_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -118,8 +117,7 @@ def write_split(images: Images, shape: Shape, settings: PairSettings, folder: Pa
                 _log.warning("Skipping %s: %s.", picture.name, picture.error)
                 left_out["corrupt"] += 1
                 continue
-            view = plain_views([torch.from_numpy(picture.pixels)], shape)
-            content = (view.clamp(0, 1) * 255).round().byte().numpy().tobytes()
+            content = plain_bytes(picture.pixels, shape).numpy().tobytes()
             if (digest := hashlib.sha256(content).digest()) in seen:
                 left_out["copies"] += 1
                 continue

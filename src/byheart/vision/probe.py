@@ -16,8 +16,9 @@ from torch import Tensor
 
 from byheart.data.images import Images
 from byheart.errors import InputError
-from byheart.stats import GroupedRate, draw
-from byheart.vision.views import Shape, plain_views
+from byheart.stats import GroupedRate
+from byheart.vision.setup import sampled
+from byheart.vision.views import Shape, plain_bytes
 
 _log = logging.getLogger(__name__)
 
@@ -34,15 +35,14 @@ class Probe:
     """Up to `most` labelled images, held as bytes: one half of each class to fit, the other to test."""
 
     def __init__(self, images: Images, shape: Shape, most: int, seed: int) -> None:
-        self.images = images.take(draw(len(images), min(most, len(images)), seed))
+        self.images = sampled(images, most, seed)
         pixels, labels, self.corrupt = [], [], 0
         for picture in self.images.pictures(max(shape[1:])):
             if picture.pixels is None:
                 _log.warning("Skipping %s: %s.", picture.name, picture.error)
                 self.corrupt += 1
             elif picture.label is not None:
-                view = plain_views([torch.from_numpy(picture.pixels)], shape)
-                pixels.append((view.clamp(0, 1) * 255).round().byte())
+                pixels.append(plain_bytes(picture.pixels, shape))
                 labels.append(picture.label)
         self.classes, self.labels = np.unique(labels, return_inverse=True)
         order = np.lexsort((np.random.PCG64(seed).random_raw(len(labels)), self.labels))
@@ -52,7 +52,7 @@ class Probe:
                 f"The linear probe needs labelled images of two classes or more, and {images.name} has "
                 f"{len(labels):,} in {len(self.classes)}. Pass --probe with class subfolders or a file with labels."
             )
-        self._pixels = torch.cat(pixels)
+        self._pixels = torch.stack(pixels)
         self._batch = max(1, _BATCH_PIXELS // (shape[1] * shape[2]))
 
     def views(self, rows: Any) -> Tensor:

@@ -14,7 +14,7 @@ from byheart.nets.devices import evaluating
 from byheart.nets.encoder import Encoder
 from byheart.nets.taps import Mask, Tap
 from byheart.runs.run import Run
-from byheart.vision.edits import Edit, default_probe, open_probe, run_edits
+from byheart.vision.edits import Edit, open_probe, probe_images, run_edits
 from byheart.vision.pair import TRAINED_ON, Pair
 from byheart.vision.probe import Probe
 from byheart.vision.settings import PruneSettings, ScoreSettings
@@ -37,7 +37,7 @@ def run_prune(encoder: Any, images: Any, labels: Any, probe: Any, out: Path, set
     layers = np.repeat(np.arange(len(subject.taps)), [tap.units for tap in subject.taps])
     if not choose(np.zeros(len(layers)), layers, settings.fractions[0], settings.scope).any():
         raise InputError(f"A share of {settings.fractions[0]} is less than one unit. Raise --fractions.")
-    probe = default_probe(encoder, images, labels, out) if probe is None else probe
+    probe = probe_images(probe, encoder, images, labels, out)
     task = open_probe(probe, setup, settings, out)
 
     def plan(scores: Run) -> list[Edit]:

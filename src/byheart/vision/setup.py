@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ class Setup:
     seen: list[Images]  # other images that an encoder trained on
     random_split: bool  # the held-out images differ from the others by chance alone
 
+    @cached_property
     def fingerprints(self) -> dict[str, str | None]:
         encoders = dict(zip(["encoder", "reference"], self.subjects, strict=False))
         found: dict[str, str | None] = dict.fromkeys(["encoder", "reference", *_PAIR_SETS, "public", "augmentation"])
@@ -48,8 +50,8 @@ class Setup:
         return names | {name: images.name for name, images in self.sets.items()}
 
 
-def sampled(images: Images, count: int | None, seed: int) -> Images:
-    return images if count is None or count >= len(images) else images.take(draw(len(images), count, seed))
+def sampled(images: Images, count: int, seed: int) -> Images:
+    return images if count >= len(images) else images.take(draw(len(images), count, seed))
 
 
 def prepare(
@@ -81,8 +83,9 @@ def prepare(
     if callable(settings.augment):
         _check_own_augmentation(setup)
     if reference is not None:
-        subjects[0].check_matches(subjects[1], "reference")
-        if settings.views < 2 or not (_probe_views(setup) - _probe_views(setup)[0]).any():
+        subjects[0].check_matches(subjects[1])
+        views = _probe_views(setup)
+        if settings.views < 2 or not (views - views[0]).any():
             raise InputError(
                 "LayerMem compares different views of an image, so it needs augmentation. Pass a random "
                 "--augment and --views 2 or more, or leave out --reference."

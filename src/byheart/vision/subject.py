@@ -51,19 +51,21 @@ class Subject:
         """From one pass: the embeddings, and `reduce` of each tap."""
         return read_taps(self.encoder.net, self.taps, lambda: self.embed(views), reduce)
 
-    def check_matches(self, other: "Subject", role: str) -> None:
-        mine, theirs = ({tap.name: (tap.positions, tap.units) for tap in each.taps} for each in (self, other))
+    def check_matches(self, reference: "Subject") -> None:
+        mine, theirs = ({tap.name: (tap.positions, tap.units) for tap in each.taps} for each in (self, reference))
         if differing := [name for name in mine | theirs if mine.get(name) != theirs.get(name)]:
             name = differing[0]
             here, there = (
                 "{} positions x {} units".format(*each[name]) if name in each else "missing" for each in (mine, theirs)
             )
             raise InputError(
-                f"The layers of the encoder and the {role} differ: {name} is {here} in one and {there} in the "
+                f"The layers of the encoder and the reference differ: {name} is {here} in one and {there} in the "
                 "other. Give two encoders of one architecture, or pick layers that they share with --layers."
             )
-        if self.shape != other.shape:
-            raise InputError(f"The encoder takes images of {self.shape}, and the {role} {other.shape}. Pass --size.")
+        if self.shape != reference.shape:
+            raise InputError(
+                f"The encoder takes images of {self.shape}, and the reference {reference.shape}. Pass --size."
+            )
 
     def _settle_intake(self, found: Shape, settings: ScoreSettings) -> Shape:
         intake = self.encoder.intake

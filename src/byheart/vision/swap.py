@@ -12,7 +12,7 @@ from byheart.nets.encoder import Encoder
 from byheart.nets.encoder_files import open_encoder
 from byheart.nets.taps import Tap
 from byheart.runs.run import Run
-from byheart.vision.edits import Edit, default_probe, layer_edit, open_probe, prepare_layers, ranked, run_edits
+from byheart.vision.edits import Edit, layer_edit, open_probe, prepare_layers, probe_images, ranked, run_edits
 from byheart.vision.pair import Pair
 from byheart.vision.settings import SwapSettings
 from byheart.vision.setup import Setup
@@ -33,7 +33,7 @@ def run_swap(
     donor_pair = Pair.at(donor)
     giver = open_encoder(donor_pair.encoder if donor_pair else donor)
     _check_fits(setup.subjects[0].encoder, giver, taps)
-    probe = default_probe(encoder, images, labels, out) if probe is None else probe
+    probe = probe_images(probe, encoder, images, labels, out)
     given = {"probe": probe, "donor_probe": donor_probe}
     probes = {name: open_probe(each, setup, settings, out) for name, each in given.items() if each is not None}
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 from PIL import Image
 
 from byheart.data.images import Images
@@ -17,7 +16,7 @@ from byheart.vision.layermem import ALL, Alignments, describe_layer
 from byheart.vision.scoring import Scored
 from byheart.vision.settings import ScoreSettings
 from byheart.vision.unitmem import against_heldout, classmem, dead_units, shuffled_classmem, unitmem
-from byheart.vision.views import plain_views
+from byheart.vision.views import plain_bytes
 
 Row = dict[str, Any]
 
@@ -133,7 +132,6 @@ def thumbnails(images: Images, ids: list[int]) -> pa.Table:
         assert pixels is not None
         pixels = pixels if len(pixels) == 3 else pixels.mean(0, keepdims=True)
         side = min(_THUMBNAIL_SIDE, *pixels.shape[1:])
-        view = plain_views([torch.from_numpy(pixels)], (3, side, side))[0].permute(1, 2, 0)
-        Image.fromarray((view.clamp(0, 1) * 255).round().byte().numpy()).save(file, "png")
+        Image.fromarray(plain_bytes(pixels, (3, side, side)).permute(1, 2, 0).numpy()).save(file, "png")
         pngs.append(file.getvalue())
     return pa.table({"image": pa.array(ids, pa.int64()), "png": pa.array(pngs, pa.binary())})

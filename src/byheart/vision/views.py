@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from byheart.data.pixels import Pixels
 from byheart.errors import InputError, first_line
 
 DRAWS = 12  # uniform numbers that decide one view
@@ -70,6 +71,11 @@ def plain_views(pixels: Sequence[Tensor], shape: Shape, corner: bool = False) ->
             continue
         views.append(_resample(batch, batch.new_tensor(box).expand(len(batch), 1, 4), shape))
     return torch.cat(views)
+
+
+def plain_bytes(pixels: Pixels, shape: Shape) -> Tensor:
+    """One image's plain view, (C, H, W), as bytes."""
+    return (plain_views([torch.from_numpy(pixels)], shape)[0].clamp(0, 1) * 255).round().byte()
 
 
 def augmented(batch: Tensor, draws: Tensor, how: Augmentation, shape: Shape) -> Tensor:
