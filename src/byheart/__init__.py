@@ -9,16 +9,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from byheart.api.demos import demo
     from byheart.api.lm import audit
+    from byheart.api.resmem import resmem_eval, resmem_study
     from byheart.api.vision import finetune, localize, prune, study, swap_layers, train_pair
     from byheart.data.corpus import Corpus
     from byheart.errors import InputError
     from byheart.lm.templates import detect_template
     from byheart.nets.encoder_files import load_encoder
+    from byheart.resmem.estimators import ResMemClassifier, ResMemRegressor
+    from byheart.resmem.language import ResMemLM
+    from byheart.resmem.memory import ResMem
+    from byheart.resmem.module import ResMemModule
     from byheart.runs.run import Run
 
 __all__ = [
     "Corpus",
     "InputError",
+    "ResMem",
+    "ResMemClassifier",
+    "ResMemLM",
+    "ResMemModule",
+    "ResMemRegressor",
     "Run",
     "audit",
     "demo",
@@ -27,6 +37,8 @@ __all__ = [
     "load_encoder",
     "localize",
     "prune",
+    "resmem_eval",
+    "resmem_study",
     "study",
     "swap_layers",
     "train_pair",
@@ -35,6 +47,11 @@ __all__ = [
 _HOMES = {
     "Corpus": "data.corpus",
     "InputError": "errors",
+    "ResMem": "resmem.memory",
+    "ResMemLM": "resmem.language",
+    "ResMemModule": "resmem.module",
+    **dict.fromkeys(["ResMemClassifier", "ResMemRegressor"], "resmem.estimators"),
+    **dict.fromkeys(["resmem_eval", "resmem_study"], "api.resmem"),
     "Run": "runs.run",
     "audit": "api.lm",
     "demo": "api.demos",

@@ -2,6 +2,8 @@
 
 import json
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,15 +15,17 @@ UNFINISHED = ".unfinished"
 
 
 @contextmanager
-def publishing(path: Path) -> Iterator[BinaryIO]:
+def publishing(path: Path, *, locked: bool = True) -> Iterator[BinaryIO]:
     """A file to write that takes the name `path` only once it is whole and on disk.
 
-    The caller holds the folder's lock, so the draft's name can be fixed, and a later attempt
-    replaces the draft that a killed one left.
+    Where the caller has `locked` the folder, the draft's name is fixed, so a later attempt replaces the draft
+    that a killed one left. Elsewhere each writer has its own.
     """
-    draft = path.with_name(path.name + UNFINISHED)
+    draft = path.with_name(path.name + ("" if locked else f".{secrets.token_hex(4)}") + UNFINISHED)
     try:
         with draft.open("wb") as file:
+            if path.exists():  # a file that its owner closed to others stays so
+                shutil.copymode(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

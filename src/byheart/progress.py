@@ -14,10 +14,14 @@ def ignore(amount: int) -> None:
     """The `Advance` of work that nobody watches."""
 
 
+def silence(name: str, total: int | None, done: int) -> AbstractContextManager[Advance]:
+    """The `Display` for work inside a step that shows its own progress."""
+    return nullcontext(ignore)
+
+
 def step(name: str, total: int | None = None, done: int = 0) -> AbstractContextManager[Advance]:
     """Begin a named step, of which `done` is finished already; call the result with each further amount."""
-    display = _display.get()
-    return display(name, total, done) if display else nullcontext(ignore)
+    return (_display.get() or silence)(name, total, done)
 
 
 @contextmanager

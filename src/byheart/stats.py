@@ -78,14 +78,28 @@ def mean_interval(values: NDArray[Any]) -> Estimate:
     return _around(values.mean(), values.var(ddof=1) / len(values), len(values) - 1)
 
 
-def paired_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:
-    """The difference between two accuracies on the same items.
+def paired_interval(first: NDArray[Any], second: NDArray[Any], groups: NDArray[Any] | None = None) -> Estimate:
+    """The difference between two rates on the same items, which may come in `groups` that vary together.
 
     The spread counts one imagined win for each side, so that a few items that all agree give no certainty.
     """
     differences = first.astype(float) - second
-    padded = np.append(differences, [1, -1])
-    return _around(differences.mean(), padded.var(ddof=1) / len(padded), len(padded) - 1)
+    return grouped_interval(differences, np.arange(len(first)) if groups is None else groups, imagined=(1, -1))
+
+
+def grouped_interval(values: NDArray[Any], groups: NDArray[Any], imagined: tuple[float, ...] = ()) -> Estimate:
+    """The mean of values that vary together within a group. `imagined` values widen the interval only."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    if len(values) > 1 and not numbers.any():
+        return float(values.mean()), None, None
+    totals, sizes = (
+        np.append(np.bincount(numbers, values), imagined),
+        np.append(np.bincount(numbers), [1] * len(imagined)),
+    )
+    if len(sizes) < 2:
+        return float(values.mean()), None, None
+    spread = ((totals - sizes * totals.sum() / sizes.sum()) ** 2).sum() * len(sizes) / (len(sizes) - 1)
+    return _around(values.mean(), spread / sizes.sum() ** 2, len(sizes) - 1)
 
 
 def difference_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:

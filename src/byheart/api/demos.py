@@ -8,17 +8,28 @@ from byheart.checks import one_of
 from byheart.runs.run import Run
 
 
-def demo(tool: Literal["audit", "vision"] = "audit", *, out: str | os.PathLike[str], device: str = "auto") -> Run:
-    """Audit pythia-70m-deduped against Python's standard library; or train a pair on digits and localize it.
+def demo(
+    tool: Literal["audit", "vision", "resmem"] = "audit", *, out: str | os.PathLike[str], device: str = "auto"
+) -> Run:
+    """Audit pythia-70m-deduped on Python's standard library; or, on digits, localize a pair or fit a ResMem.
 
-    The vision demo leaves the pair in `out`/pair, and returns the run in `out`/scores.
+    The vision demo leaves the pair in `out`/pair, and returns the run in `out`/scores. The ResMem demo leaves
+    `out`/digits.resmem, and returns the run in `out`/eval.
     """
-    one_of("tool", tool, ["audit", "vision"])
+    one_of("tool", tool, ["audit", "vision", "resmem"])
     if tool == "audit":
         from byheart.api.lm import audit
         from byheart.lm import demo as lm
 
         return audit(lm.MODEL, lm.standard_library(), out=out, sample=lm.SAMPLE, device=device)
+    if tool == "resmem":
+        from byheart.api.resmem import resmem_eval
+        from byheart.resmem.demo import splits
+        from byheart.resmem.memory import ResMem
+
+        (train, validation, test), store = splits(), Path(out) / "digits.resmem"
+        ResMem(device=device).fit(*train).tune(*validation).save(store)
+        return resmem_eval(store, test, out=Path(out) / "eval", device=device)
     from byheart.api.vision import localize, train_pair
     from byheart.vision import demo as vision
 

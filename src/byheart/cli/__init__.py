@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from byheart.cli import general, lm, vision
+from byheart.cli import general, lm, resmem, vision
 from byheart.errors import InputError
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -21,7 +21,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for _command in (lm.audit, vision.app, general.report, general.demo):
+for _command in (lm.audit, vision.app, resmem.app, general.report, general.demo):
     app.command(_command)
 
 

@@ -9,8 +9,8 @@ from rich.text import Text
 from byheart.report.evidence import gather
 from byheart.report.page import REPORT
 from byheart.report.sentences import answer, interval
-from byheart.report.vision import story
-from byheart.report.words import count, one_line, percent
+from byheart.report.stories import story
+from byheart.report.words import count, inert, one_line, percent
 from byheart.runs.run import Run
 
 _EXAMPLES = 3
@@ -20,6 +20,11 @@ _PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
 def print_answer(run: Run) -> None:
     (_print_audit if run.manifest["command"] == "audit" else _print_story)(run)
     _console().print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)
+
+
+def print_lines(*lines: str) -> None:
+    for line in lines:
+        _console().print(inert(line), soft_wrap=True)
 
 
 def _print_story(run: Run) -> None:

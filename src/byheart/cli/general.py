@@ -20,12 +20,15 @@ def report(run: Path, /) -> None:
     carry_out(lambda: opened)
 
 
-def demo(tool: Literal["audit", "vision"] = "audit", /, *, out: Path | None = None, device: str = "auto") -> None:
+def demo(
+    tool: Literal["audit", "vision", "resmem"] = "audit", /, *, out: Path | None = None, device: str = "auto"
+) -> None:
     """See a tool at work on a real model, in a minute or two.
 
     Args:
-        tool: audit tests a small language model on Python's standard library; vision trains and scores a pair.
-        out: A new folder for the results. By default byheart-demo, or byheart-demo-vision.
+        tool: audit tests a small language model on Python's standard library; vision trains and scores a pair;
+            resmem improves logistic regression on digits.
+        out: A new folder for the results. By default byheart-demo, or byheart-demo-TOOL.
         device: auto, cpu, mps, cuda or cuda:N.
     """
     folder = out or Path("byheart-demo" if tool == "audit" else f"byheart-demo-{tool}")

@@ -1,5 +1,6 @@
 """A tokenized corpus, memory-mapped."""
 
+import logging
 import shutil
 import tempfile
 import weakref
@@ -18,6 +19,10 @@ from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus, write_store
 from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
+
+_log = logging.getLogger(__name__)
+
+_SKIPPED_NAMED = 5
 
 
 class Corpus:
@@ -103,3 +108,22 @@ class _Tokenized(Inputs):
 
 def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path) -> Inputs:
     return _Tokenized(corpus._stored) if isinstance(corpus, Corpus) else Inputs(corpus, reading, exclude)
+
+
+def documents_of(corpus: Corpus | CorpusInput, tokenizer: Any, vocabulary: int, **reading: Any) -> list[NDArray[Any]]:
+    """The ids of each document, memory-mapped, and fit for a model with this tokenizer and vocabulary."""
+    stored = (corpus if isinstance(corpus, Corpus) else Corpus.open(corpus, tokenizer, **reading))._stored
+    if stored.key["tokenizer"] not in (None, tokenizer_fingerprint(tokenizer)):
+        raise InputError("The Corpus was opened with another tokenizer than the model's. Use the same.")
+    if (largest := stored.tokens.max(initial=0)) >= vocabulary:
+        raise InputError(
+            f"The corpus has the token id {largest}, outside the vocabulary (0 to {vocabulary - 1}). "
+            "Use the tokenizer that belongs to the model."
+        )
+    for name, reason in list(stored.skipped.items())[:_SKIPPED_NAMED]:
+        _log.warning("Passed over %s: %s.", name, reason)
+    return [stored.document(number) for number in range(len(stored.ends))]
+
+
+def as_records(documents: Iterable[NDArray[Any]]) -> list[dict[str, Any]]:
+    return [{"input_ids": each} for each in documents]

@@ -26,7 +26,7 @@ def evaluating(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(each, each.training) for each in module.modules()]
     try:
         module.eval()
-        with torch.no_grad(), torch.autocast(device.type, enabled=False), _full_precision():
+        with torch.no_grad(), full_precision(device):
             yield
     finally:
         for each, mode in modes:
@@ -52,7 +52,8 @@ def only_float32(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _full_precision() -> Iterator[None]:
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Without autocast or TF32."""
     backends: Any = torch.backends
     knobs = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
     before = [knob.fp32_precision for knob in knobs]
@@ -64,7 +65,8 @@ def _full_precision() -> Iterator[None]:
         torch.set_float32_matmul_precision("highest")
         for knob in knobs:
             knob.fp32_precision = "ieee"
-        yield
+        with torch.autocast(device.type, enabled=False):
+            yield
     finally:
         if overall:
             torch.set_float32_matmul_precision(overall)

@@ -12,7 +12,7 @@ from byheart.report import words
 from byheart.report.charts import COLOURS, audit_charts
 from byheart.report.evidence import gather
 from byheart.report.sentences import answer, interval
-from byheart.report.vision import story
+from byheart.report.stories import story
 from byheart.runs.folder import locked
 from byheart.runs.run import Run
 

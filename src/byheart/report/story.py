@@ -39,6 +39,7 @@ class Story:
     table: Table
     limits: list[str]
     sections: list[Section]
+    source: str  # where the method comes from
 
 
 def tabulate(rows: list[Row], columns: dict[str, Callable[[Row], str]]) -> Table:

@@ -33,3 +33,17 @@ def percent(share: float) -> str:
 
 def listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def size(in_bytes: float) -> str:
+    unit, worth = next(each for each in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)] if in_bytes >= each[1])
+    return _three_figures(in_bytes / (worth or 1), unit)
+
+
+def duration(seconds: float) -> str:
+    unit, worth = next(each for each in [("s", 1), ("ms", 1e-3), ("\N{MICRO SIGN}s", 0)] if seconds >= each[1])
+    return _three_figures(seconds / (worth or 1e-6), unit)
+
+
+def _three_figures(amount: float, unit: str) -> str:
+    return f"{amount:,.{0 if amount >= 100 else 1 if amount >= 10 else 2}f} {unit}"

@@ -36,7 +36,7 @@ def neighbour_count(public_labels: Array) -> int:
 def vote(corners: Array, labels: Array, public: Array, public_labels: Array) -> Votes:
     classes, numbers = np.unique(np.concatenate([labels, public_labels]), return_inverse=True)
     truth, rows = numbers[: len(labels)], np.arange(len(labels))
-    found = numbers[len(labels) :][nearest(public, corners, neighbour_count(public_labels))]
+    found = numbers[len(labels) :][nearest(public, corners, neighbour_count(public_labels)).rows]
     shares = np.stack([np.bincount(each, minlength=len(classes)) for each in found]) / found.shape[1]
     # Of equally common labels, the one with the nearest neighbour wins.
     predicted = found[rows, np.take_along_axis(shares, found, 1).argmax(1)]

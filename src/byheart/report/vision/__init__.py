@@ -1,19 +1,3 @@
 """The reports of the vision commands."""
 
-from byheart.errors import InputError
-from byheart.report.story import Story
-from byheart.report.vision import edits, localize, pairs
-from byheart.runs.run import Run
-
-_TELLERS = {
-    "vision localize": localize.tell,
-    "vision train-pair": pairs.tell_pair,
-    "vision study": pairs.tell_study,
-    **dict.fromkeys(["vision prune", "vision finetune", "vision swap-layers"], edits.tell),
-}
-
-
-def story(run: Run) -> Story:
-    if run.manifest["command"] not in _TELLERS:
-        raise InputError(f"{run.path} is a run of byheart {run.manifest['command']}. Upgrade byheart to report it.")
-    return _TELLERS[run.manifest["command"]](run)
+SOURCE = "after Wang et al., “Localizing Memorization in SSL Vision Encoders” (arXiv 2409.19069)"

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
+from byheart.report.plots import line_of, lines
 from byheart.report.story import Row, Section, Story, estimate, estimate_of, number, side, tabulate
-from byheart.report.vision.charts import line_of, lines
+from byheart.report.vision import SOURCE
 from byheart.report.words import count
 from byheart.runs.run import Run
 
@@ -60,6 +61,7 @@ def tell(run: Run) -> Story:
             "A change in accuracy shows what the edited parts do for this task, not that any image was forgotten.",
         ],
         sections,
+        source=SOURCE,
     )
 
 
@@ -92,7 +94,8 @@ def _curve(data: str, rows: list[Row], run: Run, across: str, amount: Callable[[
     }
     return Section(
         f"Probe accuracy on {run.summary['probes'][data]['name']}",
-        "A band spans the random draws. The differences below are paired by test image.",
+        "A band spans the random draws. " * any(row["draw"] for row in rows)
+        + "The differences below are paired by test image.",
         partial(lines, data, drawn, sorted({row["amount"] for row in rows}), across, "accuracy", share=True),
         tabulate([each for each in run.summary["comparisons"] if each["data"] == data], columns),
     )

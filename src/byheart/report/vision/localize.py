@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from byheart.report.story import Row, Story, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.vision import SOURCE
 from byheart.report.vision.sections import SETS, sections, unit_table
 from byheart.report.words import count, listed
 from byheart.runs.run import Run
@@ -20,6 +21,7 @@ def tell(run: Run) -> Story:
         _layer_table(layers) if layers else unit_table(units),
         _limits(run),
         list(sections(run, layers, units)),
+        source=SOURCE,
     )
 
 

@@ -7,8 +7,9 @@ from statistics import fmean
 import numpy as np
 from markupsafe import Markup
 
+from byheart.report.plots import Line, lines
 from byheart.report.story import Row, Section, Story, estimate, number, side, tabulate
-from byheart.report.vision.charts import Line, lines
+from byheart.report.vision import SOURCE
 from byheart.report.words import count, listed
 from byheart.runs.run import Run
 
@@ -52,6 +53,7 @@ def tell_pair(run: Run) -> Story:
                 partial(lines, "loss", drawn, losses["epoch"], "epoch", "loss"),
             )
         ],
+        source=SOURCE,
     )
 
 
@@ -97,6 +99,7 @@ def tell_study(run: Run) -> Story:
             "Agreement between seeds can also come from what makes an image unusual, whether or not it is memorized.",
         ],
         sections,
+        source=SOURCE,
     )
 
 

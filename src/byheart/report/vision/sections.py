@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pyarrow.compute as pc
 
+from byheart.report.plots import distributions, line_of, lines
 from byheart.report.story import Row, Section, Table, Tile, estimate, estimate_of, number, tabulate
-from byheart.report.vision.charts import distributions, line_of, lines
 from byheart.report.words import count
 from byheart.runs.run import Run
 

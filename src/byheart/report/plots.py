@@ -1,4 +1,4 @@
-"""The vision charts: lines with bands, and distributions by layer."""
+"""Charts that any report can use: lines with bands, intervals, and distributions by layer."""
 
 import os
 from collections.abc import Sequence
@@ -29,8 +29,10 @@ def line_of(label: str, rows: list[Row], *columns: str) -> Line:
     return Line(label, *([row.get(column) for row in rows] for column in columns))
 
 
-def lines(name: str, drawn: list[Line], steps: Sequence[Any], across: str, up: str, share: bool = False) -> Markup:
-    """`steps` are the names of layers, or numbers."""
+def lines(
+    name: str, drawn: list[Line], steps: Sequence[Any], across: str, up: str, share: bool = False, log: str = ""
+) -> Markup:
+    """`steps` are names, such as those of layers, or numbers. `log` names the logarithmic axes, as in "xy"."""
 
     def draw(axes: Axes) -> None:
         named = isinstance(steps[0], str)
@@ -43,11 +45,15 @@ def lines(name: str, drawn: list[Line], steps: Sequence[Any], across: str, up: s
             if line.lows is not None:
                 band = np.array(line.lows, float), np.array(line.highs, float)
                 axes.fill_between(places, *band, color=colour, alpha=0.15, linewidth=0)
+        axes.set(**{f"{axis}scale": "log" for axis in log})
+        axes.minorticks_off()
+        if "y" in log:
+            axes.yaxis.set_major_formatter("{x:g}")
         if named:
             axes.axhline(0, color=QUIET, linewidth=0.7, zorder=0)
             _name_layers(axes, steps)
         elif len(steps) <= _MOST_TICKS:
-            axes.set_xticks(places, [f"{each:g}" for each in steps])
+            axes.set_xticks(places, [f"{each:,g}" for each in steps])
         else:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if share:
@@ -56,6 +62,29 @@ def lines(name: str, drawn: list[Line], steps: Sequence[Any], across: str, up: s
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=min(len(drawn), 4), fontsize=9)
 
     return chart(name, 3.6, draw)
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+def intervals(name: str, bars: list[Bar], across: str, share: bool = False) -> Markup:
+    """A dot and a line for each estimate, from the top down, beside a line at zero."""
+
+    def draw(axes: Axes) -> None:
+        places, (values, lows, highs) = range(len(bars)), np.array([bar[1:] for bar in bars], float).T
+        axes.axvline(0, color=QUIET, linewidth=0.7)
+        axes.hlines(places, lows, highs, color=_COLOURS[1])
+        axes.plot(values, places, "o", color=_COLOURS[1])
+        axes.set_yticks(places, [one_line(bar.label) for bar in bars])
+        axes.set(xlabel=across, ylim=(len(bars) - 0.5, -0.5))
+        if share:
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+    return chart(name, 0.8 + 0.3 * len(bars), draw)
 
 
 def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> Markup:

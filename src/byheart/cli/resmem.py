@@ -1,0 +1,114 @@
+"""The commands of ResMem."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+import byheart
+from byheart.cli.running import carry_out
+from byheart.errors import InputError
+from byheart.resmem.settings import FitSettings, ModelSettings, StudySettings
+
+app = App(name="resmem", help="Improve a trained model with a memory of its residuals.")
+
+_FLAGS = Parameter(name="*", consume_multiple=True)
+_DATA = "A .npz or Parquet file with keys, logits and labels; for a language model, a corpus."
+
+_Data = Annotated[Path, Parameter(required=True, help=_DATA)]
+_Store = Annotated[Path, Parameter(help="A file that fit wrote.")]
+_Out = Annotated[Path, Parameter(help="A new folder for the results.")]
+_Validation = Annotated[
+    list[Path] | None, Parameter(help="Data that the model never trained on, to tune on.", consume_multiple=True)
+]
+_Model = Annotated[str | None, Parameter(help="The language model, if it has moved since the store was made.")]
+_Tokenizer = Annotated[str | None, Parameter(help="A hub name or folder, if it is not saved with the model.")]
+
+
+@app.command
+def fit(
+    *data: _Data,
+    out: Annotated[Path, Parameter(help="The store to write: one file.")],
+    validation: _Validation = None,
+    model: Annotated[str | None, Parameter(help="A causal language model, if DATA is a corpus.")] = None,
+    tokenizer: _Tokenizer = None,
+    settings: Annotated[FitSettings | None, _FLAGS] = None,
+) -> None:
+    """Store a model's residuals on its training data, and tune the memory."""
+    from byheart.cli.answers import print_lines
+    from byheart.cli.watching import watching
+    from byheart.report.resmem.evaluation import describe_store
+    from byheart.resmem import commands
+    from byheart.resmem.store import read_facts
+
+    out = out.expanduser()
+    with watching():
+        commands.fit(data, out, validation or [], model, tokenizer, settings or FitSettings())
+    print_lines(*describe_store(out, read_facts(out)))
+
+
+@app.command
+def predict(
+    store: _Store,
+    /,
+    *data: Annotated[Path, Parameter(help="Keys and logits; for a language model, a corpus of prompts.")],
+    out: Annotated[Path | None, Parameter(help="A .parquet or .npz file for the predictions.")] = None,
+    prompt: Annotated[str | None, Parameter(help="A text for a language model to continue, in place of DATA.")] = None,
+    max_new_tokens: Annotated[int, Parameter(help="The most tokens that a language model adds.")] = 32,
+    model: _Model = None,
+    tokenizer: _Tokenizer = None,
+    settings: Annotated[ModelSettings | None, _FLAGS] = None,
+) -> None:
+    """Predict classes, or continue texts, with a store."""
+    if not (data and out and prompt is None) and not (prompt is not None and not data and not out):
+        raise InputError("Give DATA and --out; or, for a language model, only --prompt.")
+    from byheart.cli.answers import print_lines
+    from byheart.cli.watching import watching
+    from byheart.report.words import count
+    from byheart.resmem import commands
+
+    settings = settings or ModelSettings()
+    with watching():
+        memory = commands.open_memory(store, model, tokenizer, settings)
+        if isinstance(memory, byheart.ResMem) and out is None:
+            raise InputError(f"{store} is the store of a classifier. Give DATA and --out in place of --prompt.")
+        if out is None:
+            said = memory.generate(prompt, max_new_tokens=max_new_tokens)
+        elif isinstance(memory, byheart.ResMem):
+            said = f"Wrote {count(commands.predict_rows(memory, data, out.expanduser()), 'prediction')} to {out}."
+        else:
+            written = commands.predict_texts(memory, data, out.expanduser(), max_new_tokens, settings)
+            said = f"Wrote {count(written, 'continuation')} to {out}."
+    print_lines(said)
+
+
+@app.command(name="eval")
+def evaluate(
+    store: _Store,
+    /,
+    *data: _Data,
+    out: _Out,
+    validation: _Validation = None,
+    model: _Model = None,
+    tokenizer: _Tokenizer = None,
+    settings: Annotated[ModelSettings | None, _FLAGS] = None,
+) -> None:
+    """Compare a store with its base model, plain kNN and kNN-LM mixing, on held-out data."""
+    named = {"validation": validation, "model": model, "tokenizer": tokenizer, **vars(settings or ModelSettings())}
+    carry_out(lambda: byheart.resmem_eval(store, data, out=out, **named))
+
+
+@app.command
+def study(
+    *images: Annotated[str, Parameter(required=True, help="Labelled images of one size, as for byheart vision.")],
+    out: _Out,
+    labels: Annotated[str | None, Parameter(help="A .npy or IDX file with a label for each image.")] = None,
+    test: Annotated[str | None, Parameter(help="Images to test on. By default, a sixth of IMAGES.")] = None,
+    test_labels: Annotated[str | None, Parameter(help="Their labels.")] = None,
+    model: Annotated[str | None, Parameter(help="A causal language model to study as well.")] = None,
+    corpus: Annotated[list[Path] | None, Parameter(help="Its documents.", consume_multiple=True)] = None,
+    settings: Annotated[StudySettings | None, _FLAGS] = None,
+) -> None:
+    """Measure the gain and the cost over seeds, training length, model size and data size."""
+    named = {"labels": labels, "test": test, "test_labels": test_labels, "model": model, "corpus": corpus}
+    carry_out(lambda: byheart.resmem_study(images, out=out, **named, **vars(settings or StudySettings())))

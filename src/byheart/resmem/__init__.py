@@ -1,0 +1,1 @@
+"""ResMem: a nearest-neighbour memory of residuals, after Yang et al. (arXiv 2302.01576)."""

@@ -1,0 +1,153 @@
+"""What the memories of classifiers and of language models have in common."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from byheart.checks import between, one_of, whole
+from byheart.errors import InputError
+from byheart.neighbors import Nearest, nearest
+from byheart.resmem.formulas import Array, Neighborhood, Recipe, usual_distance
+from byheart.resmem.tuning import NEIGHBOURS, Blocks, Grid, tune
+
+_SIGMA_SHARE = 0.2  # of the usual distance; tuning on Fashion-MNIST chooses 0.12 to 0.25
+_SIGMA_SAMPLE = 256
+_KNN_LM_SHARE = 0.25  # that paper's own
+
+
+class Queries(NamedTuple):
+    keys: Array
+    logits: Array | None = None  # a language model's follow from its keys
+
+    def take(self, rows: Any) -> "Queries":
+        return Queries(self.keys[rows], None if self.logits is None else self.logits[rows])
+
+
+def default_sigma(keys: Array, device: str) -> float:
+    others = nearest(keys, keys[:: -(-len(keys) // _SIGMA_SAMPLE)], 11, device=device).distances[:, 1:]
+    return _SIGMA_SHARE * usual_distance(others)
+
+
+class Memory(ABC):
+    """Stored rows, and the settings that turn them into a correction."""
+
+    _STRENGTHS: tuple[float, ...]
+
+    def __init__(self, k: int, sigma: float | None, temperature: float, device: str) -> None:
+        self.k, self.sigma, self.temperature, self.device = k, sigma, temperature, device
+        self.strength = 1.0
+        self._check_settings()
+        self._given = {"k": k, "sigma": sigma, "temperature": temperature, "strength": 1.0}
+        self._arrays: dict[str, Array] = {}  # "keys" and "labels" among them
+        self._about: dict[str, Any] = {}  # the model that the rows came from, where that is known
+        self._tuning: dict[str, Any] | None = None
+        self._tuned_on: Array = np.empty(0, np.uint64)  # a hash of each row or document
+
+    def __len__(self) -> int:
+        return len(self._arrays.get("labels", ()))
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={getattr(self, name)}" for name in self._given)
+        return f"<{type(self).__name__} of {len(self):,} rows: {settings}>"
+
+    @abstractmethod
+    def _neighborhood(self, queries: Queries, found: Nearest) -> Neighborhood: ...
+
+    @abstractmethod
+    def _block_rows(self, k: int) -> int:
+        """How many queries one neighbourhood may hold."""
+
+    @abstractmethod
+    def _temperatures(self) -> Sequence[float]:
+        """Those that tuning tries."""
+
+    def _check_settings(self) -> None:
+        self.k, self.temperature = whole("k", self.k, 1), between("temperature", self.temperature, 0)
+        self.sigma = None if self.sigma is None else between("sigma", self.sigma, 0)
+        self.strength = between("strength", self.strength, 0, from_low=True)
+
+    def _check_filled(self) -> None:
+        if not len(self):
+            raise InputError("The memory is empty. Call fit with at least one row, or load a saved one.")
+
+    def _restart(self, arrays: dict[str, Array]) -> None:
+        """Take new rows, and forget what was learned from the old ones. Settings that the user changed stay."""
+        for name, value in self._about.pop("chosen", {}).items():
+            if getattr(self, name) == value:
+                setattr(self, name, self._given[name])
+        self._arrays, self._tuning, self._tuned_on = arrays, None, self._tuned_on[:0]
+        self._recipe()
+
+    def _recipe(self) -> Recipe:
+        self._check_filled()
+        self._check_settings()
+        if self.sigma is None:
+            self.sigma = default_sigma(self._arrays["keys"], self.device)
+            self._about["chosen"] = self._about.get("chosen", {}) | {"sigma": self.sigma}
+        recipe = Recipe(self.k, self.sigma, self.temperature, self.strength)
+        if self._tuning:
+            tuned = Recipe(**self._tuning["recipes"]["resmem"])
+            if all(getattr(tuned, name) == getattr(recipe, name) for name in self._given):
+                return tuned
+        return dataclasses.replace(recipe, calibration=self.temperature, power=self.strength)
+
+    def _recipes(self) -> dict[str, Recipe]:
+        """ResMem's recipe and those of its peers: tuned on the same rows, or else with its own k and sigma."""
+        own = self._recipe()
+        if self._tuning:
+            return {name: Recipe(**each) for name, each in self._tuning["recipes"].items()} | {"resmem": own}
+        shares = {"base": 0.0, "knn": 1.0, "mixing": _KNN_LM_SHARE}
+        peers = {name: Recipe(own.k, own.sigma, 1.0, share, False, power=share) for name, share in shares.items()}
+        return peers | {"resmem": own}
+
+    def _search(self, queries: Queries, k: int) -> Nearest:
+        return nearest(self._arrays["keys"], queries.keys, k, device=self.device)
+
+    def _blocks(self, queries: Queries, found: Nearest) -> Blocks:
+        def blocks(k: int) -> Iterator[tuple[slice, Neighborhood]]:
+            step = self._block_rows(min(k, len(self)))
+            for start in range(0, len(queries.keys), step):
+                rows = slice(start, start + step)
+                yield rows, self._neighborhood(queries.take(rows), found.part(rows, k))
+
+        return blocks
+
+    def _around(self, queries: Queries, k: int) -> Iterator[Neighborhood]:
+        return (each for _, each in self._blocks(queries, self._search(queries, k))(k))
+
+    def _tune(self, queries: Queries, labels: Array, hashes: Array, keep: Sequence[str]) -> Self:
+        own, keep = self._recipe(), [keep] if isinstance(keep, str) else keep
+        for name in keep:
+            one_of("keep", name, ["k", "sigma", "temperature"])
+        if not len(labels):
+            raise InputError("There is nothing to tune on. Give held-out rows.")
+        found = self._search(queries, own.k if "k" in keep else max(*NEIGHBOURS, own.k))
+        grid = Grid.around(found.distances, own, keep, self._temperatures(), self._STRENGTHS)
+        recipes = tune(self._blocks(queries, found), labels, grid)
+        self._tuning = {"rows": len(labels), "recipes": {name: vars(each) for name, each in recipes.items()}}
+        chosen = {name: getattr(recipes["resmem"], name) for name in self._given if name not in keep}
+        vars(self).update(chosen)
+        self._about["chosen"], self._tuned_on = self._about.get("chosen", {}) | chosen, hashes
+        return self
+
+    def _adopt_tuning(self, other: Self) -> None:
+        """Take over what was tuned for a memory of fewer rows."""
+        if other._tuning:
+            vars(self).update({name: getattr(other, name) for name in (*self._given, "_tuning", "_tuned_on")})
+            self._about["chosen"] = other._about["chosen"]
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """What a store holds."""
+        self._recipe()
+        settings = {name: getattr(self, name) for name in self._given}
+        facts = {"settings": settings, "about": self._about, "tuning": self._tuning}
+        return facts, self._arrays | {"tuned_on": self._tuned_on}
+
+    def _restore(self, facts: dict[str, Any], arrays: dict[str, Array]) -> Self:
+        vars(self).update(facts["settings"])
+        self._about, self._tuning, self._tuned_on = facts["about"], facts["tuning"], arrays.pop("tuned_on")
+        self._arrays = arrays
+        return self

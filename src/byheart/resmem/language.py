@@ -1,0 +1,273 @@
+"""ResMem for a causal language model.
+
+A stored token keeps its state in half precision, the next token and its softmax's normalizer. Its residual for
+any token then follows from one dot product with the model's head, so none is stored.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from byheart import progress
+from byheart.checks import whole
+from byheart.data.corpus import documents_of
+from byheart.data.fields import token_ids
+from byheart.data.tokenizing import decode, encode, leading_token, load_tokenizer, tokenizer_fingerprint
+from byheart.errors import InputError
+from byheart.neighbors import Nearest
+from byheart.nets.causal import CausalModel
+from byheart.nets.devices import evaluating
+from byheart.nets.fingerprints import weights_fingerprint, weights_stamp
+from byheart.resmem.base import Memory, Queries
+from byheart.resmem.candidates import OWN_TOKENS, Candidates
+from byheart.resmem.comparison import compare_tokens
+from byheart.resmem.formulas import Array, Recipe, log_probabilities
+from byheart.resmem.head import Head, catching_states
+from byheart.resmem.rows import hash_rows
+from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
+from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store
+from byheart.resmem.texts import Positions, Texts, with_bos
+
+_TEMPERATURES = (1.0, 1.5, 2.0)
+_BLOCK_NUMBERS = 1 << 23
+_HEAD_ROWS = 128
+
+
+class ResMemLM(Memory):
+    """A Hugging Face causal model with a memory of its next-token errors. The memory contains the text it was given.
+
+    `model` and `tokenizer` are hub names, folders or live objects. A *corpus* is whatever `byheart.audit` takes;
+    `field`, `format` and `encoding` say how to read it. A *prompt* is a text or a list of token ids.
+    """
+
+    _STRENGTHS = (0.125, 0.25, 0.5, 0.75, 1.0)
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        k: int = 50,
+        sigma: float | None = None,
+        temperature: float = 1.0,
+        context_tokens: int = CONTEXT_TOKENS,
+        device: str = "auto",
+        allow_pickle: bool = False,
+        trust_remote_code: bool = False,
+    ) -> None:
+        super().__init__(k, sigma, temperature, device)
+        self._model, self._tokenizer = CausalModel(model, device, allow_pickle, trust_remote_code), None
+        self._context = min(whole("context_tokens", context_tokens, 2), self._model.context_tokens or context_tokens)
+        if tokenizer is not None:
+            self._tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
+        elif self._model.origin is not None:
+            with suppress(InputError):  # token ids need none, and text without one gets its own message
+                self._tokenizer = load_tokenizer(self._model.origin, trust_remote_code=trust_remote_code)
+        self._checked: Any = None
+
+    def fit(self, corpus: Any, *, scratch: str | os.PathLike[str] | None = None, **reading: Any) -> Self:
+        """Store every token of the corpus, in a temporary file. `scratch` is a folder with room for it."""
+        self._check_settings()
+        documents = self._documents(corpus, reading)
+        texts, temperatures = self._texts(documents), list(dict.fromkeys([*_TEMPERATURES, self.temperature]))
+        with progress.step("Storing tokens", len(texts)) as advance:
+            arrays, head, done = {}, None, 0
+            for batch in texts.read(self._model):
+                head = head or Head(self._model, batch.states.mean(0))
+                for name, values in _stored(head, batch, temperatures).items():
+                    if name not in arrays:
+                        arrays[name] = _on_disk(values, len(texts), scratch)
+                    arrays[name][done : done + len(values)] = values
+                done += len(batch.labels)
+                advance(len(batch.labels))
+        assert head is not None
+        self._head, self._checked = head, weights_stamp(self._model.module)
+        self._about |= {
+            "model": self._model.origin,
+            "tokenizer": getattr(self._tokenizer, "name_or_path", None) or None,
+        }
+        self._about |= {"temperatures": temperatures, "context_tokens": self._context, **self._fingerprints()}
+        self._restart(arrays | {"centre": head.centre.cpu().numpy(), "documents": hash_rows(documents)})
+        return self
+
+    def tune(self, corpus: Any, *, tokens: int = TUNING_TOKENS, keep: Sequence[str] = (), **reading: Any) -> Self:
+        """Set k, sigma, temperature and strength from about `tokens` tokens of held-out documents."""
+        self._recipe()
+        documents = self._documents(corpus, reading)
+        hashes = hash_rows(documents)
+        new = ~np.isin(hashes, self._arrays["documents"])
+        if not new.any():
+            raise InputError("Every one of these documents is in the memory already. Tune on held-out ones.")
+        texts = self._texts([each if is_new else each[:0] for each, is_new in zip(documents, new, strict=True)])
+        texts.thin(whole("tokens", tokens, 1))
+        with progress.step("Tuning"):
+            batches = [(queries.keys, batch.labels) for queries, batch in self._queries(texts)]
+            keys, labels = map(np.concatenate, zip(*batches, strict=True))
+            return self._tune(Queries(keys), labels, hashes, keep)
+
+    def evaluate(self, corpus: Any, **reading: Any) -> dict[str, Any]:
+        """Next-token accuracy and perplexity for "base", "knn", "mixing" and "resmem", and the "coverage".
+
+        Documents that are in the memory, or that it was tuned on, are left out.
+        """
+        compared = compare_tokens(self, self._documents(corpus, reading))
+        return {row["method"]: row for row in compared.methods} | {"coverage": compared.coverage}
+
+    def scores(self, prompt: Any) -> Array:
+        """The paper's raw scores for the next token, over the whole vocabulary."""
+        recipe = self._recipe()
+        return self._after(prompt, recipe).dense_scores(0, recipe).cpu().numpy()
+
+    def predict_proba(self, prompt: Any) -> Array:
+        """A valid distribution of the next token: the one that perplexity is measured on."""
+        recipe = self._recipe()
+        around = self._after(prompt, recipe)
+        at_candidates, elsewhere = log_probabilities(around.ballot(recipe), recipe)
+        logs = around.logits[0].log_softmax(0) + elsewhere
+        logs[around.tokens[around.first]] = at_candidates[around.first]
+        return logs.cpu().double().softmax(0).numpy()
+
+    def generate(self, prompt: Any, *, max_new_tokens: int = 32) -> str | list[int]:
+        """The greedy continuation, as a text for a text and as ids for ids. It ends early at an end-of-text token."""
+        recipe, module = self._recipe(), self._model.module
+        ids, caught = self._prompt(prompt, whole("max_new_tokens", max_new_tokens, 1)), list[Tensor]()
+
+        def choose(_: Tensor, scores: Tensor) -> Tensor:
+            token = self._at(caught[0][:, -1], recipe).choose(recipe)
+            return torch.full_like(scores, -torch.inf).index_fill_(1, token, 0)
+
+        tokens = torch.from_numpy(ids)[None].to(self._model.device)
+        config = transformers.GenerationConfig(
+            max_new_tokens=max_new_tokens, do_sample=False, num_beams=1, pad_token_id=0
+        )
+        with evaluating(module, self._model.device), catching_states(module, caught):
+            output = module.generate(
+                tokens, attention_mask=torch.ones_like(tokens), generation_config=config, logits_processor=[choose]
+            )
+        made = output[0, len(ids) :].tolist()
+        return self._text_after(ids, made) if isinstance(prompt, str) else made
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which holds the training text. A failure leaves the file that was there whole."""
+        save_store(path, LANGUAGE_MODEL, *self._contents())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], model: Any = None, tokenizer: Any = None, **loading: Any) -> Self:
+        """Map a saved store into memory. `model` defaults to the name that it was made with."""
+        facts, arrays = load_store(path, LANGUAGE_MODEL)
+        about = facts["about"]
+        if model is None and about["model"] is None:
+            raise InputError(f"{path} was made from a model without a name. Pass that model, or --model.")
+        if tokenizer is None and about["tokenizer"] != about["model"]:
+            tokenizer = about["tokenizer"]
+        model = about["model"] if model is None else model
+        memory = cls(model, tokenizer, context_tokens=about["context_tokens"], **loading)._restore(facts, arrays)
+        memory._recipe()
+        return memory
+
+    @cached_property
+    def _head(self) -> Head:
+        return Head(self._model, torch.tensor(self._arrays["centre"]))
+
+    def _fingerprints(self) -> dict[str, Any]:
+        return {
+            "weights": weights_fingerprint(self._model.module),
+            "vocabulary": tokenizer_fingerprint(self._tokenizer),
+        }
+
+    def _recipe(self) -> Recipe:
+        recipe = super()._recipe()
+        if self._checked != weights_stamp(self._model.module):
+            now, about = self._fingerprints(), self._about
+            if now["weights"] != about["weights"]:
+                raise InputError(
+                    f"The store was made for other weights than those of {self._model.name}. Give the model that it "
+                    "was made with, or fit it again."
+                )
+            if about["vocabulary"] not in (None, now["vocabulary"]):
+                raise InputError("The store was made with another tokenizer. Give that one, with --tokenizer.")
+            self._checked = weights_stamp(self._model.module)
+        if recipe.temperature not in self._temperatures():
+            raise InputError(f"The store serves the temperatures {self._temperatures()}. For another, fit it again.")
+        return recipe
+
+    def _documents(self, corpus: Any, reading: dict[str, Any]) -> list[Array]:
+        return documents_of(corpus, self._tokenizer, self._model.vocabulary, **reading)
+
+    def _texts(self, documents: Sequence[Array]) -> Texts:
+        texts = Texts(documents, leading_token(self._tokenizer), self._context)
+        if not len(texts):
+            raise InputError("No document has a token to predict. Check the corpus, and --field.")
+        return texts
+
+    def _queries(self, texts: Texts) -> Iterator[tuple[Queries, Positions]]:
+        for batch in texts.read(self._model):
+            yield Queries((batch.states - self._head.centre).cpu().numpy()), batch
+
+    def _prompt(self, prompt: Any, room: int) -> Array:
+        if isinstance(prompt, str) and self._tokenizer is None:
+            raise InputError("The prompt is text, and no tokenizer could be loaded. Pass one, or give token ids.")
+        ids = np.array(encode(self._tokenizer, [prompt])[0], np.int64) if isinstance(prompt, str) else token_ids(prompt)
+        if ids is None or not len(ids) or not 0 <= ids.min() <= ids.max() < self._model.vocabulary:
+            raise InputError(f"A prompt is a text, or ids from 0 to {self._model.vocabulary - 1}, and is not empty.")
+        ids = with_bos(ids, leading_token(self._tokenizer))
+        if len(ids) + room > (self._model.context_tokens or np.inf):
+            raise InputError(
+                f"The prompt has {len(ids)} tokens, and with {room} more would not fit the model's context of "
+                f"{self._model.context_tokens}. Shorten it, or lower --max-new-tokens."
+            )
+        return ids
+
+    def _text_after(self, prompt: Array, made: list[int]) -> str:
+        """Decoded alone, a continuation would lose its leading space."""
+        made = made[:-1] if made[-1] == getattr(self._tokenizer, "eos_token_id", None) else made
+        before, text = (decode(self._tokenizer, np.array(each, np.int64)) for each in (prompt, [*prompt, *made]))
+        return text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (no paths)
+
+    def _after(self, prompt: Any, recipe: Recipe) -> Candidates:
+        ids = np.append(self._prompt(prompt, 0), 0)
+        return self._at(next(Texts([ids], None, len(ids)).read(self._model)).states[-1:], recipe)
+
+    def _at(self, states: Tensor, recipe: Recipe) -> Candidates:
+        queries = Queries((states - self._head.centre).cpu().numpy())
+        return self._neighborhood(queries, self._search(queries, recipe.k))
+
+    def _neighborhood(self, queries: Queries, found: Nearest) -> Candidates:
+        return Candidates(self._head, queries.keys, found, self._arrays, self._temperatures())
+
+    def _block_rows(self, k: int) -> int:
+        vocabulary, width = self._head.weight.shape
+        return max(1, _BLOCK_NUMBERS // max(vocabulary, (k + OWN_TOKENS) * max(width, k)))
+
+    def _temperatures(self) -> list[float]:
+        return self._about["temperatures"]
+
+
+def _stored(head: Head, batch: Positions, temperatures: list[float]) -> dict[str, Array]:
+    keys = (batch.states - head.centre).half()
+    if not keys.isfinite().all():
+        raise InputError("The model's states are too large for half precision. Check its weights.")
+    totals = []
+    for some in keys.split(_HEAD_ROWS):  # from the rounded keys, so that their distributions sum to 1
+        logits = head.logits(some.float())
+        totals.append(torch.stack([(logits / each).logsumexp(1) for each in temperatures], 1))
+    return {
+        "keys": keys.cpu().numpy(),
+        "labels": batch.labels.astype(np.int32),
+        "log_totals": torch.cat(totals).cpu().numpy(),
+    }
+
+
+def _on_disk(like: Array, rows: int, folder: str | os.PathLike[str] | None) -> Array:
+    with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate"):  # a full disk is an error now, and would be a crash later
+            os.posix_fallocate(file.fileno(), 0, rows * like[:1].nbytes)
+        return np.asarray(np.memmap(file, like.dtype, "w+", shape=(rows, *like.shape[1:])))

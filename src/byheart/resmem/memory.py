@@ -1,0 +1,205 @@
+"""ResMem for a classifier whose keys and logits are at hand as arrays."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from byheart.errors import InputError
+from byheart.neighbors import Nearest
+from byheart.resmem.base import Memory, Queries
+from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, log_probabilities, weigh
+from byheart.resmem.rows import as_ids, as_labels, as_matrix, check_lengths, hash_rows
+from byheart.resmem.store import CLASSIFIER, load_store, save_store
+
+_Answer = Callable[[Neighborhood, Recipe], Tensor]
+
+_BLOCK_NUMBERS = 1 << 20
+_TEMPERATURES = (1.0, 0.5, 1.5, 2.0, 4.0, 8.0, 32.0)  # the last is close to plain kNN
+
+
+class Neighbors(NamedTuple):
+    """The stored rows behind some predictions, nearest first. Each array is (queries, k)."""
+
+    ids: Array
+    distances: Array
+    weights: Array
+    labels: Array
+
+
+class ResMem(Memory):
+    """Adds to a classifier's prediction the average error that it made on the nearest training rows.
+
+    *Keys* are embeddings (rows, width), *logits* are (rows, classes), and a *label* is a column of the logits.
+    `sigma` is in the keys' units; None takes it from the data. After `tune`, `strength` is 1, or 0 if no
+    correction helped.
+    """
+
+    _STRENGTHS = (1.0,)
+
+    def __init__(
+        self, k: int = 50, sigma: float | None = None, temperature: float = 1.0, *, device: str = "auto"
+    ) -> None:
+        super().__init__(k, sigma, temperature, device)
+
+    def fit(self, keys: Any, logits: Any, labels: Any, *, ids: Any = None) -> Self:
+        """Store the training rows in place of any before. `ids` are numbers or strings; by default 0, 1, 2..."""
+        rows = checked_rows(keys, logits, labels)
+        if not len(rows["labels"]):
+            raise InputError("There are no rows, so the memory would be empty. Give at least one.")
+        rows["ids"] = _new_ids(ids, rows["labels"], np.empty(0), 0)
+        self._restart({name: np.array(each, order="C") for name, each in rows.items()})
+        self._about = {"chosen": self._about.get("chosen", {}), "next_id": _next_id(rows["ids"], 0)}
+        return self
+
+    def tune(self, keys: Any, logits: Any, labels: Any, *, keep: Sequence[str] = ()) -> Self:
+        """Set k, sigma and temperature, except those named in `keep`, from rows that the model never trained on."""
+        rows = self._like_stored(keys, logits, labels)
+        return self._tune(Queries(rows["keys"], rows["logits"]), rows["labels"], hash_rows(rows["keys"]), keep)
+
+    def scores(self, keys: Any, logits: Any) -> Array:
+        """The paper's raw scores (rows, classes). They sum to 1, but may be negative."""
+        return self._answer(keys, logits, Neighborhood.scores)
+
+    def predict(self, keys: Any, logits: Any) -> Array:
+        """The class with the highest score."""
+        return self.scores(keys, logits).argmax(1)
+
+    def predict_proba(self, keys: Any, logits: Any) -> Array:
+        """A valid distribution for each row, whose likeliest class is that of `predict`."""
+        return np.exp(self.predict_log_proba(keys, logits))
+
+    def predict_log_proba(self, keys: Any, logits: Any) -> Array:
+        return self._answer(keys, logits, _log_probabilities)
+
+    def neighbors(self, keys: Any) -> Neighbors:
+        """The stored rows that the prediction for each key draws on."""
+        recipe = self._recipe()
+        return self._named(
+            self._search(Queries(as_matrix("keys", keys, self._arrays["keys"].shape[1])), recipe.k), recipe
+        )
+
+    def add(self, keys: Any, logits: Any, labels: Any, *, ids: Any = None) -> Array:
+        """Store more rows, and return their ids. The settings stay as they are."""
+        if not self._arrays:
+            return self.fit(keys, logits, labels, ids=ids)._arrays["ids"].copy()
+        rows = self._like_stored(keys, logits, labels)
+        rows["ids"] = _new_ids(ids, rows["labels"], self._arrays["ids"], self._about["next_id"])
+        old = self._arrays if len(self) else self._arrays | {"ids": rows["ids"][:0]}
+        self._arrays = {name: np.concatenate([old[name], each]) for name, each in rows.items()}
+        self._about["next_id"] = _next_id(rows["ids"], self._about["next_id"])
+        return rows["ids"]
+
+    def remove(self, ids: Any) -> Self:
+        """Forget the rows with these ids. If one of them is unknown, none is removed."""
+        self._check_filled()
+        ids, stored = as_ids(ids), self._arrays["ids"]
+        unknown = ids[~np.isin(ids, stored)] if ids.dtype.kind == stored.dtype.kind else ids
+        if len(unknown):
+            raise InputError(f"No stored row has the id {unknown[0].item()!r}, so nothing was removed. Check the ids.")
+        kept = ~np.isin(stored, ids.astype(stored.dtype))
+        self._arrays = {name: each[kept] for name, each in self._arrays.items()}
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file. A failure leaves the file that was there whole."""
+        save_store(path, CLASSIFIER, *self._contents())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
+        facts, arrays = load_store(path, CLASSIFIER)
+        return cls(device=device)._restore(facts, {name: each.copy() for name, each in arrays.items()})
+
+    def _like_stored(self, keys: Any, logits: Any, labels: Any = None) -> dict[str, Array]:
+        if not self._arrays:
+            self._check_filled()
+        return checked_rows(keys, logits, labels, *(self._arrays[name].shape[1] for name in ("keys", "logits")))
+
+    def _named(self, found: Nearest, recipe: Recipe) -> Neighbors:
+        weights = weigh(torch.from_numpy(found.distances), recipe.sigma).numpy()
+        return Neighbors(self._arrays["ids"][found.rows], found.distances, weights, self._arrays["labels"][found.rows])
+
+    def _answer(self, keys: Any, logits: Any, answer: _Answer, found: Nearest | None = None) -> Array:
+        recipe, queries = self._recipe(), Queries(**self._like_stored(keys, logits))
+        if not recipe.strength:  # any row will do, since none counts
+            found = Nearest(np.zeros((len(queries.keys), 1), np.int64), np.zeros((len(queries.keys), 1)))
+        blocks = self._blocks(queries, found or self._search(queries, recipe.k))(recipe.k)
+        empty = np.empty((0, self._arrays["logits"].shape[1]))
+        return np.concatenate([empty, *(answer(around, recipe).numpy() for _, around in blocks)])
+
+    def _explain(self, keys: Any, logits: Any) -> dict[str, Array]:
+        """Everything about some predictions, from one search."""
+        recipe = self._recipe()
+        found = self._search(Queries(**self._like_stored(keys, logits)), recipe.k)
+        scores, logs = (
+            self._answer(keys, logits, answer, found) for answer in (Neighborhood.scores, _log_probabilities)
+        )
+        named = self._named(found, recipe)
+        columns = {"prediction": scores.argmax(1), "probabilities": np.exp(logs), "scores": scores}
+        return columns | {"neighbor_ids": named.ids, "neighbor_weights": named.weights}
+
+    def _neighborhood(self, queries: Queries, found: Nearest) -> Neighborhood:
+        return _Classes(queries.logits, found, self._arrays)
+
+    def _block_rows(self, k: int) -> int:
+        return max(1, _BLOCK_NUMBERS // (k * self._arrays["logits"].shape[1]))
+
+    def _temperatures(self) -> Sequence[float]:
+        return _TEMPERATURES
+
+
+class _Classes(Neighborhood):
+    def __init__(self, logits: Any, found: Nearest, stored: dict[str, Array]) -> None:
+        self.distances, self.votes = torch.from_numpy(found.distances), torch.from_numpy(stored["labels"][found.rows])
+        self._logits, self._rows, self._stored = logits, found.rows, stored["logits"]
+
+    def own(self, temperature: float) -> Tensor:
+        return torch.log_softmax(_tempered(self._logits, temperature), -1)
+
+    def theirs(self, temperature: float) -> Tensor:
+        powers = _tempered(self._stored.take(self._rows, 0), temperature).exp_()
+        return powers.div_(powers.sum(-1, keepdim=True))
+
+    def truth(self, labels: Tensor) -> Truth:
+        return Truth(labels, self.own(1.0).gather(1, labels[:, None])[:, 0])
+
+
+def _log_probabilities(around: Neighborhood, recipe: Recipe) -> Tensor:
+    return log_probabilities(around.ballot(recipe), recipe)[0]
+
+
+def _tempered(logits: Array, temperature: float) -> Tensor:
+    values = torch.from_numpy(logits.astype(np.float64))
+    return values.sub_(values.amax(-1, keepdim=True)).div_(temperature)
+
+
+def checked_rows(
+    keys: Any, logits: Any, labels: Any, width: int | None = None, classes: int | None = None
+) -> dict[str, Array]:
+    rows = {"keys": as_matrix("keys", keys, width), "logits": as_matrix("logits", logits, classes)}
+    if rows["logits"].shape[1] < 2:
+        raise InputError("The logits have one column. Give one for each class: for log-odds z, the two are 0 and z.")
+    if labels is not None or width is None:
+        rows["labels"] = as_labels(labels, rows["logits"].shape[1])
+    check_lengths(**rows)
+    return rows
+
+
+def _new_ids(given: Any, labels: Array, taken: Array, first: int) -> Array:
+    ids = np.arange(first, first + len(labels)) if given is None else as_ids(given)
+    check_lengths(ids=ids, labels=labels)
+    if len(taken) and ids.dtype.kind != taken.dtype.kind:
+        kind = "strings" if taken.dtype.kind == "U" else "numbers"
+        raise InputError(f"The stored rows have {kind} as ids. Pass ids of the same kind for the new ones.")
+    values, counts = np.unique(np.concatenate([taken, ids]) if len(taken) else ids, return_counts=True)
+    if (counts > 1).any():
+        raise InputError(f"The id {values[counts > 1][0].item()!r} would name two rows. Give each row its own.")
+    return ids
+
+
+def _next_id(ids: Array, before: int) -> int:
+    """A number is never given out twice, so that a removal cannot hit a later row."""
+    return max(before, int(ids.max(initial=-1)) + 1) if ids.dtype.kind == "i" else before

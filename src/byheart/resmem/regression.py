@@ -1,0 +1,45 @@
+"""ResMem for numbers: the residual is the target minus the prediction, and there is no temperature."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from byheart.neighbors import nearest
+from byheart.resmem.formulas import Array, Recipe, weigh
+from byheart.resmem.tuning import NEIGHBOURS, Grid
+
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+_BLOCK_NUMBERS = 1 << 22
+
+
+def correction(keys: Array, residuals: Array, queries: Array, recipe: Recipe, device: str) -> Array:
+    """What to add to the predictions for `queries`. `residuals` are (rows, targets)."""
+    result = np.zeros((len(queries), residuals.shape[1]))
+    if recipe.strength:
+        found = nearest(keys, queries, recipe.k, device=device)
+        weights = recipe.strength * weigh(torch.from_numpy(found.distances), recipe.sigma).numpy()
+        for rank in range(weights.shape[1]):
+            result += weights[:, rank, None] * residuals[found.rows[:, rank]]
+    return result
+
+
+def tune_regression(
+    keys: Array, residuals: Array, queries: Array, errors: Array, own: Recipe, keep: Sequence[str], device: str
+) -> Recipe:
+    """The settings with the least squared error on held-out `queries`, whose own residuals are `errors`."""
+    found = nearest(keys, queries, own.k if "k" in keep else max(NEIGHBOURS), device=device)
+    grid = Grid.around(found.distances, own, keep, (1.0,), _STRENGTHS)
+    sums = np.zeros((2, len(_STRENGTHS), len(grid.kernels)))  # of each row's gain, and of its square
+    step = max(1, _BLOCK_NUMBERS // (found.rows.shape[1] * (len(grid.kernels) + residuals.shape[1])))
+    for start in range(0, len(queries), step):
+        rows = slice(start, start + step)
+        means = grid.weights(torch.from_numpy(found.distances[rows])).numpy() @ residuals[found.rows[rows]]
+        for number, strength in enumerate(_STRENGTHS):
+            gains = (errors[rows, None] ** 2 - (errors[rows, None] - strength * means) ** 2).sum(2)
+            sums[:, number] += gains.sum(0), (gains**2).sum(0)
+    best, kernel = np.unravel_index(sums[0].argmax(), sums[0].shape)
+    gain, squares = sums[:, best, kernel]
+    k, sigma = grid.kernels[kernel]
+    return dataclasses.replace(own, k=k, sigma=sigma, strength=_STRENGTHS[best] if gain > squares**0.5 else 0.0)
