@@ -1,7 +1,7 @@
 """Dot products in cheap arithmetic, each with a bound on how wrong it can be."""
 
 import functools
-import time
+import timeit
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -65,23 +65,29 @@ def doubts(queries: Rounded, keys: Rounded) -> Array:
 @functools.cache
 def fastest(width: int) -> Arithmetic:
     """The quickest arithmetic on this processor that keeps its bounds. The search's results do not depend on it."""
-    # Rows of full-scale values show up an int8 kernel that saturates, as those without VNNI can.
-    rows = np.random.default_rng(0).choice(np.array([-1, 1, 0.99], np.float32), (768, width))
-    lengths, exact = np.linalg.norm(rows, axis=1), rows[:256].astype(float) @ rows.T
-    seconds: dict[Arithmetic, float] = {}
-    for name in ("float32", "bfloat16", "int8"):
-        keys = rounded(rows, lengths, name)
-        queries = keys.part(slice(256))
-        try:
-            found = multiply(queries, keys) * np.outer(queries.steps, keys.steps)
-        except (AttributeError, RuntimeError):
-            continue
-        if name == "float32" or (abs(found - exact) <= np.outer(doubts(queries, keys), lengths)).all():
-            seconds[name] = min(_timed(queries, keys) for _ in range(5)) * (_WORTH_IT if name == "float32" else 1)
+    coarse: list[Arithmetic] = ["bfloat16", "int8"]
+    seconds = {name: _seconds(name, width) for name in coarse if is_sound(name, width)}
+    seconds["float32"] = _WORTH_IT * _seconds("float32", width)
     return min(seconds, key=seconds.__getitem__)
 
 
-def _timed(queries: Rounded, keys: Rounded) -> float:
-    start = time.perf_counter()
-    multiply(queries, keys)
-    return time.perf_counter() - start
+def is_sound(arithmetic: Arithmetic, width: int) -> bool:
+    rows, queries, keys = _probe(arithmetic, width)
+    try:
+        found = multiply(queries, keys) * np.outer(queries.steps, keys.steps)
+    except (AttributeError, RuntimeError):
+        return False
+    exact = (torch.from_numpy(rows[: len(found)]).double() @ torch.from_numpy(rows).double().T).numpy()
+    return bool((abs(found - exact) <= np.outer(doubts(queries, keys), keys.lengths)).all())
+
+
+def _probe(arithmetic: Arithmetic, width: int) -> tuple[Array, Rounded, Rounded]:
+    # Full-scale values show up an int8 kernel that saturates, as those without VNNI can.
+    rows = np.random.default_rng(0).choice(np.array([-1, 1, 0.99], np.float32), (768, width))
+    keys = rounded(rows, np.linalg.norm(rows, axis=1), arithmetic)
+    return rows, keys.part(slice(256)), keys
+
+
+def _seconds(arithmetic: Arithmetic, width: int) -> float:
+    _, queries, keys = _probe(arithmetic, width)
+    return min(timeit.repeat(lambda: multiply(queries, keys), number=1, repeat=5))

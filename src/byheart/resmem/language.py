@@ -140,8 +140,10 @@ class ResMemLM(Memory):
         recipe, module = self._recipe(), self._model.module
         ids, caught = self._prompt(prompt, whole("max_new_tokens", max_new_tokens, 1)), list[Tensor]()
 
+        centre = self._head.centre  # a head is checked when first used, which cannot happen inside a pass
+
         def choose(_: Tensor, scores: Tensor) -> Tensor:
-            token = self._at(caught[0][:, -1], recipe).choose(recipe)
+            token = self._at(caught[0][:, -1] - centre, recipe).choose(recipe)
             return torch.full_like(scores, -torch.inf).index_fill_(1, token, 0)
 
         tokens = torch.from_numpy(ids)[None].to(self._model.device)
@@ -234,10 +236,10 @@ class ResMemLM(Memory):
 
     def _after(self, prompt: Any, recipe: Recipe) -> Candidates:
         ids = np.append(self._prompt(prompt, 0), 0)
-        return self._at(next(Texts([ids], None, len(ids)).read(self._model)).states[-1:], recipe)
+        return self._at(next(Texts([ids], None, len(ids)).read(self._model)).states[-1:] - self._head.centre, recipe)
 
-    def _at(self, states: Tensor, recipe: Recipe) -> Candidates:
-        queries = Queries((states - self._head.centre).cpu().numpy())
+    def _at(self, keys: Tensor, recipe: Recipe) -> Candidates:
+        queries = Queries(keys.cpu().numpy())
         return self._neighborhood(queries, self._search(queries, recipe.k))
 
     def _neighborhood(self, queries: Queries, found: Nearest) -> Candidates:

@@ -113,7 +113,7 @@ class ResMem(Memory):
         facts, arrays = load_store(path, CLASSIFIER)
         return cls(device=device)._restore(facts, {name: each.copy() for name, each in arrays.items()})
 
-    def _like_stored(self, keys: Any, logits: Any, labels: Any = None) -> dict[str, Array]:
+    def _like_stored(self, keys: Any, logits: Any, labels: Any = ...) -> dict[str, Array]:
         if not self._arrays:
             self._check_filled()
         return checked_rows(keys, logits, labels, *(self._arrays[name].shape[1] for name in ("keys", "logits")))
@@ -182,7 +182,7 @@ def checked_rows(
     rows = {"keys": as_matrix("keys", keys, width), "logits": as_matrix("logits", logits, classes)}
     if rows["logits"].shape[1] < 2:
         raise InputError("The logits have one column. Give one for each class: for log-odds z, the two are 0 and z.")
-    if labels is not None or width is None:
+    if labels is not ...:
         rows["labels"] = as_labels(labels, rows["logits"].shape[1])
     check_lengths(**rows)
     return rows

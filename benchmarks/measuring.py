@@ -1,0 +1,34 @@
+"""What the benchmarks share."""
+
+import multiprocessing
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+def alternate(*contenders: Callable[[], Any], rounds: int = 3) -> np.ndarray:
+    """The mean seconds of each. They take turns, so that a machine's changing speed falls on all alike."""
+    seconds = np.zeros(len(contenders))
+    for _ in range(rounds):
+        for number, contender in enumerate(contenders):
+            start = time.perf_counter()
+            contender()
+            seconds[number] += time.perf_counter() - start
+    return seconds / rounds
+
+
+def peak_megabytes(work: Callable[..., Any], *arguments: Any) -> float:
+    """Of a fresh process that does `work`, without its mapped files. Needs Linux."""
+    process, peak = multiprocessing.get_context("spawn").Process(target=work, args=arguments), 0.0
+    process.start()
+    while process.is_alive():
+        if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = max(peak, int(found[1]) / 1024)
+        time.sleep(0.02)
+    if process.exitcode:
+        raise RuntimeError("The measured process failed.")
+    return peak

@@ -1,0 +1,128 @@
+import numpy as np
+import pictures
+import planted
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import rings
+import tiny
+
+import byheart
+from byheart import ResMem, Run
+from byheart.resmem import theory, trials
+
+PARTS = {"train": rings.rows(600), "held": rings.rows(200, 1), "test": rings.rows(300, 2)}
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, (keys, logits, labels) in PARTS.items():
+        np.savez(f"{name}.npz", keys=keys, logits=logits, labels=labels)
+        spread = {f"logit_{column}": logits[:, column] for column in (2, 0, 1)}
+        ids = [f"={name}{row}" for row in range(len(keys))]
+        pq.write_table(pa.table({"id": ids, "embedding": keys.tolist(), **spread, "Label": labels}), f"{name}.parquet")
+
+
+@pytest.mark.usefixtures("files")
+@pytest.mark.parametrize("kind", ["npz", "parquet"])
+def test_fit_predict_and_eval(cli, kind, open_report):
+    assert (
+        "Tuned on 200 rows" in cli("resmem", "fit", f"train.{kind}", "--validation", f"held.{kind}", "--out", "s").out
+    )
+    expected, (keys, logits, labels) = ResMem().fit(*PARTS["train"]).tune(*PARTS["held"]), PARTS["test"]
+    assert cli("resmem", "predict", "s", f"test.{kind}", "--out", f"p.{kind}").status == 0
+    written = np.load("p.npz") if kind == "npz" else pq.read_table("p.parquet").to_pydict()
+    np.testing.assert_allclose(written["probabilities"], expected.predict_proba(keys, logits))
+    assert written["id"][1] == (1 if kind == "npz" else "=test1")
+    said = cli("resmem", "eval", "s", f"test.{kind}", f"held.{kind}", "--out", "run").out
+    assert "ResMem raises the accuracy" in said and "300 of 500 rows" in said and "tuned on: 200" in said
+    run = Run.open("run")
+    methods, near = run.summary["methods"], run.summary["methods"]["knn"]
+    assert methods["base"]["accuracy"] == (logits.argmax(1) == labels).mean()
+    assert methods["resmem"]["accuracy"] == (expected.predict(keys, logits) == labels).mean()
+    votes = rings.slow_scores(PARTS["train"], keys, logits, near["k"], near["sigma"], 1e12)
+    assert run.table("predictions")["knn"].to_pylist() == votes.argmax(1).tolist()
+    assert methods["resmem"]["bytes"] > near["bytes"] == 600 * 24 and methods["resmem"]["seconds"] > 0
+    page = open_report(run)
+    assert "kNN-LM mixing" in page.inner_text("table") and page.locator("svg").count() == 1
+
+
+@pytest.mark.usefixtures("files")
+def test_without_validation_rows_are_held_back_and_then_stored(cli):
+    done = cli("resmem", "fit", "train.npz", "--out", "s", "--k", 5)
+    assert "Stored 600 rows" in done.out and "Tuned on 60 rows: k 5," in done.out and "understates" in done.err
+    assert "shows recall" in cli("resmem", "eval", "s", "train.npz", "--out", "run").out
+
+
+@pytest.mark.usefixtures("files")
+def test_an_untuned_store_says_so_and_can_be_tuned_for_the_report(cli):
+    assert "Not tuned" in cli("resmem", "fit", "train.npz", "--out", "s", "--validation-fraction", 0).out
+    assert "not tuned" in cli("resmem", "eval", "s", "test.npz", "--out", "a").out
+    assert "keeps its old ones" in cli("resmem", "eval", "s", "test.npz", "--out", "b", "--validation", "held.npz").out
+
+
+@pytest.mark.usefixtures("files")
+def test_bad_input(cli):
+    cli("resmem", "fit", "train.npz", "--validation", "held.npz", "--out", "s")
+    np.savez("bare.npz", keys=PARTS["test"][0])
+    np.savez("objects.npz", keys=np.array([None]), logits=[1], labels=[1])
+    pq.write_table(pa.table({"keys": [[1.0], [1.0, 2.0]], "logits": [[0, 1]] * 2, "labels": [0, 1]}), "ragged.parquet")
+    pq.write_table(pa.table({"keys": [[1.0]] * 2, "logits": [[0, 1]] * 2, "labels": [0, None]}), "holed.parquet")
+    for arguments, message in [
+        ("fit bare.npz --out t", "has no logits"),
+        ("fit objects.npz --out t", "Python objects"),
+        ("fit ragged.parquet --out t", "differ in length"),
+        ("fit holed.parquet --out t", "row 1 (from 0) has no labels"),
+        ("fit s --out t", "neither"),
+        ("fit train.npz --out test.npz", "left alone"),
+        ("predict s test.npz --out train.npz", "left alone"),
+        ("predict s test.npz --out p.csv", ".parquet or .npz"),
+        ("predict s --prompt hello", "classifier"),
+        ("predict train.npz test.npz --out p.npz", "not a ResMem store"),
+        ("eval s held.npz --out run", "tuned on these very rows"),
+        ("eval s test.npz --validation test.npz --out run", "tuned on these very rows"),
+    ]:
+        outcome = cli("resmem", *arguments.split())
+        assert outcome.status == 2 and message in outcome.err, arguments
+
+
+def test_a_language_model_from_the_command_line(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, numbers in {"train": range(40), "test": range(40, 60)}.items():
+        tiny.write_lines(
+            tmp_path / f"{name}.jsonl", [{"text": f"ticket {each}: the zebra ate my quiz"} for each in numbers]
+        )
+    assert "contains the text" in cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s").out
+    assert "raises the next-token accuracy" in cli("resmem", "eval", "s", "test.jsonl", "--out", "run").out
+    assert cli("resmem", "predict", "s", "--prompt", "ticket 77: the zeb", "--max-new-tokens", 9).out == "ra ate my\n"
+    tiny.write_lines(tmp_path / "prompts.jsonl", [{"text": "ticket 78: the"}])
+    cli("resmem", "predict", "s", "prompts.jsonl", "--out", "p.parquet", "--max-new-tokens", 6)
+    (row,) = pq.read_table("p.parquet").to_pylist()
+    assert row["prediction"] == " zebra" != row["base_prediction"]
+
+
+def test_the_study_resumes_and_reports(trained, tmp_path, open_report, monkeypatch):
+    images, labels = pictures.stripes()
+    texts = [f"{number} {planted.TEXTS[0][:30]}" for number in range(20)]
+    settings = {"seeds": 2, "epochs": [1, 2], "widths": [4], "sizes": [20], "tokens": 200}
+    run = byheart.resmem_study(images, labels=labels, model=trained, corpus=texts, out=tmp_path, **settings)
+    table = run.table("trials").to_pylist()
+    assert len(table) == 2 * 4 * 4 and len(run.table("language")) == 2 * 4
+    first = run.summary["trials"][0]
+    seeds = [row["accuracy"] for row in table if all(row[name] == first[name] for name in ("width", "method"))]
+    assert (first["accuracy"], first["accuracy_spread"]) == pytest.approx((np.mean(seeds), np.std(seeds, ddof=1)))
+    assert len(open_report(run).locator("h2").all()) == 8
+    monkeypatch.setattr(trials, "_trained", None)
+    again = byheart.resmem_study(images, labels=labels, model=trained, corpus=texts, out=tmp_path, **settings)
+    assert again.summary == run.summary
+
+
+def test_in_theory_the_base_stays_flat_and_resmem_falls():
+    few, many = theory.risks(2, 64, 0), theory.risks(2, 4096, 0)
+    assert few["base"] == pytest.approx(0.25, abs=0.03) == many["base"] and many["resmem"] < few["resmem"] / 20
+    assert many["resmem"] == pytest.approx(many["expected"], rel=0.1)
+
+
+def test_the_demo(cli, tmp_path):
+    assert "ResMem raises the accuracy" in cli("demo", "resmem", "--out", tmp_path).out
