@@ -5,38 +5,23 @@
 Each `localize` is whole: checks, augmentation, scores, tables and report. Weights and images are random.
 """
 
-import multiprocessing
-import re
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
+from measuring import alternate, peak_megabytes
 
 import byheart
 from byheart.nets.backbones import ResNet9
 
 VIEWS = 10
-ROUNDS = 3
 
 
 def localize(net: torch.nn.Module, images: object, **settings: object) -> None:
     with tempfile.TemporaryDirectory() as folder:
         byheart.localize(net, images, out=folder, views=VIEWS, device="cpu", **settings)
-
-
-def alternate(*contenders: Callable[[], None]) -> np.ndarray:
-    """The mean seconds of each."""
-    seconds = np.zeros(len(contenders))
-    for _ in range(ROUNDS):
-        for number, contender in enumerate(contenders):
-            start = time.perf_counter()
-            contender()
-            seconds[number] += time.perf_counter() - start
-    return seconds / ROUNDS
 
 
 def against_forward_passes(count: int = 48) -> None:
@@ -75,18 +60,11 @@ def small_pair(path: Path) -> None:
     localize(ResNet9(3, 8, "batch"), path, reference=ResNet9(3, 8, "batch"))
 
 
-def peak_megabytes(count: int) -> float:
-    """Of memory that is not a mapped file."""
+def megabytes(count: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        path, peak = Path(folder) / "images.npy", 0.0
+        path = Path(folder) / "images.npy"
         np.save(path, np.random.default_rng(0).integers(256, size=(count, 3, 32, 32), dtype=np.uint8))
-        process = multiprocessing.get_context("spawn").Process(target=small_pair, args=(path,))
-        process.start()
-        while process.is_alive():
-            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                peak = max(peak, int(found[1]) / 1024)
-            time.sleep(0.02)
-    return peak
+        return peak_megabytes(small_pair, path)
 
 
 if __name__ == "__main__":
@@ -94,4 +72,4 @@ if __name__ == "__main__":
     with torch.no_grad():
         against_forward_passes()
         against_single_layers()
-    print(f"Peak memory: {peak_megabytes(1000):.0f} MB for 1,000 images, {peak_megabytes(10_000):.0f} MB for 10,000")
+    print(f"Peak memory: {megabytes(1000):.0f} MB for 1,000 images, {megabytes(10_000):.0f} MB for 10,000")

@@ -9,12 +9,12 @@ it hides nothing that the rest of the audit costs. Memory is the peak of what is
 import argparse
 import gzip
 import json
-import multiprocessing
 import random
-import re
 import tempfile
 import time
 from pathlib import Path
+
+from measuring import peak_megabytes
 
 TOKENIZER = "EleutherAI/pythia-70m-deduped"
 
@@ -41,12 +41,7 @@ def measure(texts: list[str], documents: int, folder: Path) -> tuple[float, floa
         for number in range(documents):
             words = texts[number % len(texts)].split(" ")
             file.write(json.dumps({"text": " ".join(shuffler.sample(words, len(words)))}) + "\n")
-    process, megabytes = multiprocessing.get_context("spawn").Process(target=audit, args=(corpus, folder)), 0.0
-    process.start()
-    while process.is_alive():
-        if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-            megabytes = max(megabytes, int(found[1]) / 1024)
-        time.sleep(0.05)
+    megabytes = peak_megabytes(audit, corpus, folder)
     seconds, windows = json.loads((folder / "result.json").read_text())
     print(f"{documents:,} documents, {windows:,} windows: {seconds:.1f} s, {megabytes:.0f} MB")
     return seconds, megabytes

@@ -24,3 +24,8 @@ def test_audit(run_example):
 
 def test_localize(run_example):
     assert [line[:12] for line in run_example("localize.py").splitlines()] == ["layer 1: gap", "layer 4: gap"]
+
+
+def test_resmem(run_example):
+    before, after = (float(line.split(":")[1]) for line in run_example("resmem.py").splitlines()[:2])
+    assert after > before

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from pictures import values
@@ -53,3 +54,19 @@ def test_an_encoder_of_version_1_gives_its_embeddings(name):
     expected = json.loads((SAMPLES / "embeddings.json").read_text())[name]
     embedding = byheart.load_encoder(SAMPLES / name)(torch.linspace(0, 1, 256).view(1, 1, 16, 16))
     assert embedding[0].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_resmem_stores_of_version_1_predict_as_they_did():
+    expected = json.loads((SAMPLES / "resmem-v1" / "expected.json").read_text())
+    memory = byheart.ResMem.load(SAMPLES / "resmem-v1" / "classifier.resmem")
+    np.testing.assert_allclose(memory.predict_proba([[1.2, 0]], [[-1, 1, 0]]), expected["classifier"])
+    assert memory.neighbors([[1.2, 0]]).ids[0, 0] == expected["nearest"]
+    text = byheart.ResMemLM.load(SAMPLES / "resmem-v1" / "text.resmem", SAMPLES / "resmem-v1" / "model")
+    np.testing.assert_allclose(text.predict_proba([3, 4, 5]), expected["text"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["eval", "study"])
+def test_a_resmem_run_of_version_1_opens_whole(name, cli, tmp_path):
+    run = Run.open(shutil.copytree(SAMPLES / "resmem-v1" / name, tmp_path / "run"))
+    assert all(len(run.table(table)) for table in run.summary["tables"])
+    assert "kNN-LM mixing" in cli("report", run.path).out

@@ -1,6 +1,6 @@
 """A whole ResMem prediction against faiss's search alone, its memory, and its lift on Fashion-MNIST. Needs faiss-cpu.
 
-    python benchmarks/resmem.py FASHION_MNIST_FOLDER
+    python benchmarks/resmem_speed.py FASHION_MNIST_FOLDER
 
 On an AVX-512 processor set OPENBLAS_CORETYPE=SkylakeX, without which faiss can run at half speed.
 """
