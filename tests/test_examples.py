@@ -9,8 +9,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def run_example(monkeypatch, capsys, tmp_path):
-    def run(name):
-        monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path), *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -29,3 +29,8 @@ def test_localize(run_example):
 def test_resmem(run_example):
     before, after = (float(line.split(":")[1]) for line in run_example("resmem.py").splitlines()[:2])
     assert after > before
+
+
+def test_checkpoints(run_example):
+    said = run_example("checkpoints.py", "2")
+    assert "637 of 637 categories are right" in said and "epoch-2 all" in said

@@ -50,6 +50,14 @@ def model(family="neox", seed=0, **changes):
     return made.eval()
 
 
+def encoder(initializer_range=1.0):
+    """A random BERT that weighs which tokens a text has, and not where."""
+    torch.manual_seed(0)
+    made = hf.BertModel(hf.BertConfig(vocab_size=VOCABULARY, pad_token_id=EOS, initializer_range=0.02, **_SHAPE))
+    torch.nn.init.normal_(made.embeddings.word_embeddings.weight, std=initializer_range)
+    return made.eval()
+
+
 def tokenizer(bos=False):
     """One token a byte."""
     symbols = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from byheart.api.demos import demo
-    from byheart.api.lm import audit
+    from byheart.api.lm import audit, compare, explain, forecast, train_classifier
     from byheart.api.resmem import resmem_eval, resmem_study
     from byheart.api.vision import finetune, localize, prune, study, swap_layers, train_pair
     from byheart.data.corpus import Corpus
     from byheart.errors import InputError
+    from byheart.lm.coding.classifier import code_probability
     from byheart.lm.templates import detect_template
     from byheart.nets.encoder_files import load_encoder
     from byheart.resmem.estimators import ResMemClassifier, ResMemRegressor
@@ -31,9 +32,13 @@ __all__ = [
     "ResMemRegressor",
     "Run",
     "audit",
+    "code_probability",
+    "compare",
     "demo",
     "detect_template",
+    "explain",
     "finetune",
+    "forecast",
     "load_encoder",
     "localize",
     "prune",
@@ -41,6 +46,7 @@ __all__ = [
     "resmem_study",
     "study",
     "swap_layers",
+    "train_classifier",
     "train_pair",
 ]
 
@@ -53,7 +59,8 @@ _HOMES = {
     **dict.fromkeys(["ResMemClassifier", "ResMemRegressor"], "resmem.estimators"),
     **dict.fromkeys(["resmem_eval", "resmem_study"], "api.resmem"),
     "Run": "runs.run",
-    "audit": "api.lm",
+    **dict.fromkeys(["audit", "compare", "explain", "forecast", "train_classifier"], "api.lm"),
+    "code_probability": "lm.coding.classifier",
     "demo": "api.demos",
     "detect_template": "lm.templates",
     "load_encoder": "nets.encoder_files",

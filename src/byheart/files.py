@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,6 +37,18 @@ def publishing(path: Path, *, locked: bool = True) -> Iterator[BinaryIO]:
 def publish_json(path: Path, value: Any) -> None:
     with publishing(path) as file:
         file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def share_files(paths: Iterable[Path], folder: Path) -> None:
+    """Put files that will not change into `folder` too: as links where the disk has them, else as copies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        (folder / path.name).unlink(missing_ok=True)
+        try:
+            (folder / path.name).hardlink_to(path)
+        except OSError:
+            with path.open("rb") as source, publishing(folder / path.name) as file:
+                shutil.copyfileobj(source, file)
 
 
 def check_version(stored: dict[str, Any], newest: int, folder: Path) -> None:

@@ -21,6 +21,7 @@ _SPARE_ROWS = 256  # on a shortlist, beyond four times the neighbours wanted
 _COARSE_FROM = (32, 1 << 24)  # queries, and pairs, from which rounding the keys pays
 _MOST_EXACT_SHARE = 0.02  # of the pairs; if coarse bounds leave more undecided, float32 is quicker
 _CENTRE_SAMPLE = 1024
+_SIMILAR_NUMBERS = 1 << 24
 _MOST_LANES = 8  # more would wait for one another in Python
 
 
@@ -46,6 +47,16 @@ def nearest(keys: Array, queries: Array, count: int, *, device: str = "cpu", adv
         else:
             _search_on_accelerator(space, queries, result, where, advance)
     return result
+
+
+def similar(keys: Array, queries: Array, least: float, *, device: str = "cpu") -> Iterator[NDArray[np.int64]]:
+    """For each query, the rows of the keys whose dot product with it is at least `least`. Both are float32."""
+    where, step = choose_device(device), max(1, _SIMILAR_NUMBERS // len(keys))
+    stored = torch.tensor(keys, device=where) if not keys.flags.writeable else torch.from_numpy(keys).to(where)
+    for start in range(0, len(queries), step):
+        with full_precision(where):
+            close = torch.tensor(queries[start : start + step], device=where) @ stored.T >= least
+        yield from map(np.flatnonzero, close.cpu().numpy())
 
 
 class _Space:

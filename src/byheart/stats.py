@@ -87,19 +87,18 @@ def paired_interval(first: NDArray[Any], second: NDArray[Any], groups: NDArray[A
     return grouped_interval(differences, np.arange(len(first)) if groups is None else groups, imagined=(1, -1))
 
 
-def grouped_interval(values: NDArray[Any], groups: NDArray[Any], imagined: tuple[float, ...] = ()) -> Estimate:
+def grouped_interval(
+    values: NDArray[Any], groups: NDArray[Any], imagined: tuple[float, ...] = (), weights: NDArray[Any] | None = None
+) -> Estimate:
     """The mean of values that vary together within a group. `imagined` values widen the interval only."""
-    numbers = np.unique(groups, return_inverse=True)[1]
-    if len(values) > 1 and not numbers.any():
-        return float(values.mean()), None, None
-    totals, sizes = (
-        np.append(np.bincount(numbers, values), imagined),
-        np.append(np.bincount(numbers), [1] * len(imagined)),
-    )
-    if len(sizes) < 2:
-        return float(values.mean()), None, None
+    numbers, mean = np.unique(groups, return_inverse=True)[1], float(np.average(values, weights=weights))
+    if not numbers.any() and (len(values) > 1 or not imagined):
+        return mean, None, None
+    weights = np.ones(len(values)) if weights is None else weights / weights.max()
+    totals = np.append(np.bincount(numbers, values * weights), imagined)
+    sizes = np.append(np.bincount(numbers, weights), [1] * len(imagined))
     spread = ((totals - sizes * totals.sum() / sizes.sum()) ** 2).sum() * len(sizes) / (len(sizes) - 1)
-    return _around(values.mean(), spread / sizes.sum() ** 2, len(sizes) - 1)
+    return _around(mean, spread / sizes.sum() ** 2, len(sizes) - 1)
 
 
 def difference_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:

@@ -1,23 +1,28 @@
 """The commands for language models."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from byheart.data.corpus import Corpus
 from byheart.data.inputs import CorpusInput
 from byheart.data.records import Format
-from byheart.lm.settings import AuditSettings
+from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.report.page import write_report
-from byheart.runs.run import Run
+from byheart.runs.run import Run, open_audit
+
+Folder = str | os.PathLike[str]
 
 
 def audit(
     model: Any,
     corpus: Corpus | CorpusInput,
     *,
-    out: str | os.PathLike[str],
+    out: Folder,
     tokenizer: Any = None,
+    checkpoints: Sequence[Folder] | None = None,
+    revision: str | None = None,
     prompt_tokens: int = AuditSettings.prompt_tokens,
     continuation_tokens: int = AuditSettings.continuation_tokens,
     stride: int | None = None,
@@ -38,11 +43,62 @@ def audit(
     `tokenizer` is given in the same ways, and defaults to the one saved with the model. `corpus` is files,
     folders or globs, a list of texts or records, a Hugging Face dataset or a `Corpus`. The other settings
     are the flags of `byheart audit`.
+
+    With `checkpoints`, folders or hub revisions of the model, each is audited into a folder of its own in `out`,
+    and the result is their comparison.
     """
     given = locals()
     settings = AuditSettings(**{name: given[name] for name in AuditSettings.__dataclass_fields__})
     from byheart.lm.audit import run_audit  # torch takes seconds to load, so settings are checked first
 
-    run = run_audit(model, corpus, Path(out).expanduser(), tokenizer, settings)
+    folder = Path(out).expanduser()
+    if not checkpoints:
+        return _reported(run_audit(model, corpus, folder, tokenizer, settings))
+    from byheart.lm.checkpoints import COMPARISON, audit_checkpoints
+
+    named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
+    runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings)
+    return compare(list(map(_reported, runs)), out=folder / COMPARISON)
+
+
+def explain(run: Run | Folder, *, model: Any = None, tokenizer: Any = None, **settings: Any) -> Run:
+    """Add to a finished audit the features of its windows, their analyses, and predictors of memorization.
+
+    `model` and `tokenizer` default to those that the audit names. The settings are the flags of `byheart explain`.
+    Repeat the call to resume it; other settings replace the explanation, and reuse what they can.
+    """
+    chosen = ExplainSettings(**settings)
+    from byheart.lm.explaining.explain import run_explain
+
+    return _reported(run_explain(open_audit(run), model, tokenizer, chosen))
+
+
+def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] | None = None) -> Run:
+    """Line up audits of the same windows, in order of model size or training time. `labels` name them."""
+    from byheart.lm.comparing import run_compare
+
+    given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
+    return _reported(run_compare([open_audit(each) for each in given], Path(out).expanduser(), labels))
+
+
+def forecast(
+    predictor: Run | Folder, corpus: Corpus | CorpusInput, *, out: Folder, tokenizer: Any = None, **settings: Any
+) -> Run:
+    """Score the risk of each window of a corpus with `predictor`: an explained audit, or its predictor.json."""
+    chosen, path = ForecastSettings(**settings), predictor.path if isinstance(predictor, Run) else Path(predictor)
+    from byheart.lm.explaining.forecast import run_forecast
+
+    return _reported(run_forecast(path.expanduser(), corpus, Path(out).expanduser(), tokenizer, chosen))
+
+
+def train_classifier(*, prose: CorpusInput, code: CorpusInput, out: Folder, **settings: Any) -> Run:
+    """Fine-tune a classifier of code against prose, which `explain` and `code_probability` take as `classifier`."""
+    chosen = ClassifierSettings(**settings)
+    from byheart.lm.coding.training import run_training
+
+    return _reported(run_training(prose, code, Path(out).expanduser(), chosen))
+
+
+def _reported(run: Run) -> Run:
     write_report(run)
     return run

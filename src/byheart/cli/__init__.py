@@ -21,7 +21,17 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for _command in (lm.audit, vision.app, resmem.app, general.report, general.demo):
+for _command in (
+    lm.audit,
+    lm.explain,
+    lm.compare,
+    lm.forecast,
+    lm.train_classifier,
+    vision.app,
+    resmem.app,
+    general.report,
+    general.demo,
+):
     app.command(_command)
 
 

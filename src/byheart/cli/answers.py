@@ -6,10 +6,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from byheart.report.evidence import gather
+from byheart.report.lm import explanation
+from byheart.report.lm.evidence import gather
+from byheart.report.lm.sentences import answer, interval
 from byheart.report.page import REPORT
-from byheart.report.sentences import answer, interval
 from byheart.report.stories import story
+from byheart.report.story import Story
 from byheart.report.words import count, inert, one_line, percent
 from byheart.runs.run import Run
 
@@ -17,8 +19,12 @@ _EXAMPLES = 3
 _PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
 
 
-def print_answer(run: Run) -> None:
-    (_print_audit if run.manifest["command"] == "audit" else _print_story)(run)
+def print_answer(run: Run, *, explained: bool = False) -> None:
+    """With `explained`, an audit's answer is what `explain` added to it."""
+    if run.manifest["command"] == "audit" and not explained:
+        _print_audit(run)
+    else:
+        _print_story(explanation.tell(run) if explained else story(run))
     _console().print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)
 
 
@@ -27,8 +33,8 @@ def print_lines(*lines: str) -> None:
         _console().print(inert(line), soft_wrap=True)
 
 
-def _print_story(run: Run) -> None:
-    console, told = _console(), story(run)
+def _print_story(told: Story) -> None:
+    console = _console()
     console.print(one_line(told.headline), style="bold")
     for paragraph in told.paragraphs:
         console.print(one_line(paragraph), end="\n\n")
@@ -37,8 +43,10 @@ def _print_story(run: Run) -> None:
         table.add_column(heading, justify="right" if number else "left", overflow="fold")
     for row in told.table.rows:
         table.add_row(*map(one_line, row))
-    console.print(table)
-    console.print("\n" + one_line(" ".join(told.limits)))
+    if told.table.rows:
+        console.print(table)
+        console.print()
+    console.print(one_line(" ".join(told.limits)))
 
 
 def _print_audit(run: Run) -> None:

@@ -7,7 +7,10 @@ from cyclopts import Parameter
 
 import byheart
 from byheart.cli.running import carry_out
-from byheart.lm.settings import AuditSettings
+from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
+
+_FLAGS = Parameter(name="*")
+_SEVERAL = Parameter(consume_multiple=True)
 
 
 def audit(
@@ -16,7 +19,8 @@ def audit(
     *corpus: Annotated[Path, Parameter(required=True)],
     out: Path,
     tokenizer: str | None = None,
-    settings: Annotated[AuditSettings | None, Parameter(name="*")] = None,
+    checkpoints: Annotated[list[str] | None, _SEVERAL] = None,
+    settings: Annotated[AuditSettings | None, _FLAGS] = None,
 ) -> None:
     """Find which of its training text a language model reproduces, and why.
 
@@ -25,6 +29,78 @@ def audit(
         corpus: Files, folders or globs of JSONL, JSON, Parquet, CSV, TSV or plain text.
         out: A new folder for the results. Repeat the command to resume.
         tokenizer: A hub name or folder, if the tokenizer is not saved with the model.
+        checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """
     options = vars(settings or AuditSettings())
-    carry_out(lambda: byheart.audit(model, corpus, out=out, tokenizer=tokenizer, **options))
+    carry_out(lambda: byheart.audit(model, corpus, out=out, tokenizer=tokenizer, checkpoints=checkpoints, **options))
+
+
+def explain(
+    run: Path,
+    /,
+    *,
+    model: str | None = None,
+    tokenizer: str | None = None,
+    settings: Annotated[ExplainSettings | None, _FLAGS] = None,
+) -> None:
+    """Add to an audit why its windows were memorized: features, correlations and predictors.
+
+    Args:
+        run: The folder of a finished audit. Repeat the command to resume.
+        model: The audited model, if it has moved.
+        tokenizer: Its tokenizer, if that has moved.
+    """
+    options = vars(settings or ExplainSettings())
+    carry_out(lambda: byheart.explain(run, model=model, tokenizer=tokenizer, **options), explained=True)
+
+
+def compare(
+    *runs: Annotated[Path, Parameter(required=True)], out: Path, labels: Annotated[list[str] | None, _SEVERAL] = None
+) -> None:
+    """Line up audits of several models or checkpoints: what was gained, kept and forgotten.
+
+    Args:
+        runs: Audits of the same windows, in order of size or time.
+        out: A new folder for the results.
+        labels: A name for each audit. By default, its folder's.
+    """
+    carry_out(lambda: byheart.compare(runs, out=out, labels=labels))
+
+
+def forecast(
+    predictor: Path,
+    /,
+    *corpus: Annotated[Path, Parameter(required=True)],
+    out: Path,
+    tokenizer: str | None = None,
+    settings: Annotated[ForecastSettings | None, _FLAGS] = None,
+) -> None:
+    """Say which text is at risk of being memorized, before anyone trains on it.
+
+    Args:
+        predictor: An explained audit's folder, or its predictor.json.
+        corpus: Files, folders or globs, as for audit.
+        out: A new folder for the results. Repeat the command to resume.
+        tokenizer: That audit's tokenizer, if it has moved.
+    """
+    options = vars(settings or ForecastSettings())
+    carry_out(lambda: byheart.forecast(predictor, corpus, out=out, tokenizer=tokenizer, **options))
+
+
+def train_classifier(
+    *,
+    prose: Annotated[list[Path], _SEVERAL],
+    code: Annotated[list[Path], _SEVERAL],
+    out: Path,
+    settings: Annotated[ClassifierSettings | None, _FLAGS] = None,
+) -> None:
+    """Fine-tune DistilBERT to tell code from prose, for explain --classifier.
+
+    Args:
+        prose: A corpus of natural language.
+        code: A corpus of code.
+        out: A new folder for the results.
+    """
+    carry_out(
+        lambda: byheart.train_classifier(prose=prose, code=code, out=out, **vars(settings or ClassifierSettings()))
+    )

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 
-def carry_out(work: Callable[[], Any]) -> None:
+def carry_out(work: Callable[[], Any], *, explained: bool = False) -> None:
     """Show the progress of `work`, and print the answer of the run that it returns."""
     from byheart.cli.answers import print_answer
     from byheart.cli.watching import watching
 
     with watching():
         run = work()
-    print_answer(run)
+    print_answer(run, explained=explained)

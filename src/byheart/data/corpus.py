@@ -107,6 +107,8 @@ class _Tokenized(Inputs):
 
 
 def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path) -> Inputs:
+    if isinstance(corpus, Inputs):
+        return corpus
     return _Tokenized(corpus._stored) if isinstance(corpus, Corpus) else Inputs(corpus, reading, exclude)
 
 

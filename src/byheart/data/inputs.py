@@ -53,6 +53,10 @@ class Inputs:
             self.sources.append(Source("the corpus given in Python", "memory"))
         self._stamps = [_stamp(path) for path in self._paths]
 
+    @property
+    def files(self) -> list[str]:
+        return [os.path.abspath(path) for path in self._paths]
+
     def check_start(self) -> None:
         """Read the first document, which shows most mistakes before any slow work."""
         next(iter(self), None)

@@ -20,7 +20,7 @@ from byheart.data.inputs import Document, Inputs
 from byheart.data.records import Source
 from byheart.data.tokenizing import encode
 from byheart.errors import InputError
-from byheart.files import check_version, publish_json
+from byheart.files import check_version, publish_json, share_files
 
 FORMAT_VERSION = 1
 INDEX = "corpus.json"
@@ -56,6 +56,9 @@ class StoredCorpus:
     def starts(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.where(documents > 0, self.ends[documents - 1], 0)
 
+    def place(self, document: int) -> str:
+        return self.sources[self.source_numbers[document]].at(int(self.lines[document]))
+
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.ends, prepend=0)
 
@@ -90,6 +93,8 @@ def write_store(folder: Path, inputs: Inputs, tokenizer: Any, *, key: dict[str, 
         dtype = "<u2" if vocabulary and vocabulary <= 1 << 16 else "<u4"
         index = {"format_version": FORMAT_VERSION, "key": key, "dtype": dtype, "documents": 0, "tokens": 0}
         publish_json(folder / INDEX, index)
+        for name in _file_sizes(index):  # another run may share them
+            (folder / name).unlink(missing_ok=True)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("ab")) for name in _file_sizes(index)}
         for name, size in _file_sizes(index).items():
@@ -122,6 +127,17 @@ def write_store(folder: Path, inputs: Inputs, tokenizer: Any, *, key: dict[str, 
                 checkpoint()
                 saved = index["tokens"]
         checkpoint(sources=[dataclasses.asdict(each) for each in inputs.sources], skipped=inputs.skipped)
+
+
+def share_store(source: Path, folder: Path, *, key: dict[str, Any], vocabulary: int | None) -> bool:
+    """Give `folder` the finished corpus in `source`, if that is what `write_store` would make there."""
+    index = _read_index(source)
+    if index is None or index["key"] != key | {"vocabulary": vocabulary}:
+        return False
+    if not (folder / INDEX).exists():
+        share_files([source / name for name in _file_sizes(index)], folder)
+        publish_json(folder / INDEX, index)
+    return True
 
 
 def _holds_its_checkpoint(folder: Path, index: dict[str, Any]) -> bool:

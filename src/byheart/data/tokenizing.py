@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 _PROBE = "A Probe:\tnaïve  café, 1234.5\r\n    return x  # 日本語"
 
 
-def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False, revision: str | None = None) -> Any:
     """The tokenizer with this hub name or in this folder. A live one is returned as it is."""
     if not isinstance(tokenizer, str | os.PathLike):
         if not (callable(tokenizer) and hasattr(tokenizer, "get_vocab")):
@@ -25,7 +25,8 @@ def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        loaded = _as_saved(AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code), tokenizer)
+        loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code, revision=revision)
+        loaded = _as_saved(loaded, tokenizer, revision)
     except Exception as error:  # the tokenizers library raises plain Exception
         cause = first_line(error)
     else:
@@ -38,14 +39,18 @@ def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False) -> Any:
     )
 
 
-def _as_saved(loaded: Any, name: str | os.PathLike[str]) -> Any:
+def _as_saved(loaded: Any, name: str | os.PathLike[str], revision: str | None) -> Any:
     """transformers rebuilds a tokenizer by the rules usual for the model's family, even over other saved ones."""
     from huggingface_hub import try_to_load_from_cache
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
     is_folder = os.path.isdir(name)
-    file = os.path.join(name, "tokenizer.json") if is_folder else try_to_load_from_cache(str(name), "tokenizer.json")
+    file = (
+        os.path.join(name, "tokenizer.json")
+        if is_folder
+        else try_to_load_from_cache(str(name), "tokenizer.json", revision=revision)
+    )
     if not isinstance(file, str) or not os.path.exists(file):
         return loaded
     saved = Tokenizer.from_file(file)

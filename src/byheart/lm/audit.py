@@ -1,16 +1,17 @@
 """The audit, from a model and a corpus to a finished run folder. Cheap checks come before slow work."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from byheart import progress
 from byheart.data.corpus import Corpus, inputs_of
 from byheart.data.inputs import CorpusInput, Inputs
-from byheart.data.store import StoredCorpus, write_store
+from byheart.data.store import StoredCorpus, share_store, write_store
 from byheart.data.tokenizing import leading_token, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
-from byheart.files import publish_json
+from byheart.files import publish_json, share_files
 from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
 from byheart.lm.passages import DOCUMENTS, PASSAGES, document_pieces, passage_pieces
 from byheart.lm.settings import AuditSettings
@@ -18,7 +19,7 @@ from byheart.lm.summary import summarize
 from byheart.lm.windows import Windows
 from byheart.nets.causal import CausalModel
 from byheart.nets.fingerprints import weights_fingerprint
-from byheart.runs.folder import Work, begin, check_folder, locked
+from byheart.runs.folder import PARTS, Work, begin, check_folder, locked
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.shards import run_job
 from byheart.runs.tables import publish_table, read_pieces
@@ -27,10 +28,18 @@ _log = logging.getLogger(__name__)
 
 
 def run_audit(
-    given_model: Any, corpus: Corpus | CorpusInput, out: Path, given_tokenizer: Any, settings: AuditSettings
+    given_model: Any,
+    corpus: Corpus | CorpusInput,
+    out: Path,
+    given_tokenizer: Any,
+    settings: AuditSettings,
+    like: Run | None = None,
 ) -> Run:
+    """`like` is an audit of the same corpus with the same settings, whose tokens and counts can be shared."""
     check_folder(out, "audit", settings.deciding())
-    model = CausalModel(given_model, settings.device, settings.allow_pickle, settings.trust_remote_code)
+    model = CausalModel(
+        given_model, settings.device, settings.allow_pickle, settings.trust_remote_code, settings.revision
+    )
     inputs = inputs_of(corpus, settings.reading, exclude=out)
     inputs.check_start()
     with progress.step("Loading the model"):
@@ -44,15 +53,36 @@ def run_audit(
         }
     with progress.step("Reading the corpus"):
         fingerprints["corpus"] = inputs.fingerprint()
-    names = {"model": model.name, "tokenizer": getattr(tokenizer, "name_or_path", None)}
+    if like and like.manifest["fingerprints"]["tokenizer"] != fingerprints["tokenizer"]:
+        raise InputError(
+            f"{model.name} has another tokenizer than {like.summary['model']}. Give one for all, as --tokenizer."
+        )
     with locked(out):
-        begin(out, Work("audit", settings.deciding(), fingerprints, names))
+        begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, inputs)))
         key = {name: fingerprints[name] for name in ("corpus", "tokenizer")} | vars(settings.reading)
+        if like and share_store(like.path / "corpus", out / "corpus", key=key, vocabulary=model.vocabulary):
+            share_files((like.path / PARTS / CountingJob.name).glob("*.parquet"), out / PARTS / CountingJob.name)
         write_store(out / "corpus", inputs, tokenizer, key=key, vocabulary=model.vocabulary)
         windows = Windows(StoredCorpus(out / "corpus"), settings)
-        _check_testable(windows)
+        check_testable(windows)
         _write_results(ExtractionJob(model, tokenizer, windows, settings.batch_size), out, settings)
     return Run.open(out)
+
+
+def _names(model: CausalModel, tokenizer: Any, inputs: Inputs) -> dict[str, Any]:
+    """Where the inputs can be found again, from any working folder."""
+
+    def anchored(name: str | None) -> str | None:
+        return os.path.abspath(name) if name and os.path.isdir(name) else name or None
+
+    named = getattr(tokenizer, "name_or_path", None)
+    origins = {
+        "model": anchored(model.origin),
+        "revision": model.revision,
+        "tokenizer": anchored(named),
+        "corpus": inputs.files,
+    }
+    return {"model": model.name, "tokenizer": named, "origins": origins}
 
 
 def _write_results(job: ExtractionJob, out: Path, settings: AuditSettings) -> None:
@@ -79,7 +109,9 @@ def _tokenizer_for(model: CausalModel, given: Any, inputs: Inputs) -> Any:
     if given is not None or model.origin is not None:
         try:
             name = model.origin if given is None else given
-            tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code)
+            tokenizer = load_tokenizer(
+                name, trust_remote_code=model.trust_remote_code, revision=model.revision if given is None else None
+            )
         except InputError as error:
             if given is not None or inputs.starts_with_text():
                 raise
@@ -99,7 +131,7 @@ def _check_context(model: CausalModel, tokenizer: Any, settings: AuditSettings) 
         )
 
 
-def _check_testable(windows: Windows) -> None:
+def check_testable(windows: Windows) -> None:
     if len(windows):
         return
     lengths = windows.corpus.lengths()

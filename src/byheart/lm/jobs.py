@@ -40,6 +40,13 @@ _SHARDS = 4096
 _COUNT_WINDOWS = 1 << 20  # a multiple of every shard size; one scan of the corpus serves this many
 
 
+def window_shards(windows: int) -> Shards:
+    size = _SHARD_WINDOWS[0]
+    while size < _SHARD_WINDOWS[1] and size * _SHARDS < windows:
+        size *= 2
+    return Shards(windows, size)
+
+
 @dataclass
 class ExtractionJob:
     model: CausalModel
@@ -54,10 +61,7 @@ class ExtractionJob:
 
     @property
     def shards(self) -> Shards:
-        size = _SHARD_WINDOWS[0]
-        while size < _SHARD_WINDOWS[1] and size * _SHARDS < len(self.windows):
-            size *= 2
-        return Shards(len(self.windows), size)
+        return window_shards(len(self.windows))
 
     @cached_property
     def bos(self) -> int | None:
@@ -72,7 +76,7 @@ class ExtractionJob:
         places = self.windows.places(self.shards[shard])
         tokens = self.windows.tokens(places)
         matched, margin = np.empty(len(tokens), np.int32), np.empty(len(tokens), np.float32)
-        for rows, shown in _with_bos(tokens, self.bos):
+        for rows, shown in with_bos(tokens, self.bos):
             matched[rows], margin[rows] = self.extractor(shown, advance)
         return pa.table(
             {
@@ -91,7 +95,7 @@ class ExtractionJob:
         return detect_template(decode(self.tokenizer, window))
 
 
-def _with_bos(tokens: NDArray[np.int64], bos: int | None) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64]]]:
+def with_bos(tokens: NDArray[np.int64], bos: int | None) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64]]]:
     """The windows as the model sees them, in groups of one length. A BOS that is there is not doubled."""
     whole = np.full(len(tokens), True) if bos is None else tokens[:, 0] == bos
     if whole.any():

@@ -1,9 +1,10 @@
-"""The audit's settings, defined once for the library and the command line."""
+"""The settings of the commands for language models, defined once for the library and the command line."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
-from byheart.checks import whole_fields
+from byheart.checks import between, whole_fields
 from byheart.data.records import Format, Reading
 
 _LEAST = {
@@ -37,6 +38,8 @@ class AuditSettings:
     """The kind of the corpus files. By default, told from each name."""
     encoding: str | None = None
     """The encoding of corpus files that have no byte-order mark. By default, UTF-8."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model, such as step1000."""
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     batch_size: int | None = None
@@ -68,3 +71,96 @@ class AuditSettings:
             "recitation_duplicates": self.recitation_duplicates,
             **vars(self.reading),
         }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainSettings:
+    sample: int = 10_000
+    """Tested windows to draw as the representative sample. Every extracted one is explained as well."""
+    seed: int = 0
+    """Decides the sample, the split and the resampling."""
+    token_counts: str | None = None
+    """A JSON or .npy table of how often each token id occurs in training. By default, counted in the corpus."""
+    embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    """The sentence-transformers model for semantic matches, or none."""
+    cosine: float = 0.8
+    """The similarity from which two windows match."""
+    classifier: str | None = None
+    """A Hugging Face classifier of code against prose, in place of the built-in one."""
+    code_label: str | None = None
+    """That classifier's label for code, if it is not "code"."""
+    free_running: bool = False
+    """Also generate: the memorization score, similarity, and whether the output is other training text."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+    batch_size: int | None = None
+    """Windows in the language model at once."""
+    allow_pickle: bool = False
+    """Load the language model's weights from pytorch_model.bin if there are no safetensors."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the language model."""
+
+    def __post_init__(self) -> None:
+        whole_fields(self, sample=1, seed=0, batch_size=1)
+        between("cosine", self.cosine, -1, 1)
+        if str(self.embedder).lower() == "none":
+            object.__setattr__(self, "embedder", None)
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        return {
+            "device_name": self.device,
+            "allow_pickle": self.allow_pickle,
+            "trust_remote_code": self.trust_remote_code,
+        }
+
+    def described(self) -> dict[str, Any]:
+        """The settings that the results depend on."""
+        plain = {name: getattr(self, name) for name in ("sample", "seed", "cosine", "code_label", "free_running")}
+        for name in ("token_counts", "embedder", "classifier"):
+            given = getattr(self, name)
+            plain[name] = (
+                None
+                if given is None
+                else os.fspath(given)
+                if isinstance(given, str | os.PathLike)
+                else "given in Python"
+            )
+        return plain
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastSettings:
+    sample: int | None = None
+    """Score this many windows, drawn at random, instead of all."""
+    seed: int = 0
+    """Decides which windows are drawn."""
+    field: str | None = None
+    """The field or column that holds the text."""
+    format: Format | None = None
+    """The kind of the corpus files. By default, told from each name."""
+    encoding: str | None = None
+    """The encoding of corpus files that have no byte-order mark. By default, UTF-8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierSettings:
+    base: str = "distilbert/distilbert-base-uncased"
+    """The model to fine-tune."""
+    steps: int = 1000
+    """Optimizer steps. This and the next two default to the paper's recipe, which needs a GPU."""
+    batch_size: int = 256
+    """Pieces of text in a step, half of each kind."""
+    learning_rate: float = 1e-7
+    """Adam's, at the start; it falls linearly to 0."""
+    seed: int = 42
+    """Decides the pieces and the new layers."""
+    field: str | None = None
+    """The field or column that holds the text."""
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+
+    def __post_init__(self) -> None:
+        whole_fields(self, steps=1, batch_size=2, seed=0)
+        between("learning_rate", self.learning_rate, 0)
+        object.__setattr__(self, "base", os.path.expanduser(self.base))

@@ -61,7 +61,7 @@ def summarize(spans: Iterable[pa.Table], windows: Windows, recitation_duplicates
             for (least, above), rate in zip(pairwise([*edges, None]), by_duplicates, strict=True)
         ],
         "matched_tokens": matched.tolist(),
-        "corpus": _describe(windows.corpus),
+        "corpus": describe_corpus(windows.corpus),
     }
 
 
@@ -86,7 +86,7 @@ def _named(rate: GroupedRate) -> dict[str, Any]:
     return {"extracted" if name == "hits" else name: value for name, value in rate.result().items()}
 
 
-def _describe(corpus: StoredCorpus) -> dict[str, Any]:
+def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:
     kinds = Counter((source.format, source.field) for source in corpus.sources)
     return {
         "name": _shared_name([source.name for source in corpus.sources]),

@@ -32,6 +32,7 @@ class CausalModel:
     device_name: str = "auto"
     allow_pickle: bool = False
     trust_remote_code: bool = False
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.given, str | os.PathLike):
@@ -41,9 +42,11 @@ class CausalModel:
                 f"The model is a {type(self.given).__name__}. Pass a hub name, a folder, or a causal "
                 "language model from transformers."
             )
+        if self.revision and (not isinstance(self.given, str) or os.path.isdir(self.given)):
+            raise InputError(f"{self.name} is no hub name, so it has no revisions. Leave out --revision.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CausalModel, (self.given, self.device_name, self.allow_pickle, self.trust_remote_code)
+        return CausalModel, (self.given, self.device_name, self.allow_pickle, self.trust_remote_code, self.revision)
 
     @property
     def origin(self) -> str | None:
@@ -52,7 +55,7 @@ class CausalModel:
 
     @property
     def name(self) -> str:
-        return self.origin or type(self.given).__name__
+        return (self.origin or type(self.given).__name__) + (f"@{self.revision}" if self.revision else "")
 
     @cached_property
     def device(self) -> torch.device:
@@ -110,7 +113,9 @@ class CausalModel:
             raise InputError(f"{path} has no config.json. Give a folder that save_pretrained wrote.")
         check_exists(self.given)
         with self._loading():
-            return transformers.AutoConfig.from_pretrained(self.given, trust_remote_code=self.trust_remote_code)
+            return transformers.AutoConfig.from_pretrained(
+                self.given, revision=self.revision, trust_remote_code=self.trust_remote_code
+            )
 
     def _load_weights(self) -> Any:
         loader: Any = transformers.AutoModelForCausalLM
@@ -118,6 +123,7 @@ class CausalModel:
             model, found = loader.from_pretrained(
                 self.given,
                 config=copy.deepcopy(self.config),
+                revision=self.revision,
                 dtype=torch.float32,
                 use_safetensors=None if self.allow_pickle else True,
                 trust_remote_code=self.trust_remote_code,

@@ -37,6 +37,19 @@ def check_exists(name: str) -> None:
         raise InputError(f"The model folder {name} does not exist. Give a folder or a hub name.")
 
 
+def load_classifier(name: str, **options: Any) -> tuple[Any, list[str]]:
+    """A Hugging Face text classifier in float32, and the names of the weights that it had to make up."""
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    check_exists(name)
+    with loading(name):
+        model, found = AutoModelForSequenceClassification.from_pretrained(
+            name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
+        )
+    return model, sorted(found["missing_keys"])
+
+
 def without_autocast(module: Any) -> Any:
     """The module, sharing its weights, without the half-precision forward that accelerate gives it for training."""
     if "_original_forward" not in vars(module):

@@ -9,9 +9,10 @@ from markupsafe import Markup
 from byheart import progress
 from byheart.files import publishing
 from byheart.report import words
-from byheart.report.charts import COLOURS, audit_charts
-from byheart.report.evidence import gather
-from byheart.report.sentences import answer, interval
+from byheart.report.lm import explanation
+from byheart.report.lm.charts import COLOURS, audit_charts
+from byheart.report.lm.evidence import gather
+from byheart.report.lm.sentences import answer, interval
 from byheart.report.stories import story
 from byheart.runs.folder import locked
 from byheart.runs.run import Run
@@ -33,9 +34,9 @@ def write_report(run: Run) -> Path:
 
 def _audit_page(run: Run) -> str:
     parts = {"answer": answer(run), "charts": audit_charts(run.summary), "evidence": gather(run, _FINDINGS_A_CATEGORY)}
-    return (
-        _pages().get_template("audit.html").render(summary=run.summary, manifest=run.manifest, colours=COLOURS, **parts)
-    )
+    told = explanation.tell(run) if "explain" in run.summary else None
+    page = _pages().get_template("audit.html")
+    return page.render(summary=run.summary, manifest=run.manifest, colours=COLOURS, explanation=told, **parts)
 
 
 def _story_page(run: Run) -> str:

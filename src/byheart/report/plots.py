@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from byheart.report.story import Row
-from byheart.report.svg import INK, QUIET, chart
+from byheart.report.svg import COLOURS, INK, QUIET, chart
 from byheart.report.words import one_line
 
-_COLOURS = ["#c4501b", "#2f6fb0", "#2c8466", "#8156a7", "#a8861a", QUIET]
 _MOST_TICKS = 24
+_LEVEL_CHARACTERS = 70
 
 
 class Line(NamedTuple):
@@ -30,7 +30,14 @@ def line_of(label: str, rows: list[Row], *columns: str) -> Line:
 
 
 def lines(
-    name: str, drawn: list[Line], steps: Sequence[Any], across: str, up: str, share: bool = False, log: str = ""
+    name: str,
+    drawn: list[Line],
+    steps: Sequence[Any],
+    across: str,
+    up: str,
+    share: bool = False,
+    log: str = "",
+    layers: bool = True,
 ) -> Markup:
     """`steps` are names, such as those of layers, or numbers. `log` names the logarithmic axes, as in "xy"."""
 
@@ -38,7 +45,7 @@ def lines(
         named = isinstance(steps[0], str)
         places = np.arange(len(steps)) if named else np.array(steps)
         for number, line in enumerate(drawn):
-            colour, marker = _COLOURS[number % len(_COLOURS)], "o" if len(steps) <= 50 else None
+            colour, marker = COLOURS[number % len(COLOURS)], "o" if len(steps) <= 50 else None
             axes.plot(
                 places, np.array(line.values, float), color=colour, marker=marker, ms=4, label=one_line(line.label)
             )
@@ -51,7 +58,7 @@ def lines(
             axes.yaxis.set_major_formatter("{x:g}")
         if named:
             axes.axhline(0, color=QUIET, linewidth=0.7, zorder=0)
-            _name_layers(axes, steps)
+            (_name_layers if layers else name_steps)(axes, steps)
         elif len(steps) <= _MOST_TICKS:
             axes.set_xticks(places, [f"{each:,g}" for each in steps])
         else:
@@ -77,8 +84,8 @@ def intervals(name: str, bars: list[Bar], across: str, share: bool = False) -> M
     def draw(axes: Axes) -> None:
         places, (values, lows, highs) = range(len(bars)), np.array([bar[1:] for bar in bars], float).T
         axes.axvline(0, color=QUIET, linewidth=0.7)
-        axes.hlines(places, lows, highs, color=_COLOURS[1])
-        axes.plot(values, places, "o", color=_COLOURS[1])
+        axes.hlines(places, lows, highs, color=COLOURS[1])
+        axes.plot(values, places, "o", color=COLOURS[1])
         axes.set_yticks(places, [one_line(bar.label) for bar in bars])
         axes.set(xlabel=across, ylim=(len(bars) - 0.5, -0.5))
         if share:
@@ -94,7 +101,7 @@ def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> M
         for number, (label, values) in enumerate(sets.items()):
             places = np.arange(len(layers)) + 0.38 * (number - (len(sets) - 1) / 2)
             options: Any = {"widths": 0.32, "whis": (0, 100), "showcaps": False, "patch_artist": True}
-            box = {"facecolor": _COLOURS[number], "edgecolor": "none", "alpha": 0.6}
+            box = {"facecolor": COLOURS[number], "edgecolor": "none", "alpha": 0.6}
             made = axes.boxplot(
                 values,
                 positions=places,
@@ -113,6 +120,12 @@ def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> M
 
 def _name_layers(axes: Axes, layers: Sequence[str]) -> None:
     shared = min(len(os.path.commonpath([each.replace(".", "/").lstrip("/") for each in layers])), 40)
-    shown = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
-    names = [one_line(layers[each][shared:].lstrip(".") or layers[each])[-22:] for each in shown]
-    axes.set_xticks(shown, names, rotation=40, ha="right", rotation_mode="anchor", fontsize=8)
+    name_steps(axes, [each[shared:].lstrip(".") or each for each in layers])
+
+
+def name_steps(axes: Axes, steps: Sequence[str]) -> None:
+    shown = range(0, len(steps), -(-len(steps) // _MOST_TICKS))
+    names = [one_line(steps[each])[-22:] for each in shown]
+    crowded = len(names) * max(map(len, names)) > _LEVEL_CHARACTERS
+    slant: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor", "fontsize": 8} if crowded else {}
+    axes.set_xticks(shown, names, **slant)

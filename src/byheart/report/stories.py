@@ -1,12 +1,16 @@
 """Which report belongs to which command."""
 
 from byheart.errors import InputError
+from byheart.report.lm import classifier, comparison, forecast
 from byheart.report.resmem import evaluation, study
 from byheart.report.story import Story
 from byheart.report.vision import edits, localize, pairs
 from byheart.runs.run import Run
 
 _TELLERS = {
+    "compare": comparison.tell,
+    "forecast": forecast.tell,
+    "train-classifier": classifier.tell,
     "resmem eval": evaluation.tell,
     "resmem study": study.tell,
     "vision localize": localize.tell,

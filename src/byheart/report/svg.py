@@ -8,10 +8,10 @@ from typing import Any
 
 import matplotlib
 from markupsafe import Markup
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 INK, QUIET = "#1d2430", "#8a94a3"
+COLOURS = ["#c4501b", "#2f6fb0", "#2c8466", "#8156a7", "#a8861a", QUIET]
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "byheart",
@@ -25,14 +25,14 @@ _STYLE: Any = {
 }
 
 
-def chart(name: str, height: float, draw: Callable[[Axes], None]) -> Markup:
-    """`name` must be unique in the page, and `height` is in inches."""
+def chart(name: str, height: float, draw: Callable[[Any], None], panels: tuple[int, int] = (1, 1)) -> Markup:
+    """`name` must be unique in the page, and `height` is in inches. `draw` gets the axes, or an array of them."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         figure = Figure((7.6, height), layout="constrained")
-        draw(figure.subplots())
+        draw(figure.subplots(*panels))
         file = io.StringIO()
         figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     svg = file.getvalue()

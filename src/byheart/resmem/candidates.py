@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from byheart.neighbors import Nearest
+from byheart.nets.head import Head
 from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, combine, weigh
-from byheart.resmem.head import Head
 
 OWN_TOKENS = 32  # part of the definition of the probabilities
 

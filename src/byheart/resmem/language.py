@@ -26,11 +26,11 @@ from byheart.neighbors import Nearest
 from byheart.nets.causal import CausalModel
 from byheart.nets.devices import evaluating
 from byheart.nets.fingerprints import weights_fingerprint, weights_stamp
+from byheart.nets.head import Head, catching_states
 from byheart.resmem.base import Memory, Queries
 from byheart.resmem.candidates import OWN_TOKENS, Candidates
 from byheart.resmem.comparison import compare_tokens
 from byheart.resmem.formulas import Array, Recipe, log_probabilities
-from byheart.resmem.head import Head, catching_states
 from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
 from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store

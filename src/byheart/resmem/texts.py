@@ -9,8 +9,8 @@ from torch import Tensor
 
 from byheart.nets.batching import by_length, padded
 from byheart.nets.causal import CausalModel
+from byheart.nets.head import read_states
 from byheart.resmem.formulas import Array
-from byheart.resmem.head import read_states
 
 _BATCH_TOKENS = 2048
 

@@ -16,6 +16,7 @@ FORMAT = "byheart-run"
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"  # written last: a run that has one is finished
+EXPLANATION = "explain.json"  # the same for the tables that explain adds to an audit
 
 
 class Run:
@@ -37,11 +38,12 @@ class Run:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The headline numbers, as in summary.json."""
-        try:
-            return json.loads((self.path / SUMMARY).read_bytes())
-        except (OSError, ValueError) as error:
-            raise damaged(self.path / SUMMARY, error) from error
+        """The headline numbers, as in summary.json. Those of `explain` are under that name."""
+        summary = _read_json(self.path / SUMMARY)
+        if (self.path / EXPLANATION).exists():
+            summary["explain"] = _read_json(self.path / EXPLANATION)
+            summary["tables"] += summary["explain"].pop("tables")
+        return summary
 
     def table(self, name: str) -> pa.Table:
         """One of the run's tables, such as "spans"."""
@@ -53,6 +55,20 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"
+
+
+def open_audit(run: Run | str | os.PathLike[str]) -> Run:
+    opened = Run.open(run.path if isinstance(run, Run) else run)
+    if opened.manifest["command"] != "audit":
+        raise InputError(f"{opened.path} is a run of byheart {opened.manifest['command']}. Give an audit's folder.")
+    return opened
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
 
 
 def table_path(run: Run, name: str) -> Path:

@@ -49,9 +49,7 @@ def tell(run: Run) -> Story:
             f"{usual['rows']:,} rows. Every method is tuned on other rows, and tested on "
             f"{summary['trials'][0]['tested']:,.0f} more. Accuracies are in %, as mean ± standard deviation.",
         ],
-        _accuracies(
-            sweep("width"), "base model", lambda row: f"{row['width']} hidden units" if row["width"] else "logistic"
-        ),
+        _accuracies(sweep("width"), "base model", lambda row: f"{row['width']} units" if row["width"] else "logistic"),
         ["A seed changes the split and the training.", "Times are for this machine."],
         [*sections, *(_theory(summary, each) for each in sorted({row["dimensions"] for row in summary["theory"]}))],
         SOURCE,
@@ -82,7 +80,8 @@ def _sweep(name: str, trials: list[Trial]) -> Section:
     drawn.insert(0, line_of("ResMem", [each["resmem"] for each in trials], "gain", "gain_low", "gain_high"))
     return Section(
         title,
-        f"ResMem gains {100 * first['gain']:+.2f} points at {steps[0]:,} {across}, and {100 * last['gain']:+.2f} at "
+        f"Against {across}, ResMem gains {100 * first['gain']:+.2f} points at {steps[0]:,}, and "
+        f"{100 * last['gain']:+.2f} at "
         f"{steps[-1]:,}. The band is its 95% interval over seeds.",
         partial(lines, name, drawn, steps, across, "accuracy gained", share=True, log="x"),
         _accuracies(trials, across, lambda row: f"{row[name]:,}"),

@@ -24,7 +24,7 @@ def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     for position, bucket in enumerate(buckets):
         axes.plot([position] * 2, [bucket["low"], bucket["high"]], color=QUIET, linewidth=2)
         axes.plot(position, bucket["rate"], "o", color=INK, clip_on=False)
-    labels = [f"{_range(each)}\n{each['extracted']:,} of\n{each['tested']:,}" for each in buckets]
+    labels = [f"{copies_range(each)}\n{each['extracted']:,} of\n{each['tested']:,}" for each in buckets]
     axes.set_xticks(range(len(buckets)), labels, fontsize=9)
     axes.set(xlim=(-0.5, len(buckets) - 0.5), ylabel="windows reproduced")
     axes.set_xlabel("copies in the corpus, and windows reproduced of those tested")
@@ -34,7 +34,7 @@ def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _range(bucket: dict[str, Any]) -> str:
+def copies_range(bucket: dict[str, Any]) -> str:
     if bucket["most"] is None:
         return f"{bucket['least']:,}+"
     return f"{bucket['least']:,}" + (f"\N{EN DASH}{bucket['most']:,}" if bucket["most"] > bucket["least"] else "")

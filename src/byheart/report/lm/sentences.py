@@ -80,7 +80,11 @@ def _coverage(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
         f"{count(tokens['total'], 'token')}.",
         f"Documents skipped: {listed(skipped)}." if skipped else "No document was skipped.",
     ]
-    corpus = summary["corpus"]
+    return sentences + corpus_notes(summary["corpus"])
+
+
+def corpus_notes(corpus: dict[str, Any]) -> list[str]:
+    sentences = []
     if corpus["skipped_files"]:
         kinds = [f"{number:,} {reason}" for reason, number in corpus["skipped_files"].items()]
         names = corpus["skipped_names"][:3]

@@ -1,0 +1,1 @@
+"""Why windows are memorized: the features, analyses and predictors of "Recite, Reconstruct, Recollect"."""

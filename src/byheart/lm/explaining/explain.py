@@ -1,0 +1,149 @@
+"""`byheart explain`: features, analyses and predictors, added to a finished audit. Its own files are never touched."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from byheart import progress
+from byheart.data.scan import count_sequences
+from byheart.data.tokenizing import tokenizer_fingerprint
+from byheart.errors import InputError
+from byheart.files import publish_json
+from byheart.lm.coding.classifier import CodeClassifier
+from byheart.lm.explaining import analyses, measures, predictors
+from byheart.lm.explaining.columns import Columns
+from byheart.lm.explaining.forecast import PREDICTOR, describe_predictor
+from byheart.lm.explaining.jobs import FreeRunningJob, PerplexityJob, TextJob
+from byheart.lm.explaining.matches import MATCHES, Embedder, EmbeddingJob, MatchJob
+from byheart.lm.explaining.selection import Selection, select
+from byheart.lm.reopening import audited_corpus, audited_model
+from byheart.lm.settings import ExplainSettings
+from byheart.nets.causal import CausalModel
+from byheart.runs.folder import locked
+from byheart.runs.run import EXPLANATION, Run
+from byheart.runs.shards import Job, run_job
+from byheart.runs.tables import publish_table, read_pieces
+from byheart.stats import grouped_interval
+
+NEAR_VERBATIM = 0.75  # similarity, after Ippolito et al. (arXiv 2210.17546), who put it on BLEU
+
+
+def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: ExplainSettings) -> Run:
+    corpus, audit = audited_corpus(run), run.manifest["settings"]
+    given_counts = None if settings.token_counts is None else measures.read_token_counts(settings.token_counts)
+    counts = measures.count_tokens(corpus.tokens) if given_counts is None else given_counts
+    measures.check_covers(counts, corpus.tokens)
+    model, tokenizer = audited_model(run, given_model, given_tokenizer, **settings.loading)
+    if tokenizer is None:
+        raise InputError("The audit had no tokenizer, and most features need text. Name one with --tokenizer.")
+    table = select(run, settings.sample, settings.seed)
+    positions = corpus.starts(table["document"].to_numpy()) + table["offset"].to_numpy()
+    selection = Selection(
+        corpus, positions, audit["prompt_tokens"], audit["continuation_tokens"], tokenizer, run.summary["bos"]
+    )
+    with locked(run.path):
+        for name, column in _features(selection, table, model, counts, run.path, settings).items():
+            table = table.append_column(name, column)
+        columns, copies = Columns.of(table), audit["recitation_duplicates"]
+        with progress.step("Analysing"):
+            tables = {
+                "features": table,
+                "correlations": analyses.correlations(columns, settings.seed),
+                "divergence": analyses.divergences(columns, copies, settings.seed),
+            }
+        studied = predictors.study(columns, float(counts.sum()), copies, settings.seed)
+        summary = {
+            "settings": settings.described(),
+            "windows": {"rows": len(table), "sampled": int(table["sampled"].to_numpy().sum())},
+            "kinds": _kinds(columns),
+            "free_running": _free_running(table) if settings.free_running else None,
+            "least_rows": analyses.LEAST_ROWS,
+            **studied.summary,
+        }
+        saved = None
+        if studied.predictors:
+            tested = studied.tables["predictors"].to_pylist()
+            saved = describe_predictor(studied.predictors["data_only"], tested, run, tokenizer, given_counts)
+        _publish(run.path, summary, tables | studied.tables, saved)
+    return Run.open(run.path)
+
+
+def _features(
+    selection: Selection,
+    table: pa.Table,
+    model: CausalModel,
+    counts: measures.Array,
+    folder: Path,
+    settings: ExplainSettings,
+) -> dict[str, Any]:
+    classifier = CodeClassifier(settings.classifier, settings.code_label, settings.device)
+    embedder = None if settings.embedder is None else Embedder(str(settings.embedder), settings.device)
+    with progress.step("Loading the other models"):
+        text = tokenizer_fingerprint(selection.tokenizer)
+        reading, embedding = (text, classifier.fingerprint()), (text, embedder and embedder.fingerprint())
+    named, columns = selection.job_name, dict[str, Any]()
+
+    def run(job: Job, title: str) -> None:
+        parts = pa.concat_tables(piece for part in run_job(job, folder, title) for piece in read_pieces(part))
+        columns.update(zip(parts.column_names, parts.columns, strict=True))
+
+    run(
+        TextJob(named("text", reading, hashlib.sha256(counts.data).hexdigest()), selection, counts, classifier),
+        "Reading windows",
+    )
+    if embedder:
+        vectors = run_job(
+            EmbeddingJob(named("embeddings", embedding), selection, embedder), folder, "Embedding windows"
+        )
+        sampled = table["sampled"].to_numpy()
+        name = named("matches", embedding, settings.cosine, sampled.tobytes())
+        run(MatchJob(name, selection, vectors, sampled, settings.cosine, settings.device), "Matching windows")
+    else:
+        columns |= dict.fromkeys(MATCHES, pa.nulls(len(table), pa.int64()))
+    run(PerplexityJob(named("perplexity"), selection, model, settings.batch_size), "Measuring perplexity")
+    if settings.free_running:
+        extracted = table["extracted"].to_numpy()
+        run(FreeRunningJob(named("free-running", text), selection, model, settings.batch_size, extracted), "Generating")
+        outputs = columns.pop("output_ids").combine_chunks().flatten().to_numpy()
+        length, corpus = selection.continuation_tokens, selection.corpus
+        pool = outputs.astype(corpus.tokens.dtype)
+        found = count_sequences(corpus.tokens, corpus.ends, pool, np.arange(len(table)) * length, length)
+        columns["output_duplicates"] = pa.array(found * (pool == outputs).reshape(-1, length).all(1))
+    return columns
+
+
+def _share(hits: measures.Array, weights: measures.Array, documents: measures.Array) -> dict[str, Any]:
+    """Of all the tested windows that these rows stand for."""
+    estimate = grouped_interval(hits.astype(float), documents, (0, 1), weights) if len(hits) else (None,) * 3
+    rate, low, high = (None if each is None else min(max(each, 0.0), 1.0) for each in estimate)
+    return {"windows": len(hits), "hits": int(hits.sum()), "rate": rate, "low": low, "high": high}
+
+
+def _kinds(columns: Columns) -> dict[str, Any]:
+    kinds = {"code": columns.take(columns.is_code), "prose": columns.take(~columns.is_code)}
+    return {name: _share(some.extracted, some.weights, some.documents) for name, some in kinds.items()}
+
+
+def _free_running(table: pa.Table) -> dict[str, Any]:
+    """What became of the windows that were not extracted."""
+    missed = table.filter(~table["extracted"].to_numpy())
+    score, similarity, copies, *rest = (
+        missed[name].to_numpy()
+        for name in ("memorization_score", "similarity", "output_duplicates", "weight", "document")
+    )
+    outcomes = {"near_verbatim": similarity >= NEAR_VERBATIM, "other_training_text": (copies > 0) & (score < 1)}
+    return {name: _share(hits, *rest) for name, hits in outcomes.items()} | {"similarity": NEAR_VERBATIM}
+
+
+def _publish(folder: Path, summary: dict[str, Any], tables: dict[str, pa.Table], predictor: Any) -> None:
+    """Without its summary, an explanation does not exist. So old and new tables are never read as one."""
+    for name in (EXPLANATION, PREDICTOR):
+        (folder / name).unlink(missing_ok=True)
+    for name, table in tables.items():
+        publish_table(folder / f"{name}.parquet", table.schema, [table])
+    if predictor:
+        publish_json(folder / PREDICTOR, predictor)
+    publish_json(folder / EXPLANATION, summary | {"tables": list(tables)})

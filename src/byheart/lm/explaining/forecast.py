@@ -1,0 +1,192 @@
+"""`byheart forecast`: a saved data-only predictor, applied to a corpus that no model has trained on yet."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from byheart import progress
+from byheart.data.corpus import inputs_of
+from byheart.data.store import StoredCorpus, write_store
+from byheart.data.tokenizing import decode, load_tokenizer, tokenizer_fingerprint
+from byheart.errors import InputError, first_line
+from byheart.files import check_version, publish_json
+from byheart.lm.audit import check_testable
+from byheart.lm.explaining import measures
+from byheart.lm.explaining.columns import feature_values
+from byheart.lm.explaining.regression import Cut, Predictor
+from byheart.lm.jobs import CountingJob, join_spans, window_shards
+from byheart.lm.passages import DOCUMENTS, document_pieces
+from byheart.lm.settings import AuditSettings, ForecastSettings
+from byheart.lm.summary import describe_corpus
+from byheart.lm.taxonomy import CATEGORIES
+from byheart.lm.templates import detect_template
+from byheart.lm.windows import Windows
+from byheart.runs.folder import Work, begin, check_folder, locked
+from byheart.runs.run import SUMMARY, Run
+from byheart.runs.shards import Shards, run_job
+from byheart.runs.tables import publish_table
+
+PREDICTOR = "predictor.json"
+FORMAT, FORMAT_VERSION = "byheart-predictor", 1
+RISKS = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("document", "offset", "duplicates")),
+        *((name, pa.string()) for name in ("template", "category")),
+        ("risk", pa.float64()),
+        ("flagged", pa.bool_()),
+    ]
+)
+
+_WINDOW = ["prompt_tokens", "continuation_tokens", "stride", "recitation_duplicates"]
+_DOCUMENTS_NAMED = 20
+
+
+def describe_predictor(
+    predictor: Predictor, tested: list[dict[str, Any]], run: Run, tokenizer: Any, counts: measures.Array | None
+) -> dict[str, Any]:
+    """All that a forecast needs, and no text."""
+    name = getattr(tokenizer, "name_or_path", "")
+    return {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "model": run.summary["model"],
+        "corpus_tokens": run.summary["tokens"]["total"],
+        "tokenizer": {
+            "name": os.path.abspath(name) if os.path.isdir(name) else name,
+            "fingerprint": tokenizer_fingerprint(tokenizer),
+        },
+        "windows": {name: run.manifest["settings"][name] for name in _WINDOW},
+        "test": next(row for row in tested if (row["predictor"], row["category"]) == ("data_only", "all")),
+        "predictor": dataclasses.asdict(predictor),
+        "token_counts": None if counts is None else counts.tolist(),
+    }
+
+
+def _read_predictor(given: Path) -> tuple[dict[str, Any], Predictor]:
+    path = given / PREDICTOR if given.is_dir() else given
+    if not path.is_file():
+        raise InputError(f"There is no {path}. byheart explain writes one for an audit with enough extracted windows.")
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] != FORMAT:
+            raise ValueError("it is of another format")
+        check_version(saved, FORMAT_VERSION, path)
+        return saved, Predictor(**saved["predictor"] | {"cuts": [Cut(*each) for each in saved["predictor"]["cuts"]]})
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is no predictor ({first_line(error)}). Give the {PREDICTOR} of an explained audit."
+        ) from error
+
+
+@dataclasses.dataclass
+class MeasuringJob:
+    windows: Windows
+    tokenizer: Any
+    token_counts: measures.Array
+    name: str = "measures"
+
+    @property
+    def shards(self) -> Shards:
+        return window_shards(len(self.windows))
+
+    def __call__(self, shard: int, advance: progress.Advance) -> pa.Table:
+        places = self.windows.places(self.shards[shard])
+        tokens = self.windows.tokens(places)
+        texts = [decode(self.tokenizer, window) for window in tokens]
+        columns = {
+            "document": places.documents,
+            "offset": places.offsets,
+            "template": pa.array(map(detect_template, texts), pa.string()),
+            "huffman_bits": [measures.huffman_bits(text) for text in texts],
+        }
+        advance(len(texts))
+        return pa.table(columns | measures.frequency_columns(tokens, self.token_counts))
+
+
+def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chosen: ForecastSettings) -> Run:
+    saved, predictor = _read_predictor(given)
+    settings = AuditSettings(**saved["windows"], **vars(chosen))
+    deciding = {name: value for name, value in settings.deciding().items() if name in (*_WINDOW, *vars(chosen))}
+    check_folder(out, "forecast", deciding)
+    inputs = inputs_of(corpus, settings.reading, exclude=out)
+    inputs.check_start()
+    if given_tokenizer is None and not saved["tokenizer"]["name"]:
+        raise InputError("The predictor's tokenizer has no name. Give it as --tokenizer.")
+    tokenizer = load_tokenizer(saved["tokenizer"]["name"] if given_tokenizer is None else given_tokenizer)
+    if {inputs.tokenizer, tokenizer_fingerprint(tokenizer)} - {None, saved["tokenizer"]["fingerprint"]}:
+        raise InputError("The predictor was fitted with another tokenizer. Give that one as --tokenizer.")
+    key = {"corpus": inputs.fingerprint(), "tokenizer": tokenizer_fingerprint(tokenizer)}
+    with locked(out):
+        fingerprints = key | {"predictor": hashlib.sha256(json.dumps(saved).encode()).hexdigest()}
+        begin(out, Work("forecast", deciding, fingerprints, {"predictor": str(given)}))
+        write_store(
+            out / "corpus",
+            inputs,
+            tokenizer,
+            key=key | vars(settings.reading),
+            vocabulary=max(tokenizer.get_vocab().values()) + 1,
+        )
+        windows = Windows(StoredCorpus(out / "corpus"), settings)
+        check_testable(windows)
+        tokens = windows.corpus.tokens
+        counts = measures.count_tokens(tokens) if saved["token_counts"] is None else np.array(saved["token_counts"])
+        measures.check_covers(counts, tokens)
+        parts = run_job(MeasuringJob(windows, tokenizer, counts), out, "Measuring windows")
+        spans = join_spans(
+            parts, run_job(CountingJob(windows), out, "Counting duplicates"), settings.recitation_duplicates
+        )
+        totals = _Totals(len(windows.corpus.ends))
+        publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(counts.sum())))
+        publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(windows.corpus))
+        about = {name: saved[name] for name in ("model", "corpus_tokens", "test")} | {"threshold": predictor.threshold}
+        publish_json(out / SUMMARY, totals.summary(windows) | {"predictor": about, "tables": ["risks", "documents"]})
+    return Run.open(out)
+
+
+class _Totals:
+    def __init__(self, documents: int) -> None:
+        self._by_document = np.zeros(documents)
+        self._by_category: dict[str, Any] = {name: Counter() for name in CATEGORIES}
+
+    def add(self, pieces: Iterator[pa.Table], predictor: Predictor, total_tokens: float) -> Iterator[pa.Table]:
+        """The pieces with their risks, which are added up on the way."""
+        for piece in pieces:
+            risks, categories = predictor.risks(feature_values(piece), total_tokens), piece["category"].to_numpy()
+            np.add.at(self._by_document, piece["document"].to_numpy(), risks)
+            for name, totals in self._by_category.items():
+                own = risks[categories == name]
+                totals.update(
+                    windows=len(own), expected=float(own.sum()), flagged=int((own >= predictor.threshold).sum())
+                )
+            yield piece.append_column("risk", pa.array(risks)).append_column(
+                "flagged", pa.array(risks >= predictor.threshold)
+            )
+
+    def summary(self, windows: Windows) -> dict[str, Any]:
+        corpus, lengths = windows.corpus, windows.corpus.lengths()
+        top = np.argsort(-self._by_document, kind="stable")[:_DOCUMENTS_NAMED].tolist()
+        overall = {
+            name: sum(each[name] for each in self._by_category.values()) for name in ("windows", "expected", "flagged")
+        }
+        return {
+            "windows": overall | {"possible": windows.possible},
+            "categories": self._by_category,
+            "documents": {"total": len(lengths), "too_short": int((lengths < windows.length).sum())},
+            "tokens": len(corpus.tokens),
+            "corpus": describe_corpus(corpus),
+            "riskiest": [
+                {"document": each, "place": corpus.place(each), "expected": float(self._by_document[each])}
+                for each in top
+                if self._by_document[each]
+            ],
+        }

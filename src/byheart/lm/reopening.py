@@ -1,0 +1,78 @@
+"""Taking up a finished audit again: its corpus, its model and its tokenizer, each checked against the manifest."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from byheart import progress
+from byheart.data.inputs import Inputs
+from byheart.data.records import Reading
+from byheart.data.store import StoredCorpus
+from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
+from byheart.errors import InputError, RunMismatchError
+from byheart.nets.causal import CausalModel
+from byheart.nets.fingerprints import weights_fingerprint
+from byheart.runs.run import Run
+
+_log = logging.getLogger(__name__)
+
+
+def audited_corpus(run: Run) -> StoredCorpus:
+    """The run's own copy. Where the files that it came from are still there, they must be as they were."""
+    corpus = StoredCorpus(run.path / "corpus")
+    files, settings = _origins(run)["corpus"], run.manifest["settings"]
+    if files and not all(map(os.path.isfile, files)):
+        _log.info("The corpus files have moved, so they cannot be checked. The run's own copy is used.")
+    elif files:
+        inputs = Inputs(list(map(Path, files)), Reading(settings["field"], settings["format"], settings["encoding"]))
+        if inputs.fingerprint() != run.manifest["fingerprints"]["corpus"]:
+            raise RunMismatchError(
+                f"The corpus ({run.summary['corpus']['name']}) changed since the audit in {run.path}. "
+                "Put the original back, or audit the new one into another --out."
+            )
+    return corpus
+
+
+def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple[CausalModel, Any]:
+    """The model and its tokenizer: those given, or else those that the manifest names."""
+    origins, before = _origins(run), run.manifest["fingerprints"]
+    if given is None and origins["model"] is None:
+        raise InputError(
+            f"The audit in {run.path} was of a model in memory. Pass that model, or its folder as --model."
+        )
+    origin = origins["model"] if given is None else given
+    model = CausalModel(origin, revision=origins["revision"] if origin == origins["model"] else None, **loading)
+    with progress.step("Loading the model"):
+        try:
+            weights = weights_fingerprint(model.module)
+        except InputError as error:
+            raise InputError(f"{error} If the audited model has moved, give it as --model.") from error
+    if weights != before["model_weights"] or model.config_fingerprint() != before["model_configuration"]:
+        what = "weights" if weights != before["model_weights"] else "configuration"
+        raise RunMismatchError(
+            f"{model.name} is not the model of the audit in {run.path}: its {what} changed. "
+            "Give the audited one as --model, or audit this one into another --out."
+        )
+    if tokenizer is None and before["tokenizer"] is None:
+        return model, None
+    if tokenizer is None and origins["tokenizer"] != origins["model"]:
+        tokenizer = origins["tokenizer"]
+    if tokenizer is None and model.origin is None:
+        raise InputError("The audit used a tokenizer that has no name. Pass it, or its folder as --tokenizer.")
+    own = tokenizer is None
+    loaded = load_tokenizer(
+        model.origin if own else tokenizer,
+        trust_remote_code=model.trust_remote_code,
+        revision=model.revision if own else None,
+    )
+    if before["tokenizer"] not in (None, tokenizer_fingerprint(loaded)):
+        raise RunMismatchError(
+            f"The tokenizer changed since the audit in {run.path}. Give the audited one as --tokenizer."
+        )
+    return model, loaded
+
+
+def _origins(run: Run) -> dict[str, Any]:
+    names = run.manifest["inputs"]
+    return names.get("origins", names | {"revision": None, "corpus": []})

@@ -1,0 +1,37 @@
+"""The report of `train-classifier`."""
+
+from functools import partial
+
+from byheart.report.lm.explanation import SOURCE
+from byheart.report.plots import line_of, lines
+from byheart.report.story import Section, Story, tabulate
+from byheart.runs.run import Run
+
+
+def tell(run: Run) -> Story:
+    summary, losses = run.summary, run.table("losses").to_pylist()
+    pieces = [{"kind": kind, **counts} for kind, counts in summary["pieces"].items()]
+    return Story(
+        f"Code classifier from {run.manifest['settings']['base']}",
+        f"On held-out documents, the classifier has F1 {summary['f1']:.3f} and ROC AUC {summary['roc_auc']:.3f}.",
+        [f"To use it, pass --classifier {run.path} to byheart explain."],
+        tabulate(
+            pieces,
+            {
+                "kind": lambda row: row["kind"],
+                "pieces to train on": lambda row: f"{row['trained']:,}",
+                "held out": lambda row: f"{row['held_out']:,}",
+            },
+        ),
+        ["The held-out pieces come from the same two corpora. Other text will be harder to tell apart."],
+        [
+            Section(
+                "Training",
+                f"The loss went from {losses[0]['loss']:.3f} to {losses[-1]['loss']:.3f}.",
+                partial(
+                    lines, "losses", [line_of("loss", losses, "loss")], [row["step"] for row in losses], "step", "loss"
+                ),
+            )
+        ],
+        SOURCE,
+    )

@@ -1,0 +1,116 @@
+"""The report of `compare`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from byheart.report.lm.charts import COLOURS
+from byheart.report.lm.explanation import SOURCE
+from byheart.report.lm.sentences import interval
+from byheart.report.plots import name_steps
+from byheart.report.story import Row, Section, Story, estimate, side, tabulate
+from byheart.report.svg import QUIET, chart
+from byheart.report.words import count, listed, percent
+from byheart.runs.run import Run
+
+_FATES = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
+
+
+def tell(run: Run) -> Story:
+    summary = run.summary
+    counts = {name: [row for row in summary["counts"] if row["category"] == name] for name in ("all", *COLOURS)}
+    totals, names = counts.pop("all"), [each["run"] for each in summary["runs"]]
+    changes = [row for row in summary["changes"] if row["category"] == "all"]
+    first, last, whole, steps = totals[0], totals[-1], changes[-1], changes[: len(names) - 1]
+    verdict = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
+    growth = [f"{name} from {rows[0]['extracted']:,} to {rows[-1]['extracted']:,}" for name, rows in counts.items()]
+    rare = [percent(counts["recollection"][at]["share"] or 0) for at in (0, -1)]
+    by_run: dict[str, Callable[[Row], str]] = {
+        "audit": lambda row: row["run"],
+        "reproduced": lambda row: f"{row['extracted']:,}",
+        "rate (95% interval)": lambda row: f"{percent(row['rate'])} ({interval(row)})",
+        **{name: partial(_of_category, dict(zip(names, rows, strict=True))) for name, rows in counts.items()},
+    }
+    by_change: dict[str, Callable[[Row], str]] = {
+        "from, to": lambda row: f"{row['before']} \N{RIGHTWARDS ARROW} {row['after']}",
+        "category": lambda row: row["category"],
+        **{fate: partial(_number, fate) for fate in _FATES},
+        "change in rate": _change,
+    }
+    tallies = {name: [row["extracted"] for row in rows] for name, rows in counts.items()}
+    shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
+    fates = {fate: [row[fate] * (-1 if fate == "forgotten" else 1) for row in steps] for fate in _FATES}
+    return Story(
+        f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
+        f"From {names[0]} to {names[-1]}, reproduced windows go from {first['extracted']:,} to "
+        f"{last['extracted']:,} of {first['tested']:,}.",
+        [
+            f"The rate changes by {_change(whole)}, {verdict}: {whole['gained']:,} windows were gained, "
+            f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
+            f"Every audit tested the same {first['tested']:,} of {count(summary['possible'], 'window')}.",
+        ],
+        tabulate(totals, by_run),
+        [
+            "An early checkpoint is tested on all windows, including any that it had not yet seen.",
+            "A forgotten window is no longer reproduced exactly by greedy decoding. Other ways may still draw it out.",
+            "Intervals are 95%, counted by document, and do not cover another training run.",
+        ],
+        [
+            Section(
+                "Counts by category",
+                f"The counts go: {listed(growth)}.",
+                partial(_stacks, "counts", names, tallies, COLOURS, "windows reproduced"),
+            ),
+            Section(
+                "Shares by category",
+                f"Recollection, the rare text, goes from {rare[0]} to {rare[1]} of what is reproduced.",
+                partial(_stacks, "shares", names, shares, COLOURS, "share of those reproduced", share=True),
+            ),
+            Section(
+                "Gained, kept and forgotten",
+                f"From each audit to the next, {sum(fates['gained']):,} windows were gained in all, and "
+                f"{-sum(fates['forgotten']):,} forgotten.",
+                partial(_stacks, "fates", names[1:], fates, _FATES, "windows, against the audit before"),
+                tabulate(summary["changes"], by_change),
+            ),
+        ],
+        SOURCE,
+    )
+
+
+def _number(name: str, row: Row) -> str:
+    return f"{row[name]:,}"
+
+
+def _change(row: Row) -> str:
+    return estimate(row["change"], row["low"], row["high"], "+.2%")
+
+
+def _of_category(by_run: dict[str, Row], total: Row) -> str:
+    row = by_run[total["run"]]
+    return f"{row['extracted']:,}" + (f" ({percent(row['share'])})" if row["extracted"] else "")
+
+
+def _stacks(
+    name: str, steps: list[str], parts: dict[str, list[float]], colours: dict[str, str], up: str, share: bool = False
+) -> Markup:
+    def draw(axes: Axes) -> None:
+        top = np.zeros(len(steps))
+        for label, values in parts.items():
+            axes.bar(
+                range(len(steps)), values, 0.6, np.where(np.less(values, 0), 0, top), color=colours[label], label=label
+            )
+            top += np.maximum(values, 0)
+        name_steps(axes, steps)
+        axes.set(ylabel=up, xlim=(-0.8, len(steps) - 0.2))
+        if share:
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=9)
+
+    return chart(name, 3.2, draw)

@@ -1,0 +1,281 @@
+"""What `explain` found: its answer for the terminal, and its sections of the audit's report."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from byheart.report.lm.charts import copies_range
+from byheart.report.lm.feature_charts import calibration, heatmap, histograms
+from byheart.report.plots import Bar, intervals, line_of, lines
+from byheart.report.story import Row, Section, Story, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.words import count, listed, percent
+from byheart.runs.run import Run
+
+SOURCE = "after Prashanth et al., “Recite, Reconstruct, Recollect” (arXiv 2406.17746)"
+
+_PREDICTORS = {
+    "baseline": "baseline",
+    "taxonomic": "by category",
+    "partitioned": "best partition",
+    "data_only": "data only",
+}
+_FROM_MODEL = ("continuation_perplexity", "prompt_perplexity", "sequence_perplexity")
+
+
+def tell(run: Run) -> Story:
+    about, windows = run.summary["explain"], run.summary["windows"]
+    scores, links = run.table("predictors").to_pylist(), run.table("correlations").to_pylist()
+    overall = [row for row in scores if row["category"] == "all" and row["f1"] is not None]
+    sections = [_distributions(run, links), *_correlations(links), *_divergence(run)]
+    if overall:
+        sections += [_predictors(scores, about), _calibration(run, overall)]
+    if about["fitted"]:
+        sections.append(_coefficients(run, about))
+    return Story(
+        f"Why {run.summary['model']} memorized what it did",
+        _headline(links, windows["extracted"], about["least_rows"]),
+        [
+            f"Features cover {count(about['windows']['rows'], 'window')}: the {windows['extracted']:,} "
+            "extracted, and a random "
+            f"{about['windows']['sampled']:,} of the {windows['tested']:,} tested.",
+            _kinds(about["kinds"]),
+            *_free_running(about["free_running"]),
+            _split(about, bool(overall)),
+        ],
+        _scores(overall, "predictor", lambda row: _PREDICTORS[row["predictor"]]),
+        [
+            "Perplexity comes from the audited model, so only the data-only predictor can forecast.",
+            "Copies of one text can lie on both sides of the split by document, which flatters every predictor.",
+            *["There was no embedder, so matches were not counted."] * (about["settings"]["embedder"] is None),
+        ],
+        sections,
+        SOURCE,
+    )
+
+
+def _words(feature: str) -> str:
+    return feature.replace("_", " ")
+
+
+def _strongest(links: list[Row], category: str = "all", kind: str = "all") -> list[Row]:
+    rows = [row for row in links if (row["category"], row["kind"]) == (category, kind) and row["spearman"] is not None]
+    return sorted(rows, key=lambda row: -abs(row["spearman"]))
+
+
+def _link(row: Row) -> str:
+    level = "low" if row["spearman"] < 0 else "high"
+    what = (
+        f"{'no' if level == 'low' else 'a'} template"
+        if row["feature"] == "templated"
+        else f"{level} {_words(row['feature'])}"
+    )
+    return f"{what} (Spearman {row['spearman']:+.2f})"
+
+
+def _headline(links: list[Row], extracted: int, least: int) -> str:
+    ranked = _strongest(links)
+    if not ranked:
+        return (
+            f"With {count(extracted, 'extracted window')}, there are too few to analyse: it takes {least} extracted "
+            f"and {least} not."
+        )
+    of_data = [row for row in ranked if row["feature"] not in _FROM_MODEL]
+    also = f", and in the data alone with {_link(of_data[0])}" if of_data and of_data[0] is not ranked[0] else ""
+    return f"Extraction goes most with {_link(ranked[0])}{also}."
+
+
+def _rate(share: Row) -> str:
+    bounds = "" if share["low"] is None else f" ({percent(share['low'])} to {percent(share['high'])})"
+    return percent(share["rate"]) + bounds
+
+
+def _kinds(kinds: dict[str, Row]) -> str:
+    rates = [f"{_rate(share)} for {name}" for name, share in kinds.items() if share["windows"]]
+    return f"The extraction rate, with its 95% interval, is {listed(rates)}."
+
+
+def _free_running(found: dict[str, Any] | None) -> list[str]:
+    if not found or not found["near_verbatim"]["windows"]:
+        return []
+    return [
+        f"Of the windows that were not extracted, the model's own continuation is near-verbatim (at least "
+        f"{found['similarity']:.0%} alike) for {_rate(found['near_verbatim'])}, and is other text of the corpus for "
+        f"{_rate(found['other_training_text'])}."
+    ]
+
+
+def _split(about: dict[str, Any], tested: bool) -> str:
+    train, _, test = about["split"].values()
+    if not tested:
+        return (
+            f"There are too few windows of either class to {'test' if about['fitted'] else 'fit'} predictors: split by "
+            f"document, {train['extracted']:,} of {train['windows']:,} to fit on and {test['extracted']:,} of "
+            f"{test['windows']:,} to test on are extracted."
+        )
+    said = (
+        f"Predictors were fitted on {count(train['documents'], 'document')}, and tested at the natural base rate on "
+        f"{test['documents']:,} others with {count(test['extracted'], 'extracted window')}."
+    )
+    few = about["too_few"]
+    return said + (
+        f" Too few of either class for a regression of their own: {listed(few)}, which use the one for all windows."
+        if few
+        else ""
+    )
+
+
+def _scores(rows: list[Row], heading: str, name: Callable[[Row], str]) -> Table:
+    def cell(metric: str, row: Row) -> str:
+        return "too few" if row["base_rate"] is None else estimate_of(row, metric, ".2f")
+
+    titles = {"precision": "precision", "recall": "recall", "f1": "F1", "pr_auc": "PR AUC"}
+    return tabulate(rows, {heading: name, **{title: partial(cell, metric) for metric, title in titles.items()}})
+
+
+def _distributions(run: Run, links: list[Row]) -> Section:
+    table = run.table("features")
+    table = table.append_column("templated", table["template"].is_valid())
+    names = [*dict.fromkeys(row["feature"] for row in links), "code_probability"]
+    values, extracted = (
+        {_words(name): table[name].to_numpy().astype(float) for name in names},
+        table["extracted"].to_numpy(),
+    )
+    medians = [
+        f"{np.median(values['continuation perplexity'][rows]):,.2f} for {which}"
+        for which, rows in {"extracted windows": extracted, "the others": ~extracted}.items()
+        if rows.any()
+    ]
+    return Section(
+        "Features", f"The median continuation perplexity is {listed(medians)}.", partial(histograms, values, extracted)
+    )
+
+
+def _correlations(links: list[Row]) -> list[Section]:
+    if not _strongest(links):
+        return []
+    cells = [(category, "all") for category in dict.fromkeys(row["category"] for row in links)] + [
+        ("all", "code"),
+        ("all", "prose"),
+    ]
+    by_cell = {cell: [row for row in links if (row["category"], row["kind"]) == cell] for cell in cells}
+    names = {cell: cell[0] if cell[1] == "all" else cell[1] for cell in cells}
+    grid = {names[cell]: {_words(row["feature"]): row["spearman"] for row in rows} for cell, rows in by_cell.items()}
+    few = [names[cell] for cell in cells if not _strongest(links, *cell)]
+    columns: dict[str, Callable[[Row], str]] = {
+        "feature": lambda row: _words(row["feature"]),
+        "category": lambda row: row["category"],
+        "kind": lambda row: row["kind"],
+        "windows": lambda row: f"{row['windows']:,}",
+        **{title: partial(_figure, title.lower()) for title in ("Pearson", "Spearman", "xi")},
+    }
+    return [
+        Section(
+            "Correlation with being extracted",
+            f"The strongest link is with {_link(_strongest(links)[0])}"
+            + (f", and there are too few of either class for {listed(few)}." if few else "."),
+            partial(heatmap, "correlations", grid, "Spearman correlation"),
+            tabulate([row for row in links if row["spearman"] is not None], columns),
+        )
+    ]
+
+
+def _figure(name: str, row: Row) -> str:
+    return number(row[name], "+.2f")
+
+
+def _divergence(run: Run) -> list[Section]:
+    rows = run.table("divergence").to_pylist()
+    known = [row for row in rows if row["divergence"] is not None]
+    if not known:
+        return []
+    top = max(known, key=lambda row: row["divergence"] - row["chance"])
+    rivals = [
+        row
+        for row in known
+        if row is not top and (row["high"] or 1) - row["chance"] >= (top["low"] or 0) - top["chance"]
+    ]
+    caveat = (
+        "the only count with enough windows"
+        if len(known) == 1
+        else "though intervals overlap"
+        if rivals
+        else "clear of the other counts"
+    )
+    columns: dict[str, Callable[[Row], str]] = {
+        "copies": copies_range,
+        "extracted": lambda row: f"{row['extracted']:,} of {row['windows']:,}",
+        "divergence": lambda row: (
+            "too few" if row["divergence"] is None else estimate(row["divergence"], row["low"], row["high"], ".2f")
+        ),
+        "by chance": lambda row: number(row["chance"], ".2f"),
+    }
+    drawn = [
+        line_of("divergence", known, "divergence", "low", "high"),
+        line_of("with shuffled labels", known, "chance"),
+    ]
+    return [
+        Section(
+            "Divergence by duplicate count",
+            f"The perplexities of extracted and other windows differ most at {copies_range(top)} "
+            f"{'copy' if top['most'] == 1 else 'copies'}, {caveat}.",
+            partial(
+                lines,
+                "divergence",
+                drawn,
+                [copies_range(row) for row in known],
+                "copies in the corpus",
+                "Jensen-Shannon, bits",
+                layers=False,
+            ),
+            tabulate(rows, columns),
+        )
+    ]
+
+
+def _predictors(scores: list[Row], about: dict[str, Any]) -> Section:
+    own = next(row for row in scores if (row["predictor"], row["category"]) == ("taxonomic", "all"))
+    verdict = {1: "beats", -1: "trails", 0: "cannot be told from"}[side(own["f1_gain_low"], own["f1_gain_high"])]
+
+    def name(row: Row) -> str:
+        return f"{row['category']}: {_PREDICTORS[row['predictor']]}"
+
+    bars = [Bar(name(row), row["f1"], row["f1_low"], row["f1_high"]) for row in scores if row["f1"] is not None]
+    return Section(
+        "Predictors",
+        f"A regression for each category {verdict} one for all windows: its F1 differs by "
+        f"{estimate_of(own, 'f1_gain', '+.2f')}.",
+        partial(intervals, "predictors", bars, "F1 on the test documents, with its 95% interval"),
+        _scores(scores, "test windows: predictor", name),
+    )
+
+
+def _calibration(run: Run, overall: list[Row]) -> Section:
+    rows, worst = run.table("calibration").to_pylist(), max(overall, key=lambda row: row["calibration_error"])
+    curves = {title: [row for row in rows if row["predictor"] == name] for name, title in _PREDICTORS.items()}
+    return Section(
+        "Calibration",
+        f"At a base rate of {percent(worst['base_rate'])}, no predictor's risks are off by more than "
+        f"{100 * worst['calibration_error']:.2f} points on average.",
+        partial(calibration, curves),
+    )
+
+
+def _coefficients(run: Run, about: dict[str, Any]) -> Section:
+    grid: dict[str, dict[str, float | None]] = {}
+    for row in run.table("coefficients").to_pylist():
+        if row["feature"] != "intercept":
+            column = grid.setdefault(f"{_PREDICTORS[row['predictor']]}: {row['group']}", {})
+            column[_words(row["feature"])] = row["coefficient"]
+    cuts = [f"{_words(name)} of {least:,.4g}" for name, least in about["fitted"].get("partitioned", {}).get("cuts", [])]
+    return Section(
+        "Coefficients",
+        "Each is the change in log-odds for one standard deviation of a feature"
+        + (
+            f"; the best partition cuts first at {cuts[0]}, then at {cuts[1]}."
+            if cuts
+            else "; no partition had enough windows."
+        ),
+        partial(heatmap, "coefficients", grid, "coefficient"),
+    )

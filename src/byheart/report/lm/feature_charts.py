@@ -1,0 +1,90 @@
+"""The charts of `explain`."""
+
+from typing import Any
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from byheart.report.story import Row
+from byheart.report.svg import COLOURS, INK, QUIET, chart
+
+_ACROSS = 3
+_BINS = 24
+_LINEAR = ("templated", "huffman bits", "code probability")
+
+
+def histograms(values: dict[str, Any], extracted: Any) -> Markup:
+    """A panel for each feature. Each class's bars add up to 1."""
+    down = -(-len(values) // _ACROSS)
+
+    def draw(panels: Any) -> None:
+        for axes, (name, column) in zip(panels.flat, values.items(), strict=False):
+            shown = column if name in _LINEAR else np.log10(np.maximum(column, 0.5))
+            edges = np.histogram_bin_edges(shown, _BINS)
+            for label, rows, colour in (("not extracted", ~extracted, QUIET), ("extracted", extracted, COLOURS[0])):
+                axes.stairs(
+                    np.histogram(shown[rows], edges)[0] / max(rows.sum(), 1),
+                    edges,
+                    fill=True,
+                    color=colour,
+                    alpha=0.6,
+                    label=label,
+                )
+            if name not in _LINEAR:
+                powers = [
+                    each
+                    for each in MaxNLocator(4, integer=True).tick_values(0, max(edges[-1], 1))
+                    if each <= max(edges[-1], 1)
+                ]
+                ticks = {each: EngFormatter(sep="")(round(10**each)) for each in powers if each >= edges[0] - 1}
+                ticks = ({np.log10(0.5): "0"} if not column.all() else {}) | ticks
+                axes.set_xticks(list(ticks), list(ticks.values()))
+            axes.set_title(name, fontsize=9, loc="left")
+            axes.set_yticks([])
+            axes.tick_params(labelsize=8)
+            axes.spines["left"].set_visible(False)
+        for axes in panels.flat[len(values) :]:
+            axes.set_axis_off()
+        panels.flat[0].figure.legend(*panels.flat[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
+
+    return chart("features", 0.4 + 1.2 * down, draw, (down, _ACROSS))
+
+
+def heatmap(name: str, columns: dict[str, dict[str, float | None]], what: str) -> Markup:
+    rows = list(dict.fromkeys(row for column in columns.values() for row in column))
+    cells = np.array([[column.get(row) for column in columns.values()] for row in rows], float)
+    reach = max(1.0, np.nanmax(abs(cells)))
+    norm = SymLogNorm(1, vmin=-reach, vmax=reach)
+
+    def draw(axes: Axes) -> None:
+        axes.pcolormesh(np.ma.masked_invalid(cells), cmap="RdBu_r", norm=norm, edgecolors="white")
+        for (row, column), value in np.ndenumerate(cells):
+            if not np.isnan(value):
+                colour = "white" if abs(norm(value) - 0.5) > 0.3 else INK
+                axes.text(column + 0.5, row + 0.5, f"{value:+.2f}", ha="center", va="center", fontsize=8, color=colour)
+        slant: Any = {"rotation": 35, "ha": "left"} if len(columns) > 6 else {}
+        axes.set_xticks(np.arange(len(columns)) + 0.5, list(columns), fontsize=9, **slant)
+        axes.set_yticks(np.arange(len(rows)) + 0.5, rows, fontsize=9)
+        axes.xaxis.tick_top()
+        axes.tick_params(length=0)
+        axes.set(ylim=(len(rows), 0), xlabel=what, frame_on=False)
+
+    return chart(name, 0.26 * len(rows) + (1.7 if len(columns) > 6 else 0.7), draw)
+
+
+def calibration(curves: dict[str, list[Row]]) -> Markup:
+    def draw(axes: Axes) -> None:
+        axes.plot([0, 1], [0, 1], color=QUIET, linewidth=0.7)
+        for colour, (label, rows) in zip(COLOURS, curves.items(), strict=False):
+            if rows:
+                risks, rates, weights = (np.array([row[name] for row in rows]) for name in ("risk", "rate", "weight"))
+                axes.scatter(risks, rates, 8 + 14 * np.log1p(weights), colour, alpha=0.7, linewidths=0, label=label)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        axes.set(xlabel="predicted risk (larger dots stand for more windows)", ylabel="share extracted")
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, fontsize=9)
+
+    return chart("calibration", 3.4, draw)

@@ -1,0 +1,56 @@
+"""The report of `forecast`."""
+
+from collections.abc import Callable
+
+from byheart.report.lm.explanation import SOURCE
+from byheart.report.lm.sentences import corpus_notes
+from byheart.report.story import Row, Section, Story, estimate_of, tabulate
+from byheart.report.words import count, percent
+from byheart.runs.run import Run
+
+
+def tell(run: Run) -> Story:
+    summary = run.summary
+    windows, predictor, documents = summary["windows"], summary["predictor"], summary["documents"]
+    test = predictor["test"]
+    record = "There were too few test windows to measure how good the predictor is."
+    if test["f1"] is not None:
+        record = (
+            "On held-out documents of its own audit, the flag had precision "
+            f"{estimate_of(test, 'precision', '.2f')} and "
+            f"recall {estimate_of(test, 'recall', '.2f')}, at a base rate of {percent(test['base_rate'])}."
+        )
+    expected: dict[str, Callable[[Row], str]] = {"expected": lambda row: f"{row['expected']:,.1f}"}
+    columns: dict[str, Callable[[Row], str]] = {
+        "category": lambda row: row["name"],
+        "windows": lambda row: f"{row['windows']:,}",
+        "flagged": lambda row: f"{row['flagged']:,}",
+    }
+    return Story(
+        f"Forecast for {summary['corpus']['name']}",
+        f"{windows['flagged']:,} of {count(windows['windows'], 'window')} are flagged as at risk of being memorized.",
+        [
+            f"Their risks and the others' add up to {windows['expected']:,.0f} windows that a model like "
+            f"{predictor['model']}, "
+            "trained as it was, would reproduce. A window is flagged from a risk of "
+            f"{percent(predictor['threshold'])}. {record}",
+            f"The forecast covers {windows['windows']:,} of {count(windows['possible'], 'window')}. Of "
+            f"{count(documents['total'], 'document')}, {documents['too_short']:,} are shorter than one window. "
+            + " ".join(corpus_notes(summary["corpus"])),
+        ],
+        tabulate([{"name": name, **row} for name, row in summary["categories"].items()], columns | expected),
+        [
+            "This is a forecast and no measurement: audit the model once it is trained.",
+            f"The predictor learned from one model and a corpus of {predictor['corpus_tokens']:,} tokens; this one has "
+            f"{summary['tokens']:,}. Another model size, corpus or number of epochs shifts every risk, by an "
+            "unknown amount.",
+        ],
+        [
+            Section(
+                "Documents most at risk",
+                "These have the most windows that are expected to be reproduced.",
+                table=tabulate(summary["riskiest"], {"document": lambda row: row["place"], **expected}),
+            )
+        ],
+        SOURCE,
+    )

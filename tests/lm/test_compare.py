@@ -1,0 +1,76 @@
+import shutil
+
+import planted
+import pytest
+import tiny
+import transformers
+
+import byheart
+from byheart import InputError, Run
+from byheart.data import store
+from byheart.lm import jobs
+
+
+def test_gained_kept_and_forgotten(tmp_path, open_report):
+    nets = [tiny.model(seed=seed) for seed in (0, 1)]
+    records = tiny.records([*tiny.windows(nets[0], 20), *tiny.windows(nets[1], 30)])
+    runs = [
+        byheart.audit(net, records, out=tmp_path / name, prompt_tokens=8, continuation_tokens=8)
+        for name, net in zip(["<b>", "second", "again"], [*nets, nets[1]], strict=True)
+    ]
+    compared = byheart.compare(runs, out=tmp_path / "out")
+    changes = [row for row in compared.table("changes").to_pylist() if row["category"] == "all"]
+    assert [(row["gained"], row["kept"], row["forgotten"]) for row in changes] == [(6, 0, 4), (0, 6, 0), (6, 0, 4)]
+    assert [row["extracted"] for row in compared.summary["counts"] if row["category"] == "all"] == [4, 6, 6]
+    assert compared.table("windows")["extracted"].to_pylist()[0] == [True, False, False]
+    assert "From <b> to again, reproduced windows go from 4 to 6 of 50" in open_report(compared).inner_text("h1")
+
+
+def test_runs_that_do_not_line_up_are_refused(trained, corpus_file, planted_run, cli, tmp_path):
+    for number, (changes, message) in enumerate(
+        [
+            ({"sample": 5}, "different windows"),
+            ({"prompt_tokens": 15}, "prompt_tokens is 16 and 15"),
+            ({"tokenizer": tiny.tokenizer(bos=True)}, "different tokenizers"),
+            ({"corpus": [text and text.upper() for text in planted.TEXTS]}, "different corpora"),
+        ]
+    ):
+        other = byheart.audit(trained, out=tmp_path / str(number), **{"corpus": corpus_file} | planted.WINDOW | changes)
+        outcome = cli("compare", planted_run.path, other.path, "--out", tmp_path / "out")
+        assert outcome.status == 2 and message in outcome.err
+    assert "at least two" in cli("compare", planted_run.path, "--out", tmp_path / "out").err
+    same = byheart.audit(trained, planted.TEXTS, out=tmp_path / "same", **planted.WINDOW)
+    assert cli("compare", planted_run.path, same.path, "--out", tmp_path / "out", "--labels", "a", "b").status == 0
+
+
+def test_checkpoints_are_tokenized_and_counted_once(trained, corpus_file, planted_run, cli, tmp_path, monkeypatch):
+    top, calls = tmp_path / "training", []
+    tiny.tokenizer().save_pretrained(top)
+    tiny.model().save_pretrained(top / "checkpoint-9")
+    shutil.copytree(trained, top / "checkpoint-10", ignore=shutil.ignore_patterns("tokenizer*"))
+    for module, name in ((store, "encode"), (jobs, "count_sequences")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, real=real: calls.append(1) or real(*given))
+    done = cli("audit", top, corpus_file, "--checkpoints", "checkpoint-*", "--out", tmp_path / "out", *planted.FLAGS)
+    assert "From checkpoint-9 to checkpoint-10" in done.out and len(calls) == 2
+    shutil.rmtree(tmp_path / "out" / "checkpoint-9")
+    last = Run.open(tmp_path / "out" / "checkpoint-10")
+    assert last.table("spans").equals(planted_run.table("spans"))
+    assert len(byheart.explain(last, embedder=None).table("features")) == 12
+
+
+def test_revisions_reach_the_hub(trained, tmp_path, monkeypatch):
+    asked = []
+    for loader in (transformers.AutoConfig, transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
+
+        def load(name, *, revision=None, real=loader.from_pretrained, **options):
+            asked.append(revision) if name == "team/model" else None
+            return real(trained, **options)
+
+        monkeypatch.setattr(loader, "from_pretrained", load)
+    run = byheart.audit(
+        "team/model", planted.TEXTS, checkpoints=["step1", "refs/2"], out=tmp_path / "out", **planted.WINDOW
+    )
+    assert asked == ["step1"] * 3 + ["refs/2"] * 3 and run.summary["runs"][1]["model"] == "team/model@refs/2"
+    with pytest.raises(InputError, match="no revisions"):
+        byheart.audit(trained, planted.TEXTS, revision="step1", out=tmp_path / "other")
