@@ -84,7 +84,8 @@ def paired_interval(first: NDArray[Any], second: NDArray[Any], groups: NDArray[A
     The spread counts one imagined win for each side, so that a few items that all agree give no certainty.
     """
     differences = first.astype(float) - second
-    return grouped_interval(differences, np.arange(len(first)) if groups is None else groups, imagined=(1, -1))
+    mean, low, high = grouped_interval(differences, np.arange(len(first)) if groups is None else groups, (1, -1))
+    return mean, low and max(low, -1.0), high and min(high, 1.0)
 
 
 def grouped_interval(

@@ -65,6 +65,7 @@ def test_an_untuned_store_says_so_and_can_be_tuned_for_the_report(cli):
 @pytest.mark.usefixtures("files")
 def test_bad_input(cli):
     cli("resmem", "fit", "train.npz", "--validation", "held.npz", "--out", "s")
+    np.savez("joined.npz", keys=PARTS["test"][0], logits=PARTS["test"][1], base_prediction=PARTS["test"][2])
     np.savez("bare.npz", keys=PARTS["test"][0])
     np.savez("objects.npz", keys=np.array([None]), logits=[1], labels=[1])
     pq.write_table(pa.table({"keys": [[1.0], [1.0, 2.0]], "logits": [[0, 1]] * 2, "labels": [0, 1]}), "ragged.parquet")
@@ -74,6 +75,8 @@ def test_bad_input(cli):
         ("fit objects.npz --out t", "Python objects"),
         ("fit ragged.parquet --out t", "differ in length"),
         ("fit holed.parquet --out t", "row 1 (from 0) has no labels"),
+        ("fit train.npz --validation train.npz --out t", "find itself"),
+        ("predict s joined.npz --out joined.npz", "left alone"),
         ("fit s --out t", "neither"),
         ("fit train.npz --out test.npz", "left alone"),
         ("predict s test.npz --out train.npz", "left alone"),
@@ -96,10 +99,10 @@ def test_a_language_model_from_the_command_line(cli, trained, tmp_path, monkeypa
     assert "contains the text" in cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s").out
     assert "raises the next-token accuracy" in cli("resmem", "eval", "s", "test.jsonl", "--out", "run").out
     assert cli("resmem", "predict", "s", "--prompt", "ticket 77: the zeb", "--max-new-tokens", 9).out == "ra ate my\n"
-    tiny.write_lines(tmp_path / "prompts.jsonl", [{"text": "ticket 78: the"}])
+    tiny.write_lines(tmp_path / "prompts.jsonl", [{"text": "ticket 77: the zeb"}])
     cli("resmem", "predict", "s", "prompts.jsonl", "--out", "p.parquet", "--max-new-tokens", 6)
     (row,) = pq.read_table("p.parquet").to_pylist()
-    assert row["prediction"] == " zebra" != row["base_prediction"]
+    assert row["prediction"] == "ra ate" != row["base_prediction"]
 
 
 def test_the_study_resumes_and_reports(trained, tmp_path, open_report, monkeypatch):
@@ -126,3 +129,18 @@ def test_in_theory_the_base_stays_flat_and_resmem_falls():
 
 def test_the_demo(cli, tmp_path):
     assert "ResMem raises the accuracy" in cli("demo", "resmem", "--out", tmp_path).out
+
+
+def test_stored_rows_make_no_headline(cli, tmp_path):
+    keys, logits, _ = PARTS["train"]
+    noise = np.random.default_rng(0).integers(3, size=600)
+    ResMem(k=1).fit(keys[:400], logits[:400], noise[:400]).save(tmp_path / "s")
+    run = byheart.resmem_eval(tmp_path / "s", (keys[250:], logits[250:], noise[250:]), out=tmp_path / "run")
+    assert "on the 200 rows that it has not stored" in (said := cli("report", run.path).out) and "raises" not in said
+
+
+def test_tuning_rows_are_known_after_more_tuning_and_in_float32(tmp_path):
+    ResMem().fit(*PARTS["train"]).tune(*PARTS["held"]).tune(*PARTS["test"], keep=["k"]).save(tmp_path / "s")
+    keys, logits, labels = PARTS["held"]
+    with pytest.raises(byheart.InputError, match="these very rows"):
+        byheart.resmem_eval(tmp_path / "s", (keys.astype(np.float32), logits, labels), out=tmp_path / "run")

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import rings
+from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.decomposition import TruncatedSVD
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -11,7 +12,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import check_estimator
@@ -99,3 +100,15 @@ def test_regression_leaves_noise_alone():
     noisy = X[:, 0] + np.random.default_rng(5).normal(size=600)
     wrapped = ResMemRegressor(LinearRegression()).fit(X, noisy)
     assert ((wrapped.predict(X_TEST) - X_TEST[:, 0]) ** 2).mean() < 0.03
+
+
+def test_reordered_columns_are_refused_even_if_the_estimator_picks_by_name():
+    frame, by_name = pd.DataFrame(X, columns=["a", "b"]), make_column_transformer((StandardScaler(), ["a", "b"]))
+    wrapped = ResMemRegressor(TransformedTargetRegressor(make_pipeline(by_name, Ridge()))).fit(frame, NUMBERS)
+    with pytest.raises(ValueError, match="same order"):
+        wrapped.predict(frame[["b", "a"]])
+
+
+def test_an_embedding_that_ends_in_a_stateless_step_is_fitted():
+    embedding = make_pipeline(StandardScaler(), FunctionTransformer())
+    assert ResMemClassifier(LogisticRegression(), embedding=embedding).fit(X, Y).score(X_TEST, Y_TEST) > 0.9

@@ -94,3 +94,19 @@ def test_bad_loaders_and_models():
     ]:
         with pytest.raises(InputError, match=message):
             ResMemModule(model).fit(loader)
+
+
+def test_logits_are_found_beside_features():
+    class Both(Net):
+        def forward(self, inputs):
+            return (features := self.body(inputs)), self.head(features)
+
+    features, logits = ResMemModule(Both(), ResMem(k=1)).fit([TRAIN.tensors])(TRAIN.tensors[0])
+    assert features.min() == 0 and (logits.argmax(1) == TRAIN.tensors[1]).float().mean() > 0.99
+
+
+@pytest.mark.parametrize(("outputs", "ending"), [(1, nn.Sigmoid()), (2, nn.Softmax(1))])
+def test_probabilities_stay_probabilities(outputs, ending):
+    inputs, labels = TRAIN.tensors[0], TRAIN.tensors[1] == 2
+    output = ResMemModule(nn.Sequential(nn.Linear(2, outputs), ending), ResMem(k=1)).fit([(inputs, labels)])(inputs)
+    assert 0 <= output.min() < output.max() <= 1 and torch.equal(output[:, -1] > 0.5, labels)

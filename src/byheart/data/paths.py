@@ -87,3 +87,8 @@ def _is_run(folder: Path) -> bool:
 def printable(path: str | os.PathLike[str]) -> str:
     """A file name as valid text, whatever its bytes."""
     return os.fsencode(path).decode("utf-8", "backslashreplace")
+
+
+def anchored(name: str | None) -> str | None:
+    """A model's folder as it is found from anywhere. A hub name stays as it is."""
+    return os.path.abspath(name) if name and os.path.isdir(name) else name or None

@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,13 @@ from byheart.files import publishing
 Array = NDArray[Any]
 
 _NAMES = {
-    "keys": ["keys", "key", "embeddings", "embedding"],
+    "keys": ["keys", "embeddings", "embedding", "key"],
     "logits": ["logits", "logit"],
     "labels": ["labels", "label", "targets", "target", "y"],
     "ids": ["ids", "id"],
 }
-_MARK = "base_prediction"  # a column that only our own output has
+_PREDICTIONS = {"id", "prompt", "prediction", "base_prediction", "probabilities", "scores"}
+_PREDICTIONS |= {"neighbor_ids", "neighbor_weights"}
 
 
 def read_rows(paths: Sequence[str | os.PathLike[str]], *, labelled: bool = True) -> dict[str, Array]:
@@ -87,29 +89,39 @@ def _columns(names: list[str], read: Any, needed: list[str], path: Path) -> dict
 
 def _from_arrow(column: Any, name: str, path: Path) -> Array:
     column = column.combine_chunks()
+    if isinstance(column.type, pa.UuidType):
+        column = pa.array([each and str(each) for each in column.to_pylist()], pa.string())
     column = column.storage if isinstance(column, pa.ExtensionArray) else column
     if column.null_count:
         row = pc.index(column.is_null(), True).as_py()
         raise InputError(f"{path}: row {row} (from 0) has no {name}. Drop or fill such rows.")
     if not pa.types.is_nested(column.type):
         values = column.to_numpy(zero_copy_only=False)
-        return np.array(values.tolist()) if values.dtype.kind == "O" else values
+        if values.dtype.kind == "O" and not all(isinstance(each, str) for each in values):
+            raise InputError(f"{path}: the column {name} holds {column.type}. Cast it to numbers or strings.")
+        return values.astype(str) if values.dtype.kind == "O" else values
     widths = pc.list_value_length(column).unique().to_pylist()
     if len(widths) > 1:
         raise InputError(f"{path}: the {name} of its rows differ in length ({widths[0]} and {widths[1]}). Mend them.")
     return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), max(widths, default=1))
 
 
-def check_output(path: Path) -> None:
+def check_output(path: Path, inputs: Sequence[str | os.PathLike[str]]) -> None:
+    """Only earlier predictions, with nothing added to them, are written over."""
     if path.suffix.lower() not in (".npz", ".parquet"):
         raise InputError(f"Cannot tell what kind of file {path} should be. End --out with .parquet or .npz.")
-    if path.exists():
-        if path.is_file():
-            with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - (1 << 16)))
-                if _MARK.encode() in file.read():
-                    return
-        raise InputError(f"{path} exists and holds no predictions, so it is left alone. Choose another --out.")
+    if not path.exists():
+        return
+    with suppress(OSError, zipfile.BadZipFile, pa.ArrowException):
+        if path.suffix.lower() == ".npz":
+            with zipfile.ZipFile(path) as archive:
+                names = {name.removesuffix(".npy") for name in archive.namelist()}
+        else:
+            names = set(pq.read_schema(path).names)
+        is_input = any(path.samefile(each.path) for each in find_files(inputs)[0])
+        if {"base_prediction"} <= names <= _PREDICTIONS and not is_input:
+            return
+    raise InputError(f"{path} exists and holds more than predictions, so it is left alone. Choose another --out.")
 
 
 def write_rows(path: Path, columns: dict[str, Any]) -> None:

@@ -1,13 +1,13 @@
 """The audit, from a model and a corpus to a finished run folder. Cheap checks come before slow work."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 from byheart import progress
 from byheart.data.corpus import Corpus, inputs_of
 from byheart.data.inputs import CorpusInput, Inputs
+from byheart.data.paths import anchored
 from byheart.data.store import StoredCorpus, share_store, write_store
 from byheart.data.tokenizing import leading_token, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
@@ -71,10 +71,6 @@ def run_audit(
 
 def _names(model: CausalModel, tokenizer: Any, inputs: Inputs) -> dict[str, Any]:
     """Where the inputs can be found again, from any working folder."""
-
-    def anchored(name: str | None) -> str | None:
-        return os.path.abspath(name) if name and os.path.isdir(name) else name or None
-
     named = getattr(tokenizer, "name_or_path", None)
     origins = {
         "model": anchored(model.origin),

@@ -127,10 +127,15 @@ class Memory(ABC):
         found = self._search(queries, own.k if "k" in keep else max(*NEIGHBOURS, own.k))
         grid = Grid.around(found.distances, own, keep, self._temperatures(), self._STRENGTHS)
         recipes = tune(self._blocks(queries, found), labels, grid)
-        self._tuning = {"rows": len(labels), "recipes": {name: vars(each) for name, each in recipes.items()}}
+        self._tuning = {
+            "rows": len(labels),
+            "kept": list(keep),
+            "recipes": {name: vars(each) for name, each in recipes.items()},
+        }
         chosen = {name: getattr(recipes["resmem"], name) for name in self._given if name not in keep}
         vars(self).update(chosen)
-        self._about["chosen"], self._tuned_on = self._about.get("chosen", {}) | chosen, hashes
+        self._about["chosen"] = self._about.get("chosen", {}) | chosen
+        self._tuned_on = np.concatenate([self._tuned_on, hashes]) if keep else hashes  # what is kept may be tuned too
         return self
 
     def _adopt_tuning(self, other: Self) -> None:

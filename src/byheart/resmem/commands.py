@@ -15,6 +15,7 @@ from byheart.data.tokenizing import decode
 from byheart.errors import InputError
 from byheart.resmem.base import Memory
 from byheart.resmem.memory import ResMem
+from byheart.resmem.rows import as_ids, hash_rows
 from byheart.resmem.settings import TUNING_TOKENS, FitSettings, ModelSettings
 from byheart.resmem.store import CLASSIFIER, is_store, read_facts
 
@@ -61,6 +62,8 @@ def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, s
 def _fit_rows(data: Paths, validation: Paths, share: float, settings: FitSettings) -> ResMem:
     rows, held = read_rows(data), read_rows(validation) if validation else None
     memory = tuned = ResMem(**settings.given, device=settings.device).fit(**rows)
+    if held is not None and len(held["keys"]) and np.isin(hash_rows(held["keys"]), hash_rows(rows["keys"])).all():
+        raise InputError("Every row of --validation is in the data too, and would find itself. Give held-out rows.")
     if held is None and (count := int(share * len(memory))):
         _log.info("Tuning on %s rows held back from the data. %s", f"{count:,}", _SEEN)
         order = np.random.default_rng(settings.seed).permutation(len(memory))
@@ -94,18 +97,18 @@ def _fit_tokens(
 
 
 def predict_rows(memory: ResMem, data: Paths, out: Path) -> int:
-    check_output(out)
+    check_output(out, data)
     rows = read_rows(data, labelled=False)
+    ids = as_ids(rows.get("ids", np.arange(len(rows["keys"]))))
     with progress.step("Predicting"):
         found = memory._explain(rows["keys"], rows["logits"])
-    ids = rows.get("ids", np.arange(len(rows["keys"])))
     write_rows(out, {"id": ids, "base_prediction": rows["logits"].argmax(1), **found})
     return len(ids)
 
 
 def predict_texts(memory: Any, data: Paths, out: Path, max_new_tokens: int, settings: ModelSettings) -> int:
     """Continue each record of a corpus, with the memory and without."""
-    check_output(out)
+    check_output(out, data)
     prompts, strength = memory._documents(data, settings.reading), memory.strength
     for number, prompt in enumerate(prompts):
         try:

@@ -36,6 +36,8 @@ class Comparison(NamedTuple):
 def compare_rows(memory: ResMem, keys: Any, logits: Any, labels: Any) -> Comparison:
     memory._recipe()
     rows = memory._like_stored(keys, logits, labels)
+    if not len(rows["labels"]):
+        raise InputError("The data has no rows. Give held-out rows to report on.")
     hashes, tuned_on = hash_rows(rows["keys"]), Counter(memory._tuned_on.tolist())
     is_new = np.ones(len(hashes), bool)
     for row, each in enumerate(hashes.tolist()):  # equal rows can be two honest examples, so one takes out only one
@@ -46,9 +48,13 @@ def compare_rows(memory: ResMem, keys: Any, logits: Any, labels: Any) -> Compari
     queries = Queries(rows["keys"], rows["logits"])
     parts = (kept[start : start + _BATCH_ROWS] for start in range(0, len(kept), _BATCH_ROWS))
     batches = ((queries.take(part), {"row": part, "label": rows["labels"][part]}) for part in parts)
-    stored = int(np.isin(hashes[kept], hash_rows(memory._arrays["keys"])).sum())
-    coverage = {"unit": "row", "given": len(hashes), "tuned_on": len(hashes) - len(kept), "stored": stored}
-    return _compare(memory, batches, len(kept), "row", coverage | {"tested": len(kept)})
+    stored = np.isin(hashes[kept], hash_rows(memory._arrays["keys"]))
+    coverage = {"unit": "row", "given": len(hashes), "tuned_on": len(hashes) - len(kept), "stored": int(stored.sum())}
+    compared = _compare(memory, batches, len(kept), "row", coverage | {"tested": len(kept)})
+    if stored.any() and not stored.all():  # a row that finds itself shows recall, so the others are given apart
+        new = compared.predictions.filter(~stored)
+        compared.coverage["new"] = {name: _figures(new, name, kept[~stored]) for name in ("base", "resmem")}
+    return compared
 
 
 def compare_tokens(memory: "ResMemLM", documents: Sequence[Array]) -> Comparison:
@@ -113,6 +119,7 @@ def _compare(
     ]
     methods[0]["scaled_log_loss"] = float(table["scaled_loss"].to_numpy().mean())
     coverage |= {"stored_rows": len(memory), "tuning_rows": memory._tuning["rows"] if memory._tuning else 0}
+    coverage["tuning_stored"] = (memory._tuning or {}).get("stored", 0)
     return Comparison(methods, coverage, table.drop_columns(["scaled", "scaled_loss", "knn_loss"]))
 
 

@@ -92,6 +92,7 @@ class _Wrapper(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         self._store(X, y)
 
     def _keys(self, X: Any) -> Array:
+        validate_data(self, X, reset=False, skip_check_array=True)  # keys go by position, whatever the estimator does
         if self.embedding_ is not None:
             X = getattr(self.embedding_, "transform", self.embedding_)(X)
         else:
@@ -242,7 +243,10 @@ class ResMemRegressor(RegressorMixin, _Wrapper):  # type: ignore[misc]
         return y if get_tags(self).target_tags.multi_output else column_or_1d(y, warn=True)
 
     def _errors(self, X: Any, y: Array) -> Array:
-        return as_matrix("residuals", y.reshape(len(y), -1) - np.reshape(self.estimator_.predict(X), (len(y), -1)))
+        true, own = y.reshape(len(y), -1), np.reshape(self.estimator_.predict(X), (len(y), -1))
+        if true.shape != own.shape:
+            raise InputError(f"The targets have {true.shape[1]} columns, and the predictions {own.shape[1]}. Check y.")
+        return as_matrix("residuals", true - own)
 
     def _store(self, X: Any, y: Array) -> None:
         self.residuals_, self.keys_ = self._errors(X, y), np.array(self._keys(X), order="C")
@@ -271,6 +275,8 @@ def _unwrapped(estimator: Any) -> Any:
 
 
 def _is_fitted(estimator: Any) -> bool:
+    if isinstance(estimator, Pipeline):  # it would answer for its last step, which may need no fitting
+        return all(_is_fitted(step) for _, step in estimator.steps if hasattr(step, "fit"))
     try:
         check_is_fitted(estimator)
     except NotFittedError:

@@ -33,11 +33,12 @@ def run_evaluation(
     memory, facts = open_memory(store, model, tokenizer, settings), read_facts(store)
     is_text = not isinstance(memory, ResMem)
     tested = memory._documents(data, settings.reading) if is_text else _rows(data)
+    keep = facts["tuning"]["kept"] if facts["tuning"] else []
     if validation is not None and is_text:
-        memory.tune(validation, **settings.reading)
+        memory.tune(validation, keep=keep, **settings.reading)
     elif validation is not None:
         with progress.step("Tuning"):
-            memory.tune(*_rows(validation))
+            memory.tune(*_rows(validation), keep=keep)
     fingerprints: dict[str, str | None] = {
         "store": hashlib.sha256(json.dumps(facts).encode()).hexdigest(),
         "data": _digest([hash_rows(tested)] if is_text else list(memory._like_stored(*tested).values())),

@@ -120,12 +120,16 @@ class Neighborhood(ABC):
         empty = weights.new_zeros(*weights.shape[:2], columns)
         return empty.scatter_add_(2, self.votes[:, None].expand_as(weights), weights)
 
+    def expected(self, weights: Tensor, temperature: float) -> Tensor:
+        """P for one weighting (queries, k)."""
+        return (weights[:, None] @ self.theirs(temperature))[:, 0]
+
     def terms(self, recipe: Recipe) -> tuple[Tensor, Tensor, Tensor]:
         """p, Y and P."""
         own = self.own(recipe.temperature).exp()
-        weights = weigh(self.distances, recipe.sigma).to(own)[:, None]
-        expected = (weights @ self.theirs(recipe.temperature))[:, 0] if recipe.residual else own
-        return own, self.voted(weights, own.shape[1])[:, 0], expected
+        weights = weigh(self.distances, recipe.sigma).to(own)
+        expected = self.expected(weights, recipe.temperature) if recipe.residual else own
+        return own, self.voted(weights[:, None], own.shape[1])[:, 0], expected
 
     def scores(self, recipe: Recipe) -> Tensor:
         return combine(*self.terms(recipe), recipe.strength, recipe.residual)

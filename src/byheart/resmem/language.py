@@ -20,6 +20,7 @@ from byheart import progress
 from byheart.checks import whole
 from byheart.data.corpus import documents_of
 from byheart.data.fields import token_ids
+from byheart.data.paths import anchored
 from byheart.data.tokenizing import decode, encode, leading_token, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.neighbors import Nearest
@@ -76,6 +77,8 @@ class ResMemLM(Memory):
     def fit(self, corpus: Any, *, scratch: str | os.PathLike[str] | None = None, **reading: Any) -> Self:
         """Store every token of the corpus, in a temporary file. `scratch` is a folder with room for it."""
         self._check_settings()
+        if scratch is not None and not os.path.isdir(scratch := os.path.expanduser(scratch)):
+            raise InputError(f"There is no folder {scratch}. Pass one that exists as scratch.")
         documents = self._documents(corpus, reading)
         texts, temperatures = self._texts(documents), list(dict.fromkeys([*_TEMPERATURES, self.temperature]))
         with progress.step("Storing tokens", len(texts)) as advance:
@@ -91,8 +94,8 @@ class ResMemLM(Memory):
         assert head is not None
         self._head, self._checked = head, weights_stamp(self._model.module)
         self._about |= {
-            "model": self._model.origin,
-            "tokenizer": getattr(self._tokenizer, "name_or_path", None) or None,
+            "model": anchored(self._model.origin),
+            "tokenizer": anchored(getattr(self._tokenizer, "name_or_path", None)),
         }
         self._about |= {"temperatures": temperatures, "context_tokens": self._context, **self._fingerprints()}
         self._restart(arrays | {"centre": head.centre.cpu().numpy(), "documents": hash_rows(documents)})
@@ -148,7 +151,12 @@ class ResMemLM(Memory):
 
         tokens = torch.from_numpy(ids)[None].to(self._model.device)
         config = transformers.GenerationConfig(
-            max_new_tokens=max_new_tokens, do_sample=False, num_beams=1, pad_token_id=0
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            pad_token_id=0,
         )
         with evaluating(module, self._model.device), catching_states(module, caught):
             output = module.generate(
@@ -170,6 +178,8 @@ class ResMemLM(Memory):
             raise InputError(f"{path} was made from a model without a name. Pass that model, or --model.")
         if tokenizer is None and about["tokenizer"] != about["model"]:
             tokenizer = about["tokenizer"]
+        if model is None and os.path.isabs(about["model"]) and not os.path.isdir(about["model"]):
+            raise InputError(f"The store's model is no longer in {about['model']}. Pass it, or its folder as --model.")
         model = about["model"] if model is None else model
         memory = cls(model, tokenizer, context_tokens=about["context_tokens"], **loading)._restore(facts, arrays)
         memory._recipe()

@@ -1,9 +1,11 @@
 """ResMem for a classifier whose keys and logits are at hand as arrays."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,9 @@ from byheart.resmem.store import CLASSIFIER, load_store, save_store
 
 _Answer = Callable[[Neighborhood, Recipe], Tensor]
 
+_log = logging.getLogger(__name__)
+
+_USUAL_COPIES = 0.1
 _BLOCK_NUMBERS = 1 << 20
 _TEMPERATURES = (1.0, 0.5, 1.5, 2.0, 4.0, 8.0, 32.0)  # the last is close to plain kNN
 
@@ -58,7 +63,18 @@ class ResMem(Memory):
     def tune(self, keys: Any, logits: Any, labels: Any, *, keep: Sequence[str] = ()) -> Self:
         """Set k, sigma and temperature, except those named in `keep`, from rows that the model never trained on."""
         rows = self._like_stored(keys, logits, labels)
-        return self._tune(Queries(rows["keys"], rows["logits"]), rows["labels"], hash_rows(rows["keys"]), keep)
+        hashes = hash_rows(rows["keys"])
+        self._tune(Queries(rows["keys"], rows["logits"]), rows["labels"], hashes, keep)
+        assert self._tuning is not None
+        self._tuning["stored"] = copies = int(np.isin(hashes, hash_rows(self._arrays["keys"])).sum())
+        if copies > _USUAL_COPIES * len(hashes):
+            _log.warning(
+                "%d of the %d rows that were tuned on are in the memory too, and found themselves. "
+                "Unless new data will repeat stored rows as often, tune on held-out ones.",
+                copies,
+                len(hashes),
+            )
+        return self
 
     def scores(self, keys: Any, logits: Any) -> Array:
         """The paper's raw scores (rows, classes). They sum to 1, but may be negative."""
@@ -163,8 +179,30 @@ class _Classes(Neighborhood):
         powers = _tempered(self._stored.take(self._rows, 0), temperature).exp_()
         return powers.div_(powers.sum(-1, keepdim=True))
 
+    def expected(self, weights: Tensor, temperature: float) -> Tensor:
+        """With few classes, gathering them all first would take as long as the search."""
+        if self._stored.dtype == np.float16:
+            return super().expected(weights, temperature)
+        return torch.from_numpy(
+            _mean_softmax(self._stored, np.ascontiguousarray(self._rows), weights.numpy(), temperature)
+        )
+
     def truth(self, labels: Tensor) -> Truth:
         return Truth(labels, self.own(1.0).gather(1, labels[:, None])[:, 0])
+
+
+@numba.njit(cache=True, nogil=True)
+def _mean_softmax(logits: Array, rows: Array, weights: Array, temperature: float) -> Array:
+    means, powers = np.zeros((len(rows), logits.shape[1])), np.empty(logits.shape[1])
+    for query in range(len(rows)):
+        for place, row in enumerate(rows[query]):
+            top, total = np.float64(logits[row].max()), 0.0
+            for column in range(len(powers)):
+                powers[column] = np.exp((logits[row, column] - top) / temperature)
+                total += powers[column]
+            for column in range(len(powers)):
+                means[query, column] += powers[column] * (weights[query, place] / total)
+    return means
 
 
 def _log_probabilities(around: Neighborhood, recipe: Recipe) -> Tensor:

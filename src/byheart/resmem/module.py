@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,14 @@ from byheart.resmem.formulas import Array
 from byheart.resmem.memory import ResMem
 
 _LABEL_NAMES = ("labels", "label")
+
+
+class _Pass(NamedTuple):
+    output: Any
+    own: Tensor  # the part of it that is corrected
+    is_probability: bool
+    keys: Tensor
+    logits: Tensor
 
 
 class ResMemModule(nn.Module):
@@ -50,24 +58,25 @@ class ResMemModule(nn.Module):
 
     def embed(self, *inputs: Any, **named: Any) -> tuple[Tensor, Tensor]:
         """The keys and the model's own logits, as the methods of `memory` take them."""
-        return self._run(inputs, named)[1:]
+        found = self._run(inputs, named)
+        return found.keys, found.logits
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         self._check_weights()
         labels = named.pop("labels", None)
-        output, keys, logits = self._run(inputs, named)
-        own = _logits_in(output)
+        output, own, is_probability, keys, logits = self._run(inputs, named)
         logs = torch.from_numpy(self.memory.predict_log_proba(keys, logits))
-        corrected = (logs if own.shape == logs.shape else logs[:, 1] - logs[:, 0]).reshape(own.shape).to(own)
+        shown = logs.exp() if is_probability else logs
+        if own.shape != logs.shape:
+            shown = shown[:, 1] if is_probability else logs[:, 1] - logs[:, 0]
+        corrected = shown.reshape(own.shape).to(own)
         if isinstance(output, Tensor):
             return corrected
-        if not isinstance(output, Mapping):
-            parts = [corrected if each is own else each for each in output]
-            return output._make(parts) if hasattr(output, "_make") else type(output)(parts)
-        entries = {name: corrected if each is own else each for name, each in output.items()}
-        if labels is not None:
-            entries = {"loss": nn.functional.nll_loss(logs.to(own), labels.reshape(-1).long()), **entries}
-        return type(output)(**entries)
+        loss = {} if labels is None else {"loss": nn.functional.nll_loss(logs.to(own), labels.reshape(-1).long())}
+        if isinstance(output, Mapping):
+            return type(output)(**loss, **{name: corrected if each is own else each for name, each in output.items()})
+        parts = [corrected if each is own else each for each in output]
+        return output._make(parts) if hasattr(output, "_make") else type(output)([*loss.values(), *parts])
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -88,8 +97,9 @@ class ResMemModule(nn.Module):
                 raise InputError(f"The memory's keys come from the layer {about['layer']!r}. Leave out layer=.")
         self._checked = state
 
-    def _run(self, inputs: Any, named: dict[str, Any]) -> tuple[Any, Tensor, Tensor]:
+    def _run(self, inputs: Any, named: dict[str, Any]) -> _Pass:
         heard: list[Any] = []
+        last: list[Tensor] = []  # the output of the last linear layer
 
         def listener(name: str) -> Any:
             def listen(_: nn.Module, inputs: Any, named: Any) -> None:
@@ -98,19 +108,29 @@ class ResMemModule(nn.Module):
 
             return listen
 
+        def note(_: nn.Module, __: Any, output: Tensor) -> None:
+            last[:] = [output.clone()]
+
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
                 if name == self.layer or (self.layer is None and isinstance(module, nn.Linear)):
                     stack.enter_context(module.register_forward_pre_hook(listener(name), with_kwargs=True))
+                if isinstance(module, nn.Linear):
+                    stack.enter_context(module.register_forward_hook(note))
             with evaluating(self.model, self._device()):
                 output = self.model(*inputs, **named)
-        logits = _logits_in(output)
-        if not heard or len(heard[1]) != len(logits):
+        own = _logits_in(output, last[0] if last else None)
+        if not heard or own.numel() % max(len(heard[1]), 1) or (own.ndim == 2 and len(own) != len(heard[1])):
             raise InputError("No linear layer gave one key for each example. Name a layer that does, with layer=.")
-        self.layer = heard[0]
-        if logits.shape[1:] in ((), (1,)):  # the log-odds of a binary classifier
-            logits = torch.stack([torch.zeros_like(logits.flatten()), logits.flatten()], 1)
-        return output, heard[1].flatten(1), logits
+        self.layer, logits = heard[0], own.reshape(len(heard[1]), -1)
+        is_probability = _is_probability(logits, last[0] if last else None)
+        if is_probability:
+            logits = (
+                (torch.cat([1 - logits, logits], 1) if logits.shape[1] == 1 else logits).float().clamp(min=1e-12).log()
+            )
+        elif logits.shape[1] == 1:  # the log-odds of a binary classifier
+            logits = torch.cat([torch.zeros_like(logits), logits], 1)
+        return _Pass(output, own, is_probability, heard[1].flatten(1), logits)
 
     def _device(self) -> torch.device:
         return next(self.model.parameters(), torch.empty(0)).device
@@ -141,8 +161,27 @@ def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
     raise InputError('A batch has no labels. Give (inputs, labels), or a dict with "labels".')
 
 
-def _logits_in(output: Any) -> Tensor:
-    logits = output["logits"] if isinstance(output, Mapping) and "logits" in output else first_tensor(output)
-    if logits is None or logits.ndim not in (1, 2):
-        raise InputError("The model gives no logits of the shape (examples, classes). For text, use ResMemLM.")
-    return logits
+def _logits_in(output: Any, linear: Tensor | None) -> Tensor:
+    """Among several results, the one called logits, or else the one of the last linear layer's size."""
+    if isinstance(output, Mapping):
+        output = [output["logits"]] if "logits" in output else list(output.values())
+    parts = output if isinstance(output, list | tuple) else [output]
+    found = [each for each in parts if isinstance(each, Tensor) and each.is_floating_point() and each.ndim <= 2]
+    if len(found) > 1 and linear is not None:
+        found = [each for each in found if each.numel() == linear.numel()]
+        found = [each for each in found if torch.equal(each.flatten(), linear.flatten())][:1] or found
+    if len(found) != 1:
+        raise InputError(
+            "Cannot find logits of the shape (examples, classes) in the model's output. Return them alone, or "
+            'in a dict under "logits". For a language model, use ResMemLM.'
+        )
+    return found[0]
+
+
+def _is_probability(given: Tensor, linear: Tensor | None) -> bool:
+    """Whether the model ends in a sigmoid or a softmax."""
+    if linear is None or linear.numel() != given.numel():
+        return False
+    linear = linear.reshape(given.shape).float()
+    squashed = linear.sigmoid() if given.shape[1] == 1 else linear.softmax(1)
+    return not torch.equal(given.float(), linear) and torch.allclose(given.float(), squashed, atol=1e-2)

@@ -44,7 +44,8 @@ def as_matrix(name: str, given: Any, width: int | None = None) -> Array:
             rows = np.flatnonzero(~(np.isfinite(array) & (abs(array) <= _LARGEST)).all(1))
         raise InputError(
             f"The {name} hold NaN, infinity or a number past {_LARGEST:g} in {len(rows):,} of {len(array):,} rows, "
-            f"first in row {rows[0]} (from 0). Drop or mend those rows."
+            f"first in row {rows[0]} (from 0). "
+            + ("For probabilities p, pass np.log(np.maximum(p, 1e-12))." if name == "logits" else "Mend those rows.")
         )
     return array
 
@@ -80,6 +81,7 @@ def check_lengths(**arrays: Array) -> None:
 
 
 def hash_rows(rows: Any) -> Array:
-    """64 bits for each row, by which it is known again."""
-    digests = (hashlib.blake2b(np.asarray(row, np.float64).tobytes(), digest_size=8).digest() for row in rows)
+    """64 bits for each row, by which it is known again, even after it was saved as float32."""
+    with np.errstate(over="ignore"):
+        digests = [hashlib.blake2b(np.asarray(row, "<f4").tobytes(), digest_size=8).digest() for row in rows]
     return np.frombuffer(b"".join(digests), "<u8")

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ import pyarrow as pa
 
 from byheart import progress
 from byheart.data.corpus import inputs_of
+from byheart.data.paths import anchored
 from byheart.data.store import StoredCorpus, write_store
 from byheart.data.tokenizing import decode, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, first_line
@@ -60,7 +60,7 @@ def describe_predictor(
         "model": run.summary["model"],
         "corpus_tokens": run.summary["tokens"]["total"],
         "tokenizer": {
-            "name": os.path.abspath(name) if os.path.isdir(name) else name,
+            "name": anchored(name),
             "fingerprint": tokenizer_fingerprint(tokenizer),
         },
         "windows": {name: run.manifest["settings"][name] for name in _WINDOW},

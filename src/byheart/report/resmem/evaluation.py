@@ -85,11 +85,14 @@ def _setting(name: str, row: Row) -> str:
 
 
 def _headline(methods: dict[str, Row], coverage: dict[str, Any], text: bool) -> str:
-    own, measure = methods["resmem"], "next-token accuracy" if text else "accuracy"
-    change = f"from {methods['base']['accuracy']:.2%} to {own['accuracy']:.2%}"
-    if not text and coverage["stored"] > coverage["tested"] / 2:
-        return f"Most of these rows are in the memory, so the change {change} shows recall, and no gain on new data."
-    if not own["strength"]:
+    shown, measure = coverage.get("new", methods), "next-token accuracy" if text else "accuracy"
+    own = shown["resmem"]
+    change = f"from {shown['base']['accuracy']:.2%} to {own['accuracy']:.2%}"
+    if not text and coverage["stored"] == coverage["tested"]:
+        return f"All these rows are in the memory, so the change {change} shows recall, and no gain on new data."
+    if "new" in coverage:
+        measure += f" on the {count(coverage['tested'] - coverage['stored'], 'row')} that it has not stored"
+    if not methods["resmem"]["strength"]:
         return f"No correction is applied, so the {measure} stays at {own['accuracy']:.2%}."
     return {
         1: f"ResMem raises the {measure} {change}.",
@@ -106,9 +109,15 @@ def _coverage(coverage: dict[str, Any], text: bool) -> str:
     if coverage["tuned_on"]:
         said += f" Left out because they were tuned on: {coverage['tuned_on']:,}."
     if coverage["stored"]:
-        said += f" {'Left out because they are' if text else 'Tested, but also'} in the memory: {coverage['stored']:,}."
+        said += (
+            f" {'Left out because they are' if text else 'Counted in the table, but also'} in the memory: "
+            f"{coverage['stored']:,}."
+        )
     if coverage["tuning_rows"]:
-        return f"{said} Each method was tuned on the same {count(coverage['tuning_rows'], 'other ' + stored_unit)}."
+        said += f" Each method was tuned on the same {count(coverage['tuning_rows'], 'other ' + stored_unit)}"
+        return said + (
+            f", of which {coverage['tuning_stored']:,} are in the memory." if coverage["tuning_stored"] else "."
+        )
     return f"{said} The store is not tuned, and the peers borrow its k and sigma: pass --validation to tune all three."
 
 
