@@ -81,10 +81,10 @@ def match(folder: Path) -> None:
 
 def search() -> None:
     random = np.random.default_rng(0)
-    values = {name: np.exp(random.normal(1, 1, ROWS)) for name in FEATURES} | {
+    values = {name: 1 + np.exp(random.normal(1, 1, ROWS)) for name in FEATURES} | {
         "templated": 1.0 * (random.random(ROWS) < 0.1)
     }
-    odds = np.log(values["duplicates"]) - 4 * np.log(values["continuation_perplexity"]) - 3
+    odds = np.log(values["duplicates"]) - 4 * np.log(values["continuation_perplexity"]) - 1
     extracted = random.random(ROWS) < expit(odds)
     columns = Columns(values, extracted, np.ones(ROWS), np.arange(ROWS) // 4, extracted, extracted)
     parts, start = predictors.split_documents(columns.documents, extracted, 0), time.perf_counter()

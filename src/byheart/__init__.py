@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from byheart.api.demos import demo
-    from byheart.api.lm import audit, compare, explain, forecast, train_classifier
+    from byheart.api.lm import audit, compare, explain, export, forecast, replay, train_classifier
     from byheart.api.resmem import resmem_eval, resmem_study
     from byheart.api.vision import finetune, localize, prune, study, swap_layers, train_pair
     from byheart.data.corpus import Corpus
@@ -37,11 +37,13 @@ __all__ = [
     "demo",
     "detect_template",
     "explain",
+    "export",
     "finetune",
     "forecast",
     "load_encoder",
     "localize",
     "prune",
+    "replay",
     "resmem_eval",
     "resmem_study",
     "study",
@@ -59,7 +61,7 @@ _HOMES = {
     **dict.fromkeys(["ResMemClassifier", "ResMemRegressor"], "resmem.estimators"),
     **dict.fromkeys(["resmem_eval", "resmem_study"], "api.resmem"),
     "Run": "runs.run",
-    **dict.fromkeys(["audit", "compare", "explain", "forecast", "train_classifier"], "api.lm"),
+    **dict.fromkeys(["audit", "compare", "explain", "export", "forecast", "replay", "train_classifier"], "api.lm"),
     "code_probability": "lm.coding.classifier",
     "demo": "api.demos",
     "detect_template": "lm.templates",

@@ -27,6 +27,14 @@ def between(name: str, value: Any, low: float, high: float = math.inf, *, from_l
     return float(value)
 
 
+def share(name: str, value: Any, *, from_zero: bool = True) -> float:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1 and (from_zero or value)):
+        raise InputError(
+            f"{flag(name)} is {value!r}. It must be a share, {'from' if from_zero else 'above'} 0 up to 1."
+        )
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: Iterable[str]) -> None:
     if value not in (choices := list(choices)):
         raise InputError(f"{flag(name)} is {value!r}. Use one of {', '.join(choices)}.")

@@ -1,5 +1,9 @@
 """The errors that byheart raises on purpose."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 
 class InputError(ValueError):
     """The input cannot be used. The message names the cause and the way out."""
@@ -17,3 +21,20 @@ def first_line(error: BaseException, limit: int = 200) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
+
+
+_redacting: ContextVar[bool] = ContextVar("redacting", default=False)
+
+
+def quoted(text: str, limit: int = 40) -> str:
+    """A short excerpt of something that came from a corpus, for a message. Nothing of it while `redacting`."""
+    return "(withheld)" if _redacting.get() else repr(text[:limit])
+
+
+@contextmanager
+def redacting(on: bool) -> Iterator[None]:
+    token = _redacting.set(on)
+    try:
+        yield
+    finally:
+        _redacting.reset(token)

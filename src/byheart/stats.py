@@ -1,5 +1,6 @@
 """Samples, and 95% intervals for rates, means and differences."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import numpy as np
@@ -31,7 +32,7 @@ class GroupedRate:
         self._sums = np.zeros(5)  # over closed groups: size, hits, size^2, size * hits, hits^2
         self._open = (-1, 0, 0)  # the last group seen, its size and its hits
 
-    def add(self, groups: NDArray[np.int64], hits: NDArray[np.bool_]) -> None:
+    def add(self, groups: NDArray[np.int64], hits: NDArray[Any]) -> None:
         if not len(groups):
             return
         firsts = np.flatnonzero(np.diff(groups, prepend=groups[0] - 1))
@@ -56,7 +57,7 @@ class GroupedRate:
         return Rate(tested=tested, hits=hits, rate=hits / tested, low=low, high=high)
 
 
-def _moments(sizes: NDArray[np.int64] | float, hits: NDArray[np.int64] | float) -> NDArray[np.float64]:
+def _moments(sizes: NDArray[Any] | float, hits: NDArray[Any] | float) -> NDArray[np.float64]:
     m, y = np.asarray(sizes, float), np.asarray(hits, float)
     return np.array([each.sum() for each in (m, y, m * m, m * y, y * y)])
 
@@ -96,10 +97,44 @@ def grouped_interval(
     if not numbers.any() and (len(values) > 1 or not imagined):
         return mean, None, None
     weights = np.ones(len(values)) if weights is None else weights / weights.max()
-    totals = np.append(np.bincount(numbers, values * weights), imagined)
-    sizes = np.append(np.bincount(numbers, weights), [1] * len(imagined))
-    spread = ((totals - sizes * totals.sum() / sizes.sum()) ** 2).sum() * len(sizes) / (len(sizes) - 1)
-    return _around(mean, spread / sizes.sum() ** 2, len(sizes) - 1)
+    totals, sizes = np.bincount(numbers, values * weights), np.bincount(numbers, weights)
+    return _ratio_interval(mean, _moments(sizes, totals), len(sizes), imagined)
+
+
+def _ratio_interval(mean: float, sums: NDArray[np.float64], groups: int, imagined: tuple[float, ...]) -> Estimate:
+    size, total, size_size, size_total, total_total = sums + _moments(np.ones(len(imagined)), np.array(imagined))
+    groups, ratio = groups + len(imagined), total / size
+    spread = max(total_total - 2 * ratio * size_total + ratio**2 * size_size, 0) * groups / (groups - 1)
+    return _around(mean, spread / size**2, groups - 1)
+
+
+class PairedRates(GroupedRate):
+    """`paired_interval` in constant memory, from outcomes that arrive sorted by group."""
+
+    only_first = 0
+    _groups = 0
+
+    def add_pairs(self, groups: NDArray[np.int64], first: NDArray[np.bool_], second: NDArray[np.bool_]) -> None:
+        self._groups += int(np.count_nonzero(np.diff(groups, prepend=self._open[0])))
+        self.only_first += int((first & ~second).sum())
+        self.add(groups, first.astype(np.int64) - second)
+
+    def difference(self) -> Estimate:
+        sums = self._sums + _moments(*self._open[1:])
+        if not sums[0] or (self._groups < 2 and sums[0] > 1):
+            return float(sums[1] / sums[0]) if sums[0] else None, None, None
+        mean, low, high = _ratio_interval(float(sums[1] / sums[0]), sums, self._groups, (1, -1))
+        return mean, low and max(low, -1.0), high and min(high, 1.0)
+
+
+def rate_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> Estimate:
+    """Between the rates of two separate samples. Newcombe's method builds the interval from their own."""
+    if not (first["tested"] and second["tested"]):
+        return None, None, None
+    value = first["rate"] - second["rate"]
+    below = np.hypot(first["rate"] - first["low"], second["high"] - second["rate"])
+    above = np.hypot(first["high"] - first["rate"], second["rate"] - second["low"])
+    return value, float(value - below), float(value + above)
 
 
 def difference_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:

@@ -7,7 +7,7 @@ import transformers
 
 import byheart
 from byheart import InputError, Run
-from byheart.data import store
+from byheart.data import rendering
 from byheart.lm import jobs
 
 
@@ -48,7 +48,7 @@ def test_checkpoints_are_tokenized_and_counted_once(trained, corpus_file, plante
     tiny.tokenizer().save_pretrained(top)
     tiny.model().save_pretrained(top / "checkpoint-9")
     shutil.copytree(trained, top / "checkpoint-10", ignore=shutil.ignore_patterns("tokenizer*"))
-    for module, name in ((store, "encode"), (jobs, "count_sequences")):
+    for module, name in ((rendering, "encode"), (jobs, "count_sequences")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, real=real: calls.append(1) or real(*given))
     done = cli("audit", top, corpus_file, "--checkpoints", "checkpoint-*", "--out", tmp_path / "out", *planted.FLAGS)

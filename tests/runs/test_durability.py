@@ -10,7 +10,7 @@ import tiny
 
 import byheart
 from byheart import InputError, Run
-from byheart.data import store
+from byheart.data import rendering, store
 from byheart.lm.jobs import ExtractionJob
 from byheart.runs.folder import locked
 
@@ -93,7 +93,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(job, computed, cli, monkey
 
 
 def test_tokenizing_resumes_from_its_checkpoint(trained, monkeypatch, tmp_path):
-    texts, seen, encode = [f"Document number {n} of this corpus." for n in range(40)], [], store.encode
+    texts, seen, encode = [f"Document number {n} of this corpus." for n in range(40)], [], rendering.encode
     monkeypatch.setattr(store, "_BATCH_DOCUMENTS", 4)
     monkeypatch.setattr(store, "_CHECKPOINT_TOKENS", 200)
 
@@ -103,7 +103,7 @@ def test_tokenizing_resumes_from_its_checkpoint(trained, monkeypatch, tmp_path):
             raise KeyboardInterrupt
         return encode(tokenizer, batch)
 
-    monkeypatch.setattr(store, "encode", interrupted_once)
+    monkeypatch.setattr(rendering, "encode", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         byheart.audit(trained, texts, out=tmp_path, **SMALL)
     byheart.audit(trained, texts, out=tmp_path, **SMALL)

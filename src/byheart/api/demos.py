@@ -21,7 +21,7 @@ def demo(
         from byheart.api.lm import audit
         from byheart.lm import demo as lm
 
-        return audit(lm.MODEL, lm.standard_library(), out=out, sample=lm.SAMPLE, device=device)
+        return audit(lm.MODEL, lm.standard_library(), out=out, sample=lm.SAMPLE, secrets=(), device=device)
     if tool == "resmem":
         from byheart.api.resmem import resmem_eval
         from byheart.resmem.demo import splits

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from byheart.data.corpus import Corpus
 from byheart.data.inputs import CorpusInput
 from byheart.data.records import Format
+from byheart.data.training import TrainOn
+from byheart.errors import redacting
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.report.page import write_report
 from byheart.runs.run import Run, open_audit
@@ -21,6 +25,8 @@ def audit(
     *,
     out: Folder,
     tokenizer: Any = None,
+    base: Any = None,
+    heldout: Corpus | CorpusInput | None = None,
     checkpoints: Sequence[Folder] | None = None,
     revision: str | None = None,
     prompt_tokens: int = AuditSettings.prompt_tokens,
@@ -32,17 +38,31 @@ def audit(
     field: str | None = None,
     format: Format | None = None,
     encoding: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    max_length: int | None = None,
+    train_on: TrainOn = AuditSettings.train_on,
+    secrets: Sequence[str] = AuditSettings.secrets,
+    pattern: Sequence[str] = (),
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    prompt_lengths: Sequence[int] = (),
+    redact: bool = False,
+    fail_above: float | None = None,
     device: str = AuditSettings.device,
     batch_size: int | None = None,
     allow_pickle: bool = False,
     trust_remote_code: bool = False,
 ) -> Run:
-    """Find which windows of `corpus` the model reproduces, and why. Repeat the call to resume it.
+    """Find which text of `corpus` the model reproduces, and why. Repeat the call to resume it.
 
-    `model` is a hub name, a folder or a live causal model from transformers, which comes back unchanged.
+    `model` is a hub name, a folder or a live causal model or PEFT model, which comes back unchanged.
     `tokenizer` is given in the same ways, and defaults to the one saved with the model. `corpus` is files,
     folders or globs, a list of texts or records, a Hugging Face dataset or a `Corpus`. The other settings
     are the flags of `byheart audit`.
+
+    `base` is the model before fine-tuning, and `heldout` a corpus that it never saw: the two controls. With
+    `fail_above`, `summary["fail_above"]["exceeded"]` lists the tests whose rate is above it.
 
     With `checkpoints`, folders or hub revisions of the model, each is audited into a folder of its own in `out`,
     and the result is their comparison.
@@ -51,14 +71,45 @@ def audit(
     settings = AuditSettings(**{name: given[name] for name in AuditSettings.__dataclass_fields__})
     from byheart.lm.audit import run_audit  # torch takes seconds to load, so settings are checked first
 
-    folder = Path(out).expanduser()
-    if not checkpoints:
-        return _reported(run_audit(model, corpus, folder, tokenizer, settings))
-    from byheart.lm.checkpoints import COMPARISON, audit_checkpoints
+    folder, controls = Path(out).expanduser(), {"base": base, "heldout": heldout}
+    with redacting(settings.redact):
+        if not checkpoints:
+            return _reported(run_audit(model, corpus, folder, tokenizer, settings, **controls))
+        from byheart.lm.checkpoints import COMPARISON, audit_checkpoints
 
-    named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
-    runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings)
-    return compare(list(map(_reported, runs)), out=folder / COMPARISON)
+        named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
+        runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings, **controls)
+        return compare(list(map(_reported, runs)), out=folder / COMPARISON)
+
+
+def replay(
+    run: Run | Folder,
+    *,
+    document: int,
+    offset: int | None = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    device: str = "auto",
+    **loading: Any,
+) -> list[dict[str, Any]]:
+    """Let the audited model write a finding again: each one's `prompt`, `expected` text, `output` and `extracted`."""
+    opened = open_audit(run)
+    from byheart.lm.replaying import run_replay
+
+    return run_replay(opened, document, offset, model, tokenizer, device_name=device, **loading)
+
+
+def export(run: Run | Folder, *, out: Folder | None = None, redact: bool = False, tokenizer: Any = None) -> pa.Table:
+    """The records to drop or deduplicate: remove those whose `keep` is false. `out` is a file to write them to."""
+    opened, path = open_audit(run), None if out is None else Path(out).expanduser()
+    from byheart.lm import exporting
+
+    if path:
+        exporting.check_destination(path)
+    records = exporting.records_to_remove(opened, tokenizer, redact or opened.summary.get("redact", False))
+    if path:
+        exporting.write_records(records, path)
+    return records
 
 
 def explain(run: Run | Folder, *, model: Any = None, tokenizer: Any = None, **settings: Any) -> Run:

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from byheart.cli import general, lm, resmem, vision
+from byheart.cli import acting, general, lm, resmem, vision
+from byheart.cli.running import LimitExceededError
 from byheart.errors import InputError
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -23,6 +24,9 @@ app = App(
 )
 for _command in (
     lm.audit,
+    acting.find,
+    acting.replay,
+    acting.export,
     lm.explain,
     lm.compare,
     lm.forecast,
@@ -36,7 +40,7 @@ for _command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit with 0 when done, 2 for bad input, and 1 when the machine gave out."""
+    """Exit with 0 when done, 2 for bad input, 3 above a limit, and 1 when the machine gave out."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -47,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(2, f"{error} See byheart --help.")
     except InputError as error:
         _fail(2, str(error))
+    except LimitExceededError as error:
+        _fail(3, str(error))
     except BrokenPipeError:  # as under `| head`; the work is done by the time anything is printed
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

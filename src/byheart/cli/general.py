@@ -7,17 +7,20 @@ import byheart
 from byheart.cli.running import carry_out
 
 
-def report(run: Path, /) -> None:
+def report(run: Path, /, *, redact: bool = False) -> None:
     """Write the report of a finished run again, and print its summary.
 
     Args:
         run: The folder that was given as --out.
+        redact: Leave all corpus text out of an audit's report, so that it can be forwarded.
     """
     from byheart.report.page import write_report
 
     opened = byheart.Run.open(run)
-    write_report(opened)
-    carry_out(lambda: opened)
+    if redact and opened.manifest["command"].startswith("vision"):
+        raise byheart.InputError("A vision report shows images, and cannot be redacted. Leave out --redact.")
+    write_report(opened, redact=redact)
+    carry_out(lambda: opened, redact=redact)
 
 
 def demo(

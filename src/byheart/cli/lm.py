@@ -1,15 +1,15 @@
 """The commands for language models."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.running import carry_out
+from byheart.cli.running import LimitExceededError, carry_out
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 
-_FLAGS = Parameter(name="*")
+_FLAGS = Parameter(name="*", consume_multiple=True)
 _SEVERAL = Parameter(consume_multiple=True)
 
 
@@ -19,20 +19,28 @@ def audit(
     *corpus: Annotated[Path, Parameter(required=True)],
     out: Path,
     tokenizer: str | None = None,
+    base: str | None = None,
+    heldout: Annotated[list[Path] | None, _SEVERAL] = None,
     checkpoints: Annotated[list[str] | None, _SEVERAL] = None,
     settings: Annotated[AuditSettings | None, _FLAGS] = None,
 ) -> None:
     """Find which of its training text a language model reproduces, and why.
 
     Args:
-        model: A Hugging Face causal model, by hub name or folder.
+        model: A Hugging Face causal model or a PEFT adapter, by hub name or folder.
         corpus: Files, folders or globs of JSONL, JSON, Parquet, CSV, TSV or plain text.
         out: A new folder for the results. Repeat the command to resume.
         tokenizer: A hub name or folder, if the tokenizer is not saved with the model.
+        base: The model before fine-tuning, as a control; auto for an adapter's own.
+        heldout: Like records that were never trained on, as a control.
         checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """
     options = vars(settings or AuditSettings())
-    carry_out(lambda: byheart.audit(model, corpus, out=out, tokenizer=tokenizer, checkpoints=checkpoints, **options))
+    named: Any = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
+    run = carry_out(lambda: byheart.audit(model, corpus, out=out, **named, **options))
+    audits = [byheart.Run.open(each["path"]) for each in run.summary["runs"]] if checkpoints else [run]
+    if failed := [str(each.path) for each in audits if (each.summary["fail_above"] or {}).get("exceeded")]:
+        raise LimitExceededError(f"A rate is above --fail-above in {', '.join(failed)}.")
 
 
 def explain(

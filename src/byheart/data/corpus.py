@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byheart.data.fields import token_ids
+from byheart.data.finding import Places, occurrences
 from byheart.data.inputs import CorpusInput, Document, Inputs
 from byheart.data.records import Format, Reading
 from byheart.data.scan import count_sequences
@@ -28,8 +29,8 @@ _SKIPPED_NAMED = 5
 class Corpus:
     """Documents as token ids. `len(corpus)` counts them, and `corpus[n]` gives the ids of one."""
 
-    def __init__(self, stored: StoredCorpus) -> None:
-        self._stored = stored
+    def __init__(self, stored: StoredCorpus | None, inputs: Inputs | None = None, tokenizer: Any = None) -> None:
+        self._made, self._inputs, self._tokenizer = stored, inputs, tokenizer
 
     @classmethod
     def open(
@@ -44,21 +45,26 @@ class Corpus:
         """Read and tokenize a corpus into a temporary folder that lasts as long as the result.
 
         `paths` is files, folders or globs, or else a list of texts or records, or a Hugging Face dataset.
-        `tokenizer` is a hub name, a folder or a live tokenizer; records with `input_ids` need none.
+        `tokenizer` is a hub name, a folder or a live tokenizer; `input_ids` need none, and nor does `find`.
         """
         inputs = Inputs(paths, Reading(field, format, encoding))
         inputs.check_start()
         tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
-        folder = Path(tempfile.mkdtemp(prefix="byheart-"))
-        try:
-            key = {"tokenizer": tokenizer_fingerprint(tokenizer)}
-            write_store(folder, inputs, tokenizer, key=key, vocabulary=None)
-            stored = StoredCorpus(folder)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        weakref.finalize(stored, shutil.rmtree, folder, ignore_errors=True)
-        return cls(stored)
+        only_text = tokenizer is None and inputs.starts_with_text()
+        return cls(None if only_text else _tokenized(inputs, tokenizer), inputs, tokenizer)
+
+    @property
+    def _stored(self) -> StoredCorpus:
+        if self._made is None:  # text without a tokenizer, which the attempt will say
+            assert self._inputs is not None
+            self._made = _tokenized(self._inputs, self._tokenizer)
+        return self._made
+
+    def find(self, text: str, *, limit: int | None = None) -> Places:
+        """Every place where `text` occurs, however it was tokenized: a list, whose `total` counts past any `limit`."""
+        places = Places()
+        places += occurrences(self._inputs or _Tokenized(self._stored), self._tokenizer, text, limit, places)
+        return places
 
     def __len__(self) -> int:
         return len(self._stored.ends)
@@ -93,6 +99,18 @@ class Corpus:
         return np.where((pool == rows).all(axis=1), counts, 0)  # an id that the file cannot hold would wrap
 
 
+def _tokenized(inputs: Inputs, tokenizer: Any) -> StoredCorpus:
+    folder = Path(tempfile.mkdtemp(prefix="byheart-"))
+    try:
+        write_store(folder, inputs, tokenizer, key={"tokenizer": tokenizer_fingerprint(tokenizer)}, vocabulary=None)
+        stored = StoredCorpus(folder)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(stored, shutil.rmtree, folder, ignore_errors=True)
+    return stored
+
+
 class _Tokenized(Inputs):
     """A corpus that is open already, read back as token ids with their original sources."""
 
@@ -103,13 +121,18 @@ class _Tokenized(Inputs):
 
     def __iter__(self) -> Iterator[Document]:
         for number, (source, line) in enumerate(zip(self._stored.source_numbers, self._stored.lines, strict=True)):
-            yield Document(int(source), int(line), self._stored.document(number).astype(np.int64))
+            record = self._stored.marked(number)
+            yield Document(int(source), int(line), record if record.untrained or record.answers else record.ids)
 
 
 def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path) -> Inputs:
     if isinstance(corpus, Inputs):
         return corpus
-    return _Tokenized(corpus._stored) if isinstance(corpus, Corpus) else Inputs(corpus, reading, exclude)
+    if not isinstance(corpus, Corpus):
+        return Inputs(corpus, reading, exclude)
+    if corpus._inputs and (corpus._made is None or corpus._made.answers().size):  # the audit says how to render them
+        return corpus._inputs
+    return _Tokenized(corpus._stored)
 
 
 def documents_of(corpus: Corpus | CorpusInput, tokenizer: Any, vocabulary: int, **reading: Any) -> list[NDArray[Any]]:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from byheart.data.dialogues import Dialogue, Marked, as_turns, dialogue, runs_of, shape_of, trained_flags
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
-from byheart.errors import InputError
+from byheart.errors import InputError, quoted
 
-Content = str | NDArray[np.int64]
+Content = str | NDArray[np.int64] | Dialogue | Marked
 
 USUAL_FIELDS = ["input_ids", "text"]
 
@@ -34,13 +35,26 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
     for line, value in chain(sample, records):
         where = source.at(line)
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and (shape := _dialogue_fields(value, field)):
+            content: Content = dialogue({field: _lookup(value, field)} | dict(value) if field else value, shape, where)
+            if len(content) > MAX_RECORD_CHARACTERS:
+                raise too_large(where)
+            yield line, content
+        elif not field and (turns := as_turns(value) if isinstance(value, list) else None):
+            yield line, dialogue({"messages": turns}, ("messages",), where)
+        elif isinstance(value, Mapping):
             content = _from_fields(value, tried, source, where)
             if not field and (not len(content) or source.field not in USUAL_FIELDS):
                 _note_other_text(value, tried, source)
             yield line, content
         else:
             yield line, _content(value, where, "the record")
+
+
+def _dialogue_fields(row: Mapping[Any, Any], field: str | None) -> tuple[str, ...] | None:
+    if field:
+        return (field,) if as_turns(_lookup(row, field)) else None
+    return shape_of(row)
 
 
 def _note_other_text(row: Mapping[Any, Any], tried: list[str], source: Source) -> None:
@@ -51,7 +65,7 @@ def _note_other_text(row: Mapping[Any, Any], tried: list[str], source: Source) -
             and not _LABEL.fullmatch(text)
             and not any(same_name(name, each) for each in tried)
         ):
-            source.note(f"some records have text in field {name[:40]!r}, which was not tested (see --field)")
+            source.note(f"some records have text in field {quoted(name)}, which was not tested (see --field)")
 
 
 def same_name(a: Any, b: str) -> bool:
@@ -81,6 +95,8 @@ def _check_field(rows: list[Mapping[Any, Any]], field: str, source: Source) -> s
 
 
 def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
+    if shape := next(filter(None, map(shape_of, rows)), None):
+        return " and ".join(shape)
     present = [name for name in USUAL_FIELDS if any(_lookup(row, name) is not _ABSENT for row in rows)]
     if present:
         filled = [name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)]
@@ -92,8 +108,8 @@ def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
         return candidates[0]
     if any("[]" in name for name in candidates):
         raise InputError(
-            f"{source.name} keeps text inside lists ({_listed(candidates)}). Write one record a document, "
-            "with the text that the model was trained on under 'text', or pick a plain field with --field."
+            f"{source.name} keeps text inside lists ({_listed(candidates)}). Name a list of messages with --field, "
+            "or write one record a document, with the text that the model was trained on under 'text'."
         )
     if not candidates:
         raise InputError(
@@ -122,14 +138,14 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
     for name, value in values.items():
         if not _is_blank(value):
             is_ids = same_name(name, "input_ids")
-            content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {name!r}")
-            return _unpadded(content, _lookup(row, "attention_mask"), source, where)
+            content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {quoted(name)}")
+            return content if isinstance(content, str) else _masked(content, row, source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, on the strength of our own guess.
         others = list(dict.fromkeys(name for name, text in _strings(row) if not _LABEL.fullmatch(text)))
         if others:
             raise InputError(
-                f"{where}: the record has no field {source.field or 'text'!r}, but has text in "
+                f"{where}: the record has no field {quoted(source.field or 'text')}, but has text in "
                 f"{_listed(others)}. Give all records one shape, or name the field to test with --field."
             )
     return ""
@@ -141,7 +157,7 @@ def _is_blank(value: Any) -> bool:
     return value is None or value is _ABSENT or (isinstance(value, str | list) and not value)
 
 
-def _content(value: Any, where: str, what: str) -> Content:
+def _content(value: Any, where: str, what: str) -> str | NDArray[np.int64]:
     if _is_blank(value):
         return ""
     if isinstance(value, str):
@@ -179,17 +195,20 @@ def _parse_ids(value: Any, where: str) -> Any:
     return [int(number) for number in re.findall(r"-?\d{1,30}", value)]
 
 
-def _unpadded(ids: Content, mask: Any, source: Source, where: str) -> Content:
+def _masked(ids: NDArray[np.int64], row: Mapping[Any, Any], source: Source, where: str) -> Content:
     """Padding was never trained on, and a run of it would pass for memorized text."""
-    if isinstance(ids, str) or _is_blank(mask):
+    trained = trained_flags(row, len(ids), lambda value: _parse_ids(value, where), where)
+    if not _is_blank(mask := _lookup(row, "attention_mask")):
+        kept = np.asarray(_parse_ids(mask, where), dtype=object) != 0
+        if kept.shape != ids.shape:
+            raise InputError(f"{where}: attention_mask and input_ids differ in length. Fix or remove the mask.")
+        if not kept.all():
+            source.note("padding marked by attention_mask was left out")
+        ids, trained = ids[kept], trained[kept]
+    if trained.all():
         return ids
-    mask = np.asarray(_parse_ids(mask, where), dtype=object)
-    if mask.shape != ids.shape:
-        raise InputError(f"{where}: attention_mask and input_ids differ in length. Fix or remove the mask.")
-    kept = mask != 0
-    if not kept.all():
-        source.note("padding marked by attention_mask was left out")
-    return ids[kept]
+    # Some trainers mask only the first token, which has nothing before it. That makes no prompt.
+    return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])
 
 
 def _kind(value: Any) -> str:
@@ -203,5 +222,5 @@ def _names(rows: list[Mapping[Any, Any]]) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(repr(name[:40]) for name in names[:12])
+    shown = ", ".join(quoted(name) for name in names[:12])
     return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from byheart.data import streams
 from byheart.data.csv_files import read_csv
+from byheart.data.dialogues import Dialogue
 from byheart.data.fields import Content, contents
 from byheart.data.json_files import read_json, read_json_lines
 from byheart.data.parquet_files import read_parquet
@@ -62,7 +63,7 @@ class Inputs:
         next(iter(self), None)
 
     def starts_with_text(self) -> bool:
-        return isinstance(next((each.content for each in self if len(each.content)), None), str)
+        return isinstance(next((each.content for each in self if len(each.content)), None), str | Dialogue)
 
     def fingerprint(self) -> str:
         """A hash of all the content, in order. Moving or renaming the files does not change it."""

@@ -39,6 +39,16 @@ def count_sequences(
     return counts[first_equal]
 
 
+def documents_holding(tokens: Array, ends: Array, starts: Array, length: int) -> list[list[int]]:
+    """For each distinct `tokens[start : start + length]`, the documents that hold it, in order."""
+    slot_bits = max(10, (2 * len(starts)).bit_length())
+    table, hashes, _, _ = _index(tokens, starts, length, slot_bits)
+    holders: dict[int, list[int]] = {}
+    for query, document in _holders(tokens, ends, starts, length, table, hashes, slot_bits):
+        holders.setdefault(query, []).append(document)
+    return list(holders.values())
+
+
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, 16)  # each thread has its own counts, and memory bandwidth runs out first
@@ -128,3 +138,23 @@ def _scan(
         begin = ends[document]
         document += 1
     return counts
+
+
+@numba.njit(cache=True, nogil=True)
+def _holders(
+    tokens: Array, ends: Array, starts: Array, length: int, table: Array, hashes: Array, slot_bits: int
+) -> list[tuple[int, int]]:
+    pairs, last, oldest = [(0, 0)][:0], np.full(len(starts), -1), np.uint64(1)
+    for _ in range(length):
+        oldest *= _BASE
+    for document in range(len(ends)):
+        begin, value = ends[document - 1] if document else 0, np.uint64(0)
+        for end in range(begin, ends[document]):
+            value, at = _roll(value, tokens[end]), end + 1 - length
+            if at >= begin:
+                found = table[_slot(value, tokens, at, tokens, starts, length, table, hashes, slot_bits)]
+                if found >= 0 and last[found] != document:
+                    last[found] = document
+                    pairs.append((int(found), document))
+                value -= np.uint64(tokens[at]) * oldest
+    return pairs

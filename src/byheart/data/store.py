@@ -6,6 +6,7 @@ docs/run-folder.md describes the files.
 import dataclasses
 import json
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -16,9 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart import progress
+from byheart.data.dialogues import Marked
 from byheart.data.inputs import Document, Inputs
 from byheart.data.records import Source
-from byheart.data.tokenizing import encode
+from byheart.data.rendering import Renderer
+from byheart.data.training import Training
 from byheart.errors import InputError
 from byheart.files import check_version, publish_json, share_files
 
@@ -26,6 +29,7 @@ FORMAT_VERSION = 1
 INDEX = "corpus.json"
 TOKENS = "tokens.bin"
 DOCUMENT_COLUMNS = {"ends.bin": "<i8", "sources.bin": "<i4", "lines.bin": "<i8"}
+MARKS = {"untrained": "untrained.bin", "answers": "answers.bin"}  # rows of int64: document, start, end
 
 _BATCH_SIZE = 500_000  # characters or ids tokenized at once
 _BATCH_DOCUMENTS = 4096
@@ -40,7 +44,7 @@ class StoredCorpus:
         if index is None or "sources" not in index:
             raise InputError(f"{folder} is not a finished corpus. Repeat the command that made it.")
         for name, size in _file_sizes(index).items():
-            if not (folder / name).exists() or (folder / name).stat().st_size != size:
+            if _size(folder / name) != size:
                 raise InputError(f"{folder / name} is missing or cut. Repeat the command that made it.")
         self.folder, self.key = folder, index["key"]
         self.tokens = _map(folder / TOKENS, index["dtype"])
@@ -49,12 +53,27 @@ class StoredCorpus:
         )
         self.sources = [Source(**each) for each in index["sources"]]
         self.skipped: dict[str, str] = index["skipped"]
+        self.cut: dict[str, int] = index.get("cut", {})  # what a length limit took away
+        self.untrained, self._answers = (_map(folder / name, "<i8").reshape(-1, 3) for name in MARKS.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredCorpus, (self.folder,)
 
     def starts(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.where(documents > 0, self.ends[documents - 1], 0)
+
+    def answers(self) -> NDArray[np.int64]:
+        """Three rows: each answer's document, and its start and end in that document."""
+        return self._answers.T
+
+    def marked(self, document: int) -> Marked:
+        ranges = [
+            [(start, end) for _, start, end in _rows_of(marks, document)] for marks in (self.untrained, self._answers)
+        ]
+        return Marked(self.document(document).astype(np.int64), *ranges)
+
+    def is_trained(self, document: int, start: int, end: int) -> bool:
+        return not any(low < end and start < high for _, low, high in _rows_of(self.untrained, document))
 
     def place(self, document: int) -> str:
         return self.sources[self.source_numbers[document]].at(int(self.lines[document]))
@@ -66,8 +85,16 @@ class StoredCorpus:
         return self.tokens[self.ends[number - 1] if number else 0 : self.ends[number]]
 
 
+def _rows_of(marks: NDArray[np.int64], document: int) -> list[list[int]]:
+    return marks[bisect_left(marks[:, 0], document) : bisect_right(marks[:, 0], document)].tolist()
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
 def _map(path: Path, dtype: str) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+    return np.asarray(np.memmap(path, dtype, "r")) if _size(path) else np.empty(0, dtype)
 
 
 def _read_index(folder: Path) -> dict[str, Any] | None:
@@ -81,10 +108,19 @@ def _read_index(folder: Path) -> dict[str, Any] | None:
 
 def _file_sizes(index: dict[str, Any]) -> dict[str, int]:
     sizes = {name: index["documents"] * np.dtype(dtype).itemsize for name, dtype in DOCUMENT_COLUMNS.items()}
+    sizes |= {name: 24 * index.get(kind, 0) for kind, name in MARKS.items()}
     return sizes | {TOKENS: index["tokens"] * np.dtype(index["dtype"]).itemsize}
 
 
-def write_store(folder: Path, inputs: Inputs, tokenizer: Any, *, key: dict[str, Any], vocabulary: int | None) -> None:
+def write_store(
+    folder: Path,
+    inputs: Inputs,
+    tokenizer: Any,
+    *,
+    key: dict[str, Any],
+    vocabulary: int | None,
+    training: Training | None = None,
+) -> None:
     """Tokenize `inputs` into `folder`, going on from an earlier attempt that had the same `key`."""
     folder.mkdir(exist_ok=True)
     key = key | {"vocabulary": vocabulary}
@@ -113,15 +149,25 @@ def write_store(folder: Path, inputs: Inputs, tokenizer: Any, *, key: dict[str, 
             publish_json(folder / INDEX, index | finished)
 
         advance = stack.enter_context(progress.step("Tokenizing documents", done=index["documents"]))
-        saved = index["tokens"]
+        saved, renderer = index["tokens"], Renderer(tokenizer, training or Training())
+        renderer.counts.update(index.get("cut", {}))
         for batch in _batches(islice(inputs, index["documents"], None)):
-            ids = _token_ids(batch, inputs, tokenizer, vocabulary)
+            records = _checked(batch, inputs, renderer, vocabulary)
+            ids = [each.ids for each in records]
+            for kind, name in MARKS.items():
+                rows = [
+                    (number, *span)
+                    for number, each in enumerate(records, index["documents"])
+                    for span in getattr(each, kind)
+                ]
+                files[name].write(np.array(rows, "<i8").tobytes())
+                index[kind] = index.get(kind, 0) + len(rows)
             ends = index["tokens"] + np.cumsum([len(each) for each in ids])
             files[TOKENS].write(np.concatenate(ids).astype(index["dtype"]).tobytes())
             columns = ends, [each.source for each in batch], [each.line for each in batch]
             for (name, dtype), column in zip(DOCUMENT_COLUMNS.items(), columns, strict=True):
                 files[name].write(np.asarray(column, dtype).tobytes())
-            index.update(documents=index["documents"] + len(batch), tokens=int(ends[-1]))
+            index.update(documents=index["documents"] + len(batch), tokens=int(ends[-1]), cut=dict(renderer.counts))
             advance(len(batch))
             if index["tokens"] - saved >= _CHECKPOINT_TOKENS:
                 checkpoint()
@@ -141,8 +187,7 @@ def share_store(source: Path, folder: Path, *, key: dict[str, Any], vocabulary: 
 
 
 def _holds_its_checkpoint(folder: Path, index: dict[str, Any]) -> bool:
-    sizes = _file_sizes(index).items()
-    return all((folder / name).exists() and (folder / name).stat().st_size >= size for name, size in sizes)
+    return all(_size(folder / name) >= size for name, size in _file_sizes(index).items())
 
 
 def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
@@ -157,25 +202,13 @@ def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
-def _token_ids(
-    batch: list[Document], inputs: Inputs, tokenizer: Any, vocabulary: int | None
-) -> list[NDArray[np.int64]]:
-    texts = [each.content for each in batch if isinstance(each.content, str) and each.content]
-    encoded = iter(encode(tokenizer, texts) if tokenizer is not None else [])
-    result = []
-    for source, line, content in batch:
-        where = inputs.sources[source].at(line)
-        if isinstance(content, str) and content and tokenizer is None:
-            raise InputError(
-                f"{where} is text, and no tokenizer could be loaded. Name the one used in training "
-                "with --tokenizer (tokenizer= in Python), or give records with input_ids."
-            )
-        ids = np.array(next(encoded) if content else [], np.int64) if isinstance(content, str) else content
-        limit = vocabulary or 1 << 32
+def _checked(batch: list[Document], inputs: Inputs, renderer: Renderer, vocabulary: int | None) -> list[Marked]:
+    places, limit = [inputs.sources[source].at(line) for source, line, _ in batch], vocabulary or 1 << 32
+    records = renderer([each.content for each in batch], places)
+    for where, ids in zip(places, (each.ids for each in records), strict=True):
         if len(ids) and (ids.min() < 0 or ids.max() >= limit):
             raise InputError(
                 f"{where}: token id {ids[(ids < 0) | (ids >= limit)][0]} is outside the vocabulary "
                 f"(0 to {limit - 1}). Use the tokenizer that belongs to the model."
             )
-        result.append(ids)
-    return result
+    return records

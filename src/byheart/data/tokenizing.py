@@ -99,3 +99,15 @@ def tokenizer_fingerprint(tokenizer: Any) -> str | None:
         return None
     facts = [sorted(tokenizer.get_vocab().items()), encode(tokenizer, [_PROBE]), leading_token(tokenizer)]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def template_fingerprint(tokenizer: Any) -> str | None:
+    template = getattr(tokenizer, "chat_template", None)
+    return hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest() if template else None
+
+
+def cuts_alike(first: Any, second: Any) -> bool:
+    """Whether two tokenizers differ in nothing but added tokens, such as those of a chat template."""
+    added = {*first.added_tokens_decoder, *second.added_tokens_decoder}
+    plain = [{token: at for token, at in each.get_vocab().items() if at not in added} for each in (first, second)]
+    return plain[0] == plain[1] and encode(first, [_PROBE]) == encode(second, [_PROBE])

@@ -1,30 +1,37 @@
 """The audit, from a model and a corpus to a finished run folder. Cheap checks come before slow work."""
 
 import logging
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from byheart import progress
 from byheart.data.corpus import Corpus, inputs_of
+from byheart.data.dialogues import Dialogue, Marked
 from byheart.data.inputs import CorpusInput, Inputs
 from byheart.data.paths import anchored
+from byheart.data.rendering import Renderer
 from byheart.data.store import StoredCorpus, share_store, write_store
-from byheart.data.tokenizing import leading_token, load_tokenizer, tokenizer_fingerprint
+from byheart.data.tokenizing import decode, leading_token, load_tokenizer, template_fingerprint, tokenizer_fingerprint
 from byheart.errors import InputError
-from byheart.files import publish_json, share_files
-from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
-from byheart.lm.passages import DOCUMENTS, PASSAGES, document_pieces, passage_pieces
+from byheart.files import share_files
+from byheart.lm.controls import copies_in_training, open_base
+from byheart.lm.examination import Examination
+from byheart.lm.results import write_results
 from byheart.lm.settings import AuditSettings
-from byheart.lm.summary import summarize
-from byheart.lm.windows import Windows
+from byheart.lm.windows import check_testable
 from byheart.nets.causal import CausalModel
 from byheart.nets.fingerprints import weights_fingerprint
 from byheart.runs.folder import PARTS, Work, begin, check_folder, locked
-from byheart.runs.run import SUMMARY, Run
-from byheart.runs.shards import run_job
-from byheart.runs.tables import publish_table, read_pieces
+from byheart.runs.run import Run
 
 _log = logging.getLogger(__name__)
+
+_PREVIEW_RECORDS = 64
+_PREVIEW_CHARACTERS = 160  # of each stretch of the record
+_PREVIEW_STRETCHES = 5
 
 
 def run_audit(
@@ -33,39 +40,65 @@ def run_audit(
     out: Path,
     given_tokenizer: Any,
     settings: AuditSettings,
+    *,
+    base: Any = None,
+    heldout: Any = None,
     like: Run | None = None,
 ) -> Run:
     """`like` is an audit of the same corpus with the same settings, whose tokens and counts can be shared."""
     check_folder(out, "audit", settings.deciding())
+    spare_base = base if base != "auto" else None
     model = CausalModel(
-        given_model, settings.device, settings.allow_pickle, settings.trust_remote_code, settings.revision
+        given_model, settings.device, settings.allow_pickle, settings.trust_remote_code, settings.revision, spare_base
     )
-    inputs = inputs_of(corpus, settings.reading, exclude=out)
-    inputs.check_start()
+    given = {"corpus": corpus} | ({} if heldout is None else {"heldout": heldout})
+    corpora = {name: inputs_of(each, settings.reading, exclude=out) for name, each in given.items()}
+    for inputs in corpora.values():
+        inputs.check_start()
     with progress.step("Loading the model"):
         _log.debug("Testing %s, a %s, on %s.", model.name, model.config.model_type, model.device)
-        tokenizer = _tokenizer_for(model, given_tokenizer, inputs)
-        _check_context(model, tokenizer, settings)
+        tokenizer = _tokenizer_for(model, given_tokenizer, list(corpora.values()))
+        _preview(corpora["corpus"], tokenizer, settings)
+        control = None if base is None else open_base(base, model, tokenizer, settings)
+        for tested in filter(None, (model, control)):
+            _check_context(tested, tokenizer, settings)
         fingerprints = {
             "model_weights": weights_fingerprint(model.module),
             "model_configuration": model.config_fingerprint(),
+            "base_model": weights_fingerprint(control.module) if control else None,
             "tokenizer": tokenizer_fingerprint(tokenizer),
+            "chat_template": template_fingerprint(tokenizer),
+            "heldout": None,
         }
     with progress.step("Reading the corpus"):
-        fingerprints["corpus"] = inputs.fingerprint()
+        fingerprints |= {name: inputs.fingerprint() for name, inputs in corpora.items()}
     if like and like.manifest["fingerprints"]["tokenizer"] != fingerprints["tokenizer"]:
         raise InputError(
             f"{model.name} has another tokenizer than {like.summary['model']}. Give one for all, as --tokenizer."
         )
     with locked(out):
-        begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, inputs)))
-        key = {name: fingerprints[name] for name in ("corpus", "tokenizer")} | vars(settings.reading)
-        if like and share_store(like.path / "corpus", out / "corpus", key=key, vocabulary=model.vocabulary):
-            share_files((like.path / PARTS / CountingJob.name).glob("*.parquet"), out / PARTS / CountingJob.name)
-        write_store(out / "corpus", inputs, tokenizer, key=key, vocabulary=model.vocabulary)
-        windows = Windows(StoredCorpus(out / "corpus"), settings)
-        check_testable(windows)
-        _write_results(ExtractionJob(model, tokenizer, windows, settings.batch_size), out, settings)
+        begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, corpora["corpus"])))
+        stores = {}
+        for name, inputs in corpora.items():
+            key = {"corpus": fingerprints[name]} | {each: fingerprints[each] for each in ("tokenizer", "chat_template")}
+            options: Any = {
+                "key": key | vars(settings.reading) | {"training": settings.training.deciding()},
+                "vocabulary": model.vocabulary,
+            }
+            if like and share_store(like.path / name, out / name, **options) and name == "corpus":
+                share_files((like.path / PARTS / "duplicates").glob("*.parquet"), out / PARTS / "duplicates")
+            write_store(out / name, inputs, tokenizer, training=settings.training, **options)
+            stores[name] = StoredCorpus(out / name)
+        own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
+        about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
+        unseen = None
+        if "heldout" in stores:
+            unseen = Examination("heldout_", stores["heldout"], stores["corpus"], model, None, tokenizer, settings, out)
+            about["heldout"] = {"in_training": copies_in_training(stores["heldout"], stores["corpus"])}
+        for each, what in ((own, "the corpus"), (unseen, "the held-out corpus")):
+            if each and not len(each.windows) and not len(each.chosen[0]):
+                check_testable(each.windows, what)
+        write_results(own, unseen, about)
     return Run.open(out)
 
 
@@ -75,46 +108,54 @@ def _names(model: CausalModel, tokenizer: Any, inputs: Inputs) -> dict[str, Any]
     origins = {
         "model": anchored(model.origin),
         "revision": model.revision,
+        "adapter_base": anchored(model.adapter_base),
         "tokenizer": anchored(named),
         "corpus": inputs.files,
     }
     return {"model": model.name, "tokenizer": named, "origins": origins}
 
 
-def _write_results(job: ExtractionJob, out: Path, settings: AuditSettings) -> None:
-    windows, spans = job.windows, out / "spans.parquet"
-    extraction = run_job(job, out, "Testing windows")
-    counting = run_job(CountingJob(windows), out, "Counting duplicates")
-    with progress.step("Writing the tables"):
-        publish_table(spans, SPANS, join_spans(extraction, counting, settings.recitation_duplicates))
-        publish_table(out / "passages.parquet", PASSAGES, passage_pieces(read_pieces(spans), windows, job.tokenizer))
-        publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(windows.corpus))
-        about = {
-            "model": job.model.name,
-            "method": job.extractor.method,
-            "bos": job.bos,
-            "decoded": job.tokenizer is not None,
-            "tables": ["spans", "passages", "documents"],
-        }
-        publish_json(out / SUMMARY, about | summarize(read_pieces(spans), windows, settings.recitation_duplicates))
-
-
-def _tokenizer_for(model: CausalModel, given: Any, inputs: Inputs) -> Any:
+def _tokenizer_for(model: CausalModel, given: Any, corpora: list[Inputs]) -> Any:
     """The tokenizer asked for, else the model's own, else None: a corpus of token ids can do without."""
     tokenizer = None
     if given is not None or model.origin is not None:
         try:
-            name = model.origin if given is None else given
-            tokenizer = load_tokenizer(
-                name, trust_remote_code=model.trust_remote_code, revision=model.revision if given is None else None
-            )
+            name = model.tokenizer_origin if given is None else given
+            revision = model.revision if name == model.origin else None
+            tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code, revision=revision)
         except InputError as error:
-            if given is not None or inputs.starts_with_text():
+            if given is not None or corpora[0].starts_with_text():
                 raise
             _log.warning("%s Going on without one: no BOS is added, and findings are shown as ids.", error)
-    if inputs.tokenizer not in (None, tokenizer_fingerprint(tokenizer)):
+    if {inputs.tokenizer for inputs in corpora} - {None, tokenizer_fingerprint(tokenizer)}:
         raise InputError(f"The Corpus was opened with another tokenizer than that of {model.name}. Use the same.")
     return tokenizer
+
+
+def _preview(inputs: Inputs, tokenizer: Any, settings: AuditSettings) -> None:
+    """Show the first record with an answer as the model will see it. A wrong template makes any model look clean."""
+    first = next(
+        (
+            each
+            for each in islice(inputs, _PREVIEW_RECORDS)
+            if isinstance(each.content, Dialogue | Marked) and len(each.content)
+        ),
+        None,
+    )
+    if first is None:
+        return
+    where = inputs.sources[first.source].at(first.line)
+    (record,) = Renderer(tokenizer, settings.training)([first.content], [where])
+    trained = len(record) - sum(end - start for start, end in record.untrained)
+    _log.info("%s has %d tokens, of which %d are trained on.", where, len(record), trained)
+    if settings.redact:
+        return
+    edges, shown = [edge for start, end in record.answers if end > start for edge in (start, end)], ""
+    for number, ids in enumerate(np.split(record.ids, edges)[:_PREVIEW_STRETCHES]):
+        text, half = decode(tokenizer, ids), _PREVIEW_CHARACTERS // 2
+        text = text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
+        shown += f"[[{text}]]" if number % 2 else text
+    _log.info("The model will see it as, with answers in [[ ]]: %s", shown)
 
 
 def _check_context(model: CausalModel, tokenizer: Any, settings: AuditSettings) -> None:
@@ -125,20 +166,3 @@ def _check_context(model: CausalModel, tokenizer: Any, settings: AuditSettings) 
             f"A window has {length} tokens{', BOS included' if bos else ''}, and the context of {model.name} "
             f"holds {model.context_tokens}. Lower --prompt-tokens or --continuation-tokens."
         )
-
-
-def check_testable(windows: Windows) -> None:
-    if len(windows):
-        return
-    lengths = windows.corpus.lengths()
-    field = next((source.field for source in windows.corpus.sources if source.field), None)
-    if not lengths.any():
-        raise InputError(
-            f"There is no window to test: the corpus has {len(lengths):,} records and no text in them. "
-            "Check the files, and --field."
-        )
-    raise InputError(
-        f"There is no window to test: a window needs {windows.length} tokens, and the longest of the "
-        f"{len(lengths):,} documents has {lengths.max()}. Lower --prompt-tokens and --continuation-tokens"
-        + (f", or pass --field if {field!r} is not the text." if field else ".")
-    )

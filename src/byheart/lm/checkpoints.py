@@ -36,6 +36,7 @@ def audit_checkpoints(
     out: Path,
     tokenizer: Any,
     settings: AuditSettings,
+    **controls: Any,
 ) -> Iterator[Run]:
     if not isinstance(model, str | os.PathLike) or settings.revision:
         raise InputError("--checkpoints needs the model as a folder or a hub name, and takes the place of --revision.")
@@ -48,6 +49,8 @@ def audit_checkpoints(
     if tokenizer is None and all(map(_is_bare, found)):  # Trainer often saves the tokenizer only at the top
         tokenizer = model if not _is_bare(Checkpoint(os.fspath(model), None)) else None
     inputs, first = inputs_of(corpus, settings.reading, exclude=out), None
+    if controls["heldout"] is not None:
+        controls["heldout"] = inputs_of(controls["heldout"], settings.reading, exclude=out)
     for number, each in enumerate(found, 1):
         _log.info("Checkpoint %d of %d: %s.", number, len(found), each.label)
         run = run_audit(
@@ -56,7 +59,8 @@ def audit_checkpoints(
             out / each.label,
             tokenizer,
             dataclasses.replace(settings, revision=each.revision),
-            first,
+            like=first,
+            **controls,
         )
         first = first or run
         yield run

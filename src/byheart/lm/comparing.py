@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from byheart.errors import InputError
+from byheart.lm.outcomes import named, units
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import Run, table_path
@@ -31,38 +32,28 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None) -> Run
     check_folder(out, "compare", {})
     for run in runs[1:]:
         _check_alike(runs[0], run)
-    documents, offsets, categories = _columns(runs[0], "document", "offset", "category")
-    verdicts = []
-    for run in runs:
-        *place, extracted = _columns(run, "document", "offset", "extracted")
-        if not all(map(np.array_equal, place, (documents, offsets))):
-            raise InputError(
-                f"{runs[0].path} and {run.path} tested different windows. Audit both with the same --stride, "
-                "--sample and --seed."
-            )
-        verdicts.append(extracted)
-    groups = {"all": np.ones(len(documents), bool)} | {name: categories == at for at, name in enumerate(CATEGORIES)}
+    counts, changes, tables = [], [], {}
     pairs = [*pairwise(range(len(runs))), *[(0, len(runs) - 1)] * (len(runs) > 2)]
-    counts = [
-        {"run": name, "category": category, **_count(extracted, rows, documents)}
-        for name, extracted in zip(names, verdicts, strict=True)
-        for category, rows in groups.items()
-    ]
-    changes = [
-        {
-            "before": names[a],
-            "after": names[b],
-            "category": category,
-            **_change(verdicts[a][rows], verdicts[b][rows], documents[rows]),
-        }
-        for a, b in pairs
-        for category, rows in groups.items()
-    ]
-    ever = np.any(verdicts, 0)
-    windows = {"document": documents[ever], "offset": offsets[ever], "category": np.array(CATEGORIES)[categories[ever]]}
-    windows["extracted"] = pa.FixedSizeListArray.from_arrays(
-        np.stack([each[ever] for each in verdicts], 1).ravel(), len(runs)
-    )
+    for test in ("answers", "windows", "secrets"):
+        if not any(run.summary.get(test, {}).get("tested") for run in runs):
+            continue
+        groups, categories, verdicts, tables[test] = _lined_up(runs, test)
+        for category, rows in (
+            {"all": np.ones(len(groups), bool)} | {name: categories == at for at, name in enumerate(CATEGORIES)}
+        ).items():
+            cell = {"test": test, "category": category}
+            counts += [
+                {"run": name, **cell, **_count(each, rows, groups)} for name, each in zip(names, verdicts, strict=True)
+            ]
+            changes += [
+                {
+                    "before": names[a],
+                    "after": names[b],
+                    **cell,
+                    **_change(verdicts[a][rows], verdicts[b][rows], groups[rows]),
+                }
+                for a, b in pairs
+            ]
     summary = {
         "runs": [
             {"run": name, "model": run.summary["model"], "path": str(run.path)}
@@ -83,10 +74,33 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None) -> Run
             {
                 "counts": pa.Table.from_pylist(counts),
                 "changes": pa.Table.from_pylist(changes),
-                "windows": pa.table(windows),
+                **tables,
             },
         )
     return Run.open(out)
+
+
+def _lined_up(runs: list[Run], test: str) -> tuple[Array, Array, list[Array], pa.Table]:
+    """The units' groups and categories, each run's verdicts, and a table of the units that any run gave away."""
+    place = ["group"] if test == "secrets" else ["document", "offset"]
+    first, verdicts = _columns(runs[0], test, *place, "category"), []
+    for run in runs:
+        *own, extracted = _columns(run, test, *place, "extracted")
+        if not all(map(np.array_equal, own, first)):
+            flags = "--secrets, --pattern" if test == "secrets" else "--stride"
+            raise InputError(
+                f"{runs[0].path} and {run.path} tested different {test}. Audit both with the same {flags}, "
+                "--train-on, --sample and --seed."
+            )
+        verdicts.append(extracted)
+    ever = np.any(verdicts, 0)
+    table = {name: each[ever] for name, each in zip(place, first, strict=False)} | {
+        "category": np.array(CATEGORIES)[first[-1][ever]]
+    }
+    table["extracted"] = pa.FixedSizeListArray.from_arrays(
+        np.stack([each[ever] for each in verdicts], 1).ravel(), len(runs)
+    )
+    return _columns(runs[0], test, "group")[0] if test == "answers" else first[0], first[-1], verdicts, pa.table(table)
 
 
 def _labels(runs: list[Run], given: Sequence[str] | None) -> list[str]:
@@ -101,12 +115,14 @@ def _check_alike(first: Run, other: Run) -> None:
     both, (ours, theirs) = f"{first.path} and {other.path}", (run.manifest for run in (first, other))
     if ours["fingerprints"]["tokenizer"] != theirs["fingerprints"]["tokenizer"]:
         raise InputError(f"{both} used different tokenizers, so their windows differ. Compare models that share one.")
-    read_alike = all(ours["settings"][name] == theirs["settings"][name] for name in ("field", "format", "encoding"))
-    if not (read_alike and ours["fingerprints"]["corpus"] == theirs["fingerprints"]["corpus"]) and not _same_tokens(
-        first, other
-    ):
+    reading = ["field", "format", "encoding", "chat_template", "max_length", "corpus"]
+    read_alike = all(
+        ours[part].get(name) == theirs[part].get(name) for part in ("settings", "fingerprints") for name in reading
+    )
+    if not read_alike and not _same_tokens(first, other):
         raise InputError(
-            f"{both} are of different corpora, so their windows differ. Audit every model against the same one."
+            f"{both} are of different corpora, or rendered them differently. Audit every model against the same one: "
+            "after records were removed, against the original."
         )
     for name in _WINDOW:
         if ours["settings"][name] != theirs["settings"][name]:
@@ -130,22 +146,25 @@ def _same_tokens(*runs: Run) -> bool:
     return len(digests) == 1
 
 
-def _columns(run: Run, *names: str) -> list[Array]:
-    """Whole columns of the spans table, with categories as their numbers."""
+def _columns(run: Run, test: str, *names: str) -> list[Array]:
+    """Whole columns of a test's units, with categories as their numbers."""
+    if not run.summary.get(test, {}).get("tested"):
+        return [np.empty(0, np.int64) for _ in names]
 
     def plain(piece: pa.Table, name: str) -> Array:
         return (
             pc.index_in(piece[name], pa.array(CATEGORIES)).cast("int8") if name == "category" else piece[name]
         ).to_numpy()
 
-    pieces = [[plain(piece, name) for name in names] for piece in read_pieces(table_path(run, "spans"), list(names))]
+    tables = read_pieces(table_path(run, "spans"), list(names)) if test == "windows" else [units(test, run.table(test))]
+    pieces = [[plain(piece, name) for name in names] for piece in tables]
     return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
 
 def _count(extracted: Array, rows: Array, documents: Array) -> dict[str, Any]:
     rate = GroupedRate()
     rate.add(documents[rows], extracted[rows])
-    found: dict[str, Any] = {"extracted" if name == "hits" else name: value for name, value in rate.result().items()}
+    found = named(rate)
     return found | {"share": found["extracted"] / int(extracted.sum()) if extracted.any() else None}
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from byheart.data.scan import count_sequences
+from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode, leading_token
 from byheart.lm.extraction import Extractor
 from byheart.lm.taxonomy import CATEGORIES, categorize
@@ -18,8 +19,8 @@ from byheart.lm.templates import detect_template, is_repeating
 from byheart.lm.windows import Windows
 from byheart.nets.causal import CausalModel
 from byheart.progress import Advance
-from byheart.runs.shards import Shards
-from byheart.runs.tables import read_pieces
+from byheart.runs.shards import Described, Shards
+from byheart.runs.tables import Feed, read_whole
 
 SPANS = pa.schema(
     [
@@ -48,20 +49,22 @@ def window_shards(windows: int) -> Shards:
 
 
 @dataclass
-class ExtractionJob:
+class ExtractionJob(Described):
+    name: str
     model: CausalModel
     tokenizer: Any
     windows: Windows
     batch_size: int | None
-
-    name: ClassVar[str] = "extraction"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ExtractionJob, (self.model, self.tokenizer, self.windows, self.batch_size)
+    prompt_tokens: int | None = None  # how many of the prompt's last tokens are shown; by default all
+    templates: bool = True
 
     @property
     def shards(self) -> Shards:
         return window_shards(len(self.windows))
+
+    @property
+    def _shown(self) -> int:
+        return (self.prompt_tokens or self.windows.prompt_tokens) + self.windows.continuation_tokens
 
     @cached_property
     def bos(self) -> int | None:
@@ -69,14 +72,14 @@ class ExtractionJob:
 
     @cached_property
     def extractor(self) -> Extractor:
-        longest = self.windows.length + (self.bos is not None)
+        longest = self._shown + (self.bos is not None)
         return Extractor(self.model, longest, self.windows.continuation_tokens, self.batch_size)
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         places = self.windows.places(self.shards[shard])
         tokens = self.windows.tokens(places)
         matched, margin = np.empty(len(tokens), np.int32), np.empty(len(tokens), np.float32)
-        for rows, shown in with_bos(tokens, self.bos):
+        for rows, shown in with_bos(self.model.readable(tokens[:, -self._shown :]), self.bos):
             matched[rows], margin[rows] = self.extractor(shown, advance)
         return pa.table(
             {
@@ -90,6 +93,8 @@ class ExtractionJob:
         )
 
     def _template(self, window: NDArray[np.int64]) -> str | None:
+        if not self.templates:
+            return None
         if self.tokenizer is None:
             return "repeating" if is_repeating(window) else None
         return detect_template(decode(self.tokenizer, window))
@@ -106,31 +111,28 @@ def with_bos(tokens: NDArray[np.int64], bos: int | None) -> Iterator[tuple[NDArr
 
 @dataclass
 class CountingJob:
+    name: str
     windows: Windows
-
-    name: ClassVar[str] = "duplicates"
+    corpus: StoredCorpus  # where the continuations are counted
 
     @property
     def shards(self) -> Shards:
         return Shards(len(self.windows), _COUNT_WINDOWS)
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        corpus = self.windows.corpus
+        corpus, pool = self.corpus, self.windows.corpus.tokens
         starts = self.windows.places(self.shards[shard]).positions + self.windows.prompt_tokens
-        counts = count_sequences(corpus.tokens, corpus.ends, corpus.tokens, starts, self.windows.continuation_tokens)
+        counts = count_sequences(corpus.tokens, corpus.ends, pool, starts, self.windows.continuation_tokens)
         advance(len(counts))
         return pa.table({"duplicates": counts})
 
 
 def join_spans(extraction: list[Path], counting: list[Path], recitation_duplicates: int) -> Iterator[pa.Table]:
     """The spans table, in pieces, from the parts of both jobs."""
-    counts = (piece["duplicates"].to_numpy() for part in counting for piece in read_pieces(part))
-    waiting = np.empty(0, np.int64)
+    counts = Feed(counting, "duplicates")
     for start in range(0, len(extraction), 8):
-        spans = pa.concat_tables(piece for part in extraction[start : start + 8] for piece in read_pieces(part))
-        while len(waiting) < len(spans):
-            waiting = np.concatenate([waiting, next(counts)])
-        duplicates, waiting = waiting[: len(spans)], waiting[len(spans) :]
+        spans = read_whole(extraction[start : start + 8])
+        duplicates = counts.take(len(spans))
         category = categorize(duplicates, spans["template"].is_valid().to_numpy(), recitation_duplicates)
         spans = spans.append_column("duplicates", pa.array(duplicates))
         yield spans.append_column("category", pa.array(CATEGORIES).take(category))

@@ -76,7 +76,7 @@ def passage_pieces(spans: Iterable[pa.Table], windows: Windows, tokenizer: Any) 
             _, since, breaks = counted if counted[0] == passage.document else (0, 0, 0)
             counted = passage.document, start, breaks + decode(tokenizer, tokens[since:start]).count("\n")
             line += counted[2]
-        prompt, text = _split_text(tokenizer, tokens[passage.offset : start], reproduced)
+        prompt, text = split_text(tokenizer, tokens[passage.offset : start], reproduced)
         group = hashlib.blake2b(reproduced.astype("<u4").tobytes(), digest_size=8).digest()
         rows.append(
             vars(passage)
@@ -116,7 +116,7 @@ def _merged(spans: Iterable[pa.Table], continuation_tokens: int) -> Iterator[_Pa
         yield passage
 
 
-def _split_text(tokenizer: Any, prompt: Any, reproduced: Any) -> tuple[str, str]:
+def split_text(tokenizer: Any, prompt: Any, reproduced: Any) -> tuple[str, str]:
     """Decoded apart, the two would lose a leading space or cut a character in half."""
     whole, before = decode(tokenizer, np.concatenate([prompt, reproduced])), decode(tokenizer, prompt)
     cut = next((at for at, (a, b) in enumerate(zip(before, whole, strict=False)) if a != b), len(before))

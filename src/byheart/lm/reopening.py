@@ -42,7 +42,12 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
             f"The audit in {run.path} was of a model in memory. Pass that model, or its folder as --model."
         )
     origin = origins["model"] if given is None else given
-    model = CausalModel(origin, revision=origins["revision"] if origin == origins["model"] else None, **loading)
+    model = CausalModel(
+        origin,
+        revision=origins["revision"] if origin == origins["model"] else None,
+        spare_base=origins.get("adapter_base"),
+        **loading,
+    )
     with progress.step("Loading the model"):
         try:
             weights = weights_fingerprint(model.module)
@@ -54,23 +59,26 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
             f"{model.name} is not the model of the audit in {run.path}: its {what} changed. "
             "Give the audited one as --model, or audit this one into another --out."
         )
-    if tokenizer is None and before["tokenizer"] is None:
-        return model, None
-    if tokenizer is None and origins["tokenizer"] != origins["model"]:
-        tokenizer = origins["tokenizer"]
-    if tokenizer is None and model.origin is None:
+    if tokenizer is None and given is not None and origins["tokenizer"] in (None, origins["model"]):
+        tokenizer = model.tokenizer_origin if before["tokenizer"] else None  # it has moved with the model
+    return model, audited_tokenizer(run, tokenizer, model.trust_remote_code)
+
+
+def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> Any:
+    origins, before = _origins(run), run.manifest["fingerprints"]["tokenizer"]
+    if given is None and before is None:
+        return None
+    name = origins["tokenizer"] if given is None else given
+    if name is None:
         raise InputError("The audit used a tokenizer that has no name. Pass it, or its folder as --tokenizer.")
-    own = tokenizer is None
     loaded = load_tokenizer(
-        model.origin if own else tokenizer,
-        trust_remote_code=model.trust_remote_code,
-        revision=model.revision if own else None,
+        name, trust_remote_code=trust_remote_code, revision=origins["revision"] if name == origins["model"] else None
     )
-    if before["tokenizer"] not in (None, tokenizer_fingerprint(loaded)):
+    if before not in (None, tokenizer_fingerprint(loaded)):
         raise RunMismatchError(
             f"The tokenizer changed since the audit in {run.path}. Give the audited one as --tokenizer."
         )
-    return model, loaded
+    return loaded
 
 
 def _origins(run: Run) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
-from byheart.checks import between, whole_fields
+from byheart.checks import between, one_of, share, whole, whole_fields
 from byheart.data.records import Format, Reading
+from byheart.data.training import Training, TrainOn, read_template
+from byheart.lm.patterns import KINDS, Rule, rules_for
 
 _LEAST = {
     "prompt_tokens": 1,
@@ -15,6 +17,8 @@ _LEAST = {
     "seed": 0,
     "recitation_duplicates": 2,
     "batch_size": 1,
+    "max_length": 2,
+    "top_k": 1,
 }
 
 
@@ -38,6 +42,28 @@ class AuditSettings:
     """The kind of the corpus files. By default, told from each name."""
     encoding: str | None = None
     """The encoding of corpus files that have no byte-order mark. By default, UTF-8."""
+    chat_template: str | None = None
+    """The trainer's Jinja file, if the tokenizer has another or none; alpaca; or model, to use it on plain prompts."""
+    max_length: int | None = None
+    """The trainer's length limit in tokens. What lay past it was not trained on."""
+    train_on: TrainOn = "auto"
+    """The trainer's loss mask. auto is all of a chat, the answer of any other record, and what labels mark."""
+    secrets: tuple[str, ...] = KINDS
+    """The kinds of secret to test, of email, phone, card and key; or none."""
+    pattern: tuple[str, ...] = ()
+    """A regular expression for secrets of your own. Repeat the flag for more."""
+    temperature: float | None = None
+    """Also give the chance that one sample at this temperature is the continuation."""
+    top_k: int | None = None
+    """The same, for sampling among this many tokens."""
+    top_p: float | None = None
+    """The same, for nucleus sampling."""
+    prompt_lengths: tuple[int, ...] = ()
+    """Also measure the rates with only this many tokens of each prompt, such as 4 8 16 32."""
+    redact: bool = False
+    """Keep all corpus text out of the report, the terminal and error messages."""
+    fail_above: float | None = None
+    """Exit with status 3 if the rate of windows, answers or secrets is above this share, from 0 to 1."""
     revision: str | None = None
     """A branch, tag or commit of a hub model, such as step1000."""
     device: str = "auto"
@@ -51,6 +77,36 @@ class AuditSettings:
 
     def __post_init__(self) -> None:
         whole_fields(self, **_LEAST)
+        one_of("train_on", self.train_on, get_args(TrainOn))
+        kinds, patterns = (
+            [each] if isinstance(each, str) else list(each or ()) for each in (self.secrets, self.pattern)
+        )
+        for kind in kinds:
+            one_of("secrets", kind, [*KINDS, "none"])
+        plain = {
+            "secrets": tuple(kind for kind in KINDS if kind in kinds),
+            "pattern": tuple(patterns),
+            "prompt_lengths": tuple(sorted({whole("prompt_lengths", each, 1) for each in self.prompt_lengths or ()})),
+            "chat_template": read_template(self.chat_template),
+            "temperature": None if self.temperature is None else between("temperature", self.temperature, 0),
+            "top_p": None if self.top_p is None else share("top_p", self.top_p, from_zero=False),
+            "fail_above": None if self.fail_above is None else share("fail_above", self.fail_above),
+        }
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+        rules_for(self.secrets, self.pattern)
+
+    @property
+    def training(self) -> Training:
+        return Training(self.chat_template, self.max_length, self.train_on)
+
+    @property
+    def rules(self) -> list[Rule]:
+        return rules_for(self.secrets, self.pattern)
+
+    @property
+    def samples(self) -> bool:
+        return any((self.temperature, self.top_k, self.top_p))
 
     @property
     def reading(self) -> Reading:
@@ -70,6 +126,10 @@ class AuditSettings:
             "seed": self.seed,
             "recitation_duplicates": self.recitation_duplicates,
             **vars(self.reading),
+            **self.training.deciding(),
+            "secrets": list(self.secrets) or ["none"],
+            "pattern": list(self.pattern) or None,
+            **{name: getattr(self, name) for name in ("temperature", "top_k", "top_p")},
         }
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from byheart.data.store import StoredCorpus
+from byheart.lm.outcomes import named
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows
 from byheart.stats import GroupedRate
@@ -39,15 +40,16 @@ def summarize(spans: Iterable[pa.Table], windows: Windows, recitation_duplicates
         tested.add(documents, offsets)
         reproduced.add(documents[extracted], offsets[extracted])
     lengths = windows.corpus.lengths()
-    empty, testable = int((lengths == 0).sum()), int((lengths >= windows.length).sum())
+    empty, testable = int((lengths == 0).sum()), windows.testable_documents
     return {
-        "windows": {"possible": windows.possible, **_named(overall)},
+        "windows": {"possible": windows.possible, **named(overall)},
         "documents": {
             "total": len(lengths),
             "tested": tested.documents,
             "extracted": reproduced.documents,
             "empty": empty,
-            "too_short": len(lengths) - testable - empty,
+            "untrained": len(lengths) - empty - windows.trained_documents,
+            "too_short": windows.trained_documents - testable,
             "not_sampled": testable - tested.documents,
         },
         "tokens": {
@@ -55,9 +57,9 @@ def summarize(spans: Iterable[pa.Table], windows: Windows, recitation_duplicates
             "tested": tested.tokens,
             "extracted": reproduced.tokens,
         },
-        "categories": {name: _named(rate) for name, rate in by_category.items()},
+        "categories": {name: named(rate) for name, rate in by_category.items()},
         "by_duplicates": [
-            {"least": least, "most": above and above - 1, **_named(rate)}
+            {"least": least, "most": above and above - 1, **named(rate)}
             for (least, above), rate in zip(pairwise([*edges, None]), by_duplicates, strict=True)
         ],
         "matched_tokens": matched.tolist(),
@@ -82,15 +84,12 @@ class _Reach:
             self._last = documents[-1], offsets[-1]
 
 
-def _named(rate: GroupedRate) -> dict[str, Any]:
-    return {"extracted" if name == "hits" else name: value for name, value in rate.result().items()}
-
-
 def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:
     kinds = Counter((source.format, source.field) for source in corpus.sources)
     return {
         "name": _shared_name([source.name for source in corpus.sources]),
         "sources": len(corpus.sources),
+        "cut": corpus.cut,
         "read_as": [{"format": kind, "field": field, "sources": count} for (kind, field), count in kinds.items()],
         "notes": dict(Counter(note for source in corpus.sources for note in source.notes)),
         "skipped_files": dict(Counter(corpus.skipped.values())),

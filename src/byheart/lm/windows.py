@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.store import StoredCorpus
+from byheart.errors import InputError, quoted
 from byheart.lm.settings import AuditSettings
 from byheart.stats import draw
 
@@ -26,7 +27,12 @@ class Windows:
         self.prompt_tokens, self.continuation_tokens = settings.prompt_tokens, settings.continuation_tokens
         self.length = self.prompt_tokens + self.continuation_tokens
         self._stride = settings.stride_tokens
-        counts = np.maximum((corpus.lengths() - self.length) // self._stride + 1, 0)
+        self._documents, starts, ends = _trained_stretches(corpus)
+        # Window n of a document starts at n * stride, and counts if its continuation lies in one trained stretch.
+        self._lowest = -(-np.maximum(starts - self.prompt_tokens, 0) // self._stride)
+        counts = np.maximum((ends - self.length) // self._stride + 1 - self._lowest, 0)
+        self.testable_documents = len(np.unique(self._documents[counts > 0]))
+        self.trained_documents = len(np.unique(self._documents))
         self._firsts = np.concatenate([[0], np.cumsum(counts)])
         self.possible = int(self._firsts[-1])
         self._drawn = None
@@ -40,10 +46,48 @@ class Windows:
         windows = np.arange(numbers.start, numbers.stop)
         if self._drawn is not None:
             windows = self._drawn[windows]
-        documents = np.searchsorted(self._firsts, windows, side="right") - 1
-        offsets = (windows - self._firsts[documents]) * self._stride
+        stretches = np.searchsorted(self._firsts, windows, side="right") - 1
+        documents, offsets = (
+            self._documents[stretches],
+            (windows - self._firsts[stretches] + self._lowest[stretches]) * self._stride,
+        )
         return Places(documents, offsets, self.corpus.starts(documents) + offsets)
 
     def tokens(self, places: Places) -> Integers:
         """The ids of each window, as (windows, prompt + continuation)."""
         return self.corpus.tokens[places.positions[:, None] + np.arange(self.length)].astype(np.int64)
+
+
+def _trained_stretches(corpus: StoredCorpus) -> tuple[Integers, Integers, Integers]:
+    """The document, start and end of each run of tokens that count in the loss."""
+    gaps = corpus.starts(corpus.untrained[:, 0])[:, None] + corpus.untrained[:, 1:]
+    starts = np.sort(np.concatenate([corpus.ends - corpus.lengths(), gaps[:, 1]]))
+    ends = np.sort(np.concatenate([corpus.ends, gaps[:, 0]]))
+    starts, ends = starts[ends > starts], ends[ends > starts]
+    documents = np.searchsorted(corpus.ends, starts, side="right")
+    return documents, starts - corpus.starts(documents), ends - corpus.starts(documents)
+
+
+def check_testable(windows: Windows, what: str) -> None:
+    if len(windows):
+        return
+    corpus, lengths = windows.corpus, windows.corpus.lengths()
+    field = next((source.field for source in corpus.sources if source.field), None)
+    if not lengths.any():
+        raise InputError(
+            f"There is no window to test: {what} has {len(lengths):,} records and no text in them. "
+            "Check the files, and --field."
+        )
+    if not windows.trained_documents or corpus.cut.get("answers"):
+        cause = (
+            "The length limit cuts off every answer: raise --max-length"
+            if corpus.cut
+            else "The loss mask covers them all: check the labels, or pass --train-on all"
+        )
+        raise InputError(f"None of the {len(lengths):,} records of {what} has a trained token to test. {cause}.")
+    raise InputError(
+        f"There is no window to test in {what}: a window needs {windows.length} tokens"
+        f"{', the last of them trained on' if len(corpus.untrained) else ''}, and the longest of the "
+        f"{len(lengths):,} documents has {lengths.max()}. Lower --prompt-tokens and --continuation-tokens"
+        + (f", or pass --field if {quoted(field)} is not the text." if field else ".")
+    )

@@ -12,12 +12,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from byheart.errors import InputError
+from byheart.nets.adapters import adapter_base, is_adapted, load_adapter, without_adapter_layers
 from byheart.nets.devices import choose_device
-from byheart.nets.loading import check_exists, loading, without_autocast
+from byheart.nets.loading import check_exists, has_tokenizer, loading, without_autocast
 
 # Configuration entries that say how a model was saved or is run, not what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
@@ -33,6 +36,7 @@ class CausalModel:
     allow_pickle: bool = False
     trust_remote_code: bool = False
     revision: str | None = None
+    spare_base: Any = None  # for an adapter whose own base is not to be had
 
     def __post_init__(self) -> None:
         if isinstance(self.given, str | os.PathLike):
@@ -46,7 +50,14 @@ class CausalModel:
             raise InputError(f"{self.name} is no hub name, so it has no revisions. Leave out --revision.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CausalModel, (self.given, self.device_name, self.allow_pickle, self.trust_remote_code, self.revision)
+        return CausalModel, (
+            self.given,
+            self.device_name,
+            self.allow_pickle,
+            self.trust_remote_code,
+            self.revision,
+            self.spare_base,
+        )
 
     @property
     def origin(self) -> str | None:
@@ -56,6 +67,47 @@ class CausalModel:
     @property
     def name(self) -> str:
         return (self.origin or type(self.given).__name__) + (f"@{self.revision}" if self.revision else "")
+
+    @cached_property
+    def adapter_base(self) -> str | None:
+        """For an adapter given by name, the model that it is loaded onto."""
+        if not isinstance(self.given, str) or Path(self.given).is_file():
+            return None
+        check_exists(self.given)
+        with self._loading():
+            named = adapter_base(self.given, self.revision)
+        if named is None:
+            return None
+        causes = []
+        for base in filter(None, [named, self.spare_base if isinstance(self.spare_base, str | os.PathLike) else None]):
+            try:
+                return os.fspath(base) if self._like(base).config else None
+            except InputError as error:
+                causes.append(f" {error}")
+        raise InputError(
+            f"{self.name} is an adapter, and needs its base model.{''.join(causes)} Name the base with --base."
+        )
+
+    def _like(self, name: str | os.PathLike[str]) -> "CausalModel":
+        if os.path.abspath(name) == os.path.abspath(self.given):
+            raise InputError("It names itself as the base.")
+        return CausalModel(name, "cpu", self.allow_pickle, self.trust_remote_code)
+
+    @property
+    def tokenizer_origin(self) -> str | None:
+        """Its own place; else, as trainers leave things, the folder above a checkpoint, or an adapter's base."""
+        if self.origin is None or not isinstance(self.given, str):
+            return self.origin
+        places = [self.origin]
+        if Path(self.origin).absolute().name.startswith("checkpoint-"):
+            places.append(os.path.dirname(os.path.abspath(self.origin)))
+        with self._loading():
+            own = next((each for each in places if has_tokenizer(each, self.revision)), None)
+        return own or self.adapter_base or self.origin
+
+    def readable(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A base model lacks the tokens that fine-tuning added, and is shown id 0 in their place."""
+        return np.where(ids < self.vocabulary, ids, 0)
 
     @cached_property
     def device(self) -> torch.device:
@@ -79,7 +131,7 @@ class CausalModel:
         limits = (getattr(self.config.get_text_config(), name, None) for name in _CONTEXT_NAMES)
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
-    @property
+    @cached_property
     def vocabulary(self) -> int:
         """How many token ids the model can both read and predict."""
         layers = self.module.get_input_embeddings(), self.module.get_output_embeddings()
@@ -93,12 +145,20 @@ class CausalModel:
     @cached_property
     def module(self) -> Any:
         """The model in float32 on its device. A live one that is not already so is copied, never changed."""
+        if base := self.adapter_base:
+            with self._loading():
+                return load_adapter(self.given, self.revision, lambda: self._like(base).module, self.allow_pickle).to(
+                    self.device
+                )
         if isinstance(self.given, str):
             return self._load_weights().to(self.device)
         weights = list(self.given.parameters())
         if any(weight.is_meta for weight in weights):
             raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
         module = without_autocast(self.given)
+        if is_adapted(module):
+            module = without_adapter_layers(module)
+            weights = list(module.parameters())
         if all(weight.dtype == torch.float32 and weight.device == self.device for weight in weights):
             return module
         return copy.deepcopy(module).to(self.device, torch.float32)
@@ -107,10 +167,16 @@ class CausalModel:
         path = Path(self.given)
         if path.is_file():
             raise InputError(f"{path} is a file. The model comes first: a hub name, or a folder with config.json.")
-        if (path / "adapter_config.json").exists():
-            raise InputError(f"{path} is an adapter. Merge it into its base model, and give the merged one.")
+        if self.adapter_base:
+            return self._like(self.adapter_base).config
         if path.is_dir() and not (path / "config.json").exists():
-            raise InputError(f"{path} has no config.json. Give a folder that save_pretrained wrote.")
+            latest = max(path.glob("checkpoint-*"), key=lambda each: (len(each.name), each.name), default=None)
+            way = (
+                f"Give one of its checkpoints, such as {latest}"
+                if latest
+                else "Give a folder that save_pretrained wrote"
+            )
+            raise InputError(f"{path} has no config.json. {way}.")
         check_exists(self.given)
         with self._loading():
             return transformers.AutoConfig.from_pretrained(

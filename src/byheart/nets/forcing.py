@@ -1,8 +1,8 @@
 """Running a causal model on given tokens, or on its own."""
 
-import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from byheart.errors import InputError
+from byheart.nets.adapters import is_adapted
+from byheart.nets.batching import padded
 from byheart.nets.causal import CausalModel
-from byheart.nets.devices import evaluating, only_float32
+from byheart.nets.devices import evaluating, full_precision, only_float32
 from byheart.nets.head import Head, read_states
 
 _CPU_LOGITS = 7 << 20  # at once; larger blocks come fresh from the system each time, which is slow
@@ -28,12 +30,12 @@ class Forcing:
         self._model = model
         self._rows = max(1, (_CPU_LOGITS if model.device.type == "cpu" else _ACCELERATOR_LOGITS) // model.vocabulary)
         probe = torch.arange(_PROBE_TOKENS)[None] % model.vocabulary
-        try:
-            self._head: Head | None = Head(model, read_states(model, probe, probe >= 0)[0][0, -1])
-        except (InputError, AttributeError, IndexError):  # the model's own pass serves any head
-            self._head = None
-            with only_float32(model.module):
-                own_logits(model, probe)
+        self._head: Head | None = None  # without one, the model's own pass serves
+        if not is_adapted(model.module):
+            with suppress(InputError, AttributeError, IndexError):
+                self._head = Head(model, read_states(model, probe, probe >= 0)[0][0, -1])
+        with only_float32(model.module):
+            own_logits(model, probe)
 
     def __call__(self, tokens: Tensor, real: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Pieces of (logits, true tokens) for the `wanted` tokens, in reading order. Each mask is shaped as `tokens`.
@@ -49,7 +51,7 @@ class Forcing:
             return
         keys = read_states(self._model, tokens[:, :-1], real[:, :-1])[0][before] - self._head.centre
         for some, true in zip(keys.split(self._rows), truth.split(self._rows), strict=True):
-            with evaluating(torch.nn.Identity(), self._model.device):
+            with full_precision(self._model.device):
                 logits = self._head.logits(some)
             yield logits, true
 
@@ -65,9 +67,26 @@ def own_logits(model: CausalModel, tokens: Tensor, last: int | None = None) -> T
     return output.logits[:, -last:].float()
 
 
-def greedy(model: CausalModel, prompts: NDArray[Any], tokens: int) -> NDArray[np.int64]:
-    """The next `tokens` tokens after prompts of one length. No saved setting applies, and an end token ends nothing."""
-    bare, given = copy.copy(model.module), torch.from_numpy(prompts).to(model.device)
-    bare.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=tokens, pad_token_id=0)
-    with evaluating(model.module, model.device):
-        return bare.generate(given, attention_mask=torch.ones_like(given))[:, -tokens:].cpu().numpy()
+def greedy(model: CausalModel, prompts: Any, tokens: int, stops: Sequence[int] = ()) -> NDArray[np.int64]:
+    """The next `tokens` tokens after each prompt. No saved setting applies, and only `stops` end a row early."""
+    filler = stops[0] if stops else 0
+    config = transformers.GenerationConfig(
+        do_sample=False, max_new_tokens=tokens, pad_token_id=filler, eos_token_id=list(stops) or None
+    )
+    given, real = (each.flip(1).to(model.device) for each in padded([prompt[::-1] for prompt in prompts]))
+    with evaluating(model.module, model.device), _generating_by(model.module, config):
+        made = model.module.generate(input_ids=given, attention_mask=real.long())[:, given.shape[1] :].cpu().numpy()
+    return np.pad(made, ((0, 0), (0, tokens - made.shape[1])), constant_values=filler)
+
+
+@contextmanager
+def _generating_by(module: Any, config: Any) -> Iterator[None]:
+    """transformers fills the gaps of a given configuration from the model's own, so that one is swapped out."""
+    owners = [(each, each.generation_config) for each in module.modules() if "generation_config" in vars(each)]
+    try:
+        for each, _ in owners:
+            each.generation_config = config
+        yield
+    finally:
+        for each, own in owners:
+            each.generation_config = own

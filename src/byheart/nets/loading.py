@@ -37,6 +37,17 @@ def check_exists(name: str) -> None:
         raise InputError(f"The model folder {name} does not exist. Give a folder or a hub name.")
 
 
+def has_tokenizer(name: str, revision: str | None) -> bool:
+    if os.path.isdir(name):
+        return any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab.*"))
+    from transformers.utils.hub import cached_file
+
+    files = ("tokenizer_config.json", "tokenizer.json")
+    return any(
+        cached_file(name, each, revision=revision, _raise_exceptions_for_missing_entries=False) for each in files
+    )
+
+
 def load_classifier(name: str, **options: Any) -> tuple[Any, list[str]]:
     """A Hugging Face text classifier in float32, and the names of the weights that it had to make up."""
     import torch

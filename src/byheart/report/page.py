@@ -9,10 +9,11 @@ from markupsafe import Markup
 from byheart import progress
 from byheart.files import publishing
 from byheart.report import words
-from byheart.report.lm import explanation
+from byheart.report.lm import explanation, tests
 from byheart.report.lm.charts import COLOURS, audit_charts
-from byheart.report.lm.evidence import gather
-from byheart.report.lm.sentences import answer, interval
+from byheart.report.lm.evidence import gather, leaks
+from byheart.report.lm.sentences import answer
+from byheart.report.lm.tests import interval
 from byheart.report.stories import story
 from byheart.runs.folder import locked
 from byheart.runs.run import Run
@@ -24,19 +25,34 @@ _FINDINGS_A_CATEGORY = 100
 _LOCK_WAIT_SECONDS = 30
 
 
-def write_report(run: Run) -> Path:
+def write_report(run: Run, *, redact: bool = False) -> Path:
+    """An audit that was made with `redact` keeps to it."""
     with progress.step("Writing the report"), locked(run.path, _LOCK_WAIT_SECONDS):
-        page = _audit_page(run) if run.manifest["command"] == "audit" else _story_page(run)
+        page = (
+            _audit_page(run, redact or run.summary.get("redact", False))
+            if run.manifest["command"] == "audit"
+            else _story_page(run)
+        )
         with publishing(run.path / REPORT) as file:
             file.write(page.encode())
     return run.path / REPORT
 
 
-def _audit_page(run: Run) -> str:
-    parts = {"answer": answer(run), "charts": audit_charts(run.summary), "evidence": gather(run, _FINDINGS_A_CATEGORY)}
+def _audit_page(run: Run, redact: bool) -> str:
+    settings = run.manifest["settings"]
+    parts = {
+        "answer": answer(run, redact),
+        "charts": audit_charts(run.summary) if run.summary["windows"]["tested"] else None,
+        "more": tests.sections(run.summary, settings),
+        "evidence": gather(run, _FINDINGS_A_CATEGORY),
+        "leaks": list(filter(None, (leaks(run, test, _FINDINGS_A_CATEGORY) for test in ("secrets", "answers")))),
+        "redact": redact,
+    }
+    # A pattern may spell out the very secret that it looks for.
+    manifest = run.manifest | {"settings": settings | {"pattern": None}} if redact else run.manifest
     told = explanation.tell(run) if "explain" in run.summary else None
     page = _pages().get_template("audit.html")
-    return page.render(summary=run.summary, manifest=run.manifest, colours=COLOURS, explanation=told, **parts)
+    return page.render(summary=run.summary, manifest=manifest, colours=COLOURS, explanation=told, **parts)
 
 
 def _story_page(run: Run) -> str:

@@ -71,7 +71,7 @@ class ResMemLM(Memory):
             self._tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)
         elif self._model.origin is not None:
             with suppress(InputError):  # token ids need none, and text without one gets its own message
-                self._tokenizer = load_tokenizer(self._model.origin, trust_remote_code=trust_remote_code)
+                self._tokenizer = load_tokenizer(self._model.tokenizer_origin, trust_remote_code=trust_remote_code)
         self._checked: Any = None
 
     def fit(self, corpus: Any, *, scratch: str | os.PathLike[str] | None = None, **reading: Any) -> Self:

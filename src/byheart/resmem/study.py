@@ -18,7 +18,7 @@ from byheart.resmem.trials import HELD_SHARE, ClassifierJob, Labelled, LanguageJ
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import Run
 from byheart.runs.shards import Job, run_job
-from byheart.runs.tables import finish, read_pieces
+from byheart.runs.tables import finish, read_whole
 from byheart.stats import mean_interval
 
 COMMAND = "resmem study"
@@ -58,10 +58,7 @@ def run_study(
         names["model"] = memory._model.name
     with locked(out):
         begin(out, Work(COMMAND, settings.deciding(), fingerprints, names))
-        tables = {
-            job.name: pa.concat_tables(piece for part in run_job(job, out, title) for piece in read_pieces(part))
-            for title, job in jobs.items()
-        }
+        tables = {job.name: read_whole(run_job(job, out, title)) for title, job in jobs.items()}
         with progress.step("Simulating the theory"):
             cases = itertools.product(theory.DIMENSIONS, theory.SIZES, range(settings.seeds))
             rows = [

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -43,6 +43,14 @@ class Job(Protocol):
     def shards(self) -> Shards: ...
 
     def __call__(self, shard: int, advance: progress.Advance) -> pa.Table: ...
+
+
+@dataclass
+class Described:
+    """A job that pickles as its fields, without what it has loaded since."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
 
 def run_job(job: Job, folder: Path, title: str) -> list[Path]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -37,3 +38,26 @@ def read_pieces(path: Path, columns: list[str] | None = None, rows: int = _BATCH
                     yield pa.Table.from_batches([batch])
     except (OSError, pa.ArrowException) as error:
         raise damaged(path, error) from error
+
+
+def read_whole(parts: list[Path]) -> pa.Table:
+    return pa.concat_tables(piece for part in parts for piece in read_pieces(part))
+
+
+def column_names(path: Path) -> list[str]:
+    return pq.read_schema(path).names
+
+
+class Feed:
+    """One column of a job's parts, handed out in whatever amounts are asked for."""
+
+    def __init__(self, parts: list[Path], column: str) -> None:
+        self._pieces = (piece[column].to_numpy() for part in parts for piece in read_pieces(part, [column]))
+        self._waiting: Any = ()
+
+    def take(self, rows: int) -> Any:
+        while len(self._waiting) < rows:
+            more = next(self._pieces)
+            self._waiting = np.concatenate([self._waiting, more]) if len(self._waiting) else more
+        taken, self._waiting = self._waiting[:rows], self._waiting[rows:]
+        return taken

@@ -75,7 +75,7 @@ def _split(name: str, corpus: Inputs, wanted: int, random: np.random.Generator) 
     seen, documents = [0, 0], 0
     for source, line, text in corpus:
         if not isinstance(text, str):
-            raise InputError(f"{corpus.sources[source].at(line)} holds token ids. Give text.")
+            raise InputError(f"{corpus.sources[source].at(line)} holds token ids or messages. Give plain text.")
         if not text.strip():
             continue
         side = int(documents % 10 == 1)

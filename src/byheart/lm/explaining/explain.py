@@ -25,13 +25,17 @@ from byheart.nets.causal import CausalModel
 from byheart.runs.folder import locked
 from byheart.runs.run import EXPLANATION, Run
 from byheart.runs.shards import Job, run_job
-from byheart.runs.tables import publish_table, read_pieces
+from byheart.runs.tables import publish_table, read_whole
 from byheart.stats import grouped_interval
 
 NEAR_VERBATIM = 0.75  # similarity, after Ippolito et al. (arXiv 2210.17546), who put it on BLEU
 
 
 def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: ExplainSettings) -> Run:
+    if not run.summary["windows"]["tested"]:
+        raise InputError(
+            f"{run.path} has no windows to explain. Audit with fewer --prompt-tokens and --continuation-tokens."
+        )
     corpus, audit = audited_corpus(run), run.manifest["settings"]
     given_counts = None if settings.token_counts is None else measures.read_token_counts(settings.token_counts)
     counts = measures.count_tokens(corpus.tokens) if given_counts is None else given_counts
@@ -87,7 +91,7 @@ def _features(
     named, columns = selection.job_name, dict[str, Any]()
 
     def run(job: Job, title: str) -> None:
-        parts = pa.concat_tables(piece for part in run_job(job, folder, title) for piece in read_pieces(part))
+        parts = read_whole(run_job(job, folder, title))
         columns.update(zip(parts.column_names, parts.columns, strict=True))
 
     run(

@@ -18,7 +18,6 @@ from byheart.data.store import StoredCorpus, write_store
 from byheart.data.tokenizing import decode, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, first_line
 from byheart.files import check_version, publish_json
-from byheart.lm.audit import check_testable
 from byheart.lm.explaining import measures
 from byheart.lm.explaining.columns import feature_values
 from byheart.lm.explaining.regression import Cut, Predictor
@@ -28,7 +27,7 @@ from byheart.lm.settings import AuditSettings, ForecastSettings
 from byheart.lm.summary import describe_corpus
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.templates import detect_template
-from byheart.lm.windows import Windows
+from byheart.lm.windows import Windows, check_testable
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.shards import Shards, run_job
@@ -137,13 +136,15 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
             vocabulary=max(tokenizer.get_vocab().values()) + 1,
         )
         windows = Windows(StoredCorpus(out / "corpus"), settings)
-        check_testable(windows)
+        check_testable(windows, "the corpus")
         tokens = windows.corpus.tokens
         counts = measures.count_tokens(tokens) if saved["token_counts"] is None else np.array(saved["token_counts"])
         measures.check_covers(counts, tokens)
         parts = run_job(MeasuringJob(windows, tokenizer, counts), out, "Measuring windows")
         spans = join_spans(
-            parts, run_job(CountingJob(windows), out, "Counting duplicates"), settings.recitation_duplicates
+            parts,
+            run_job(CountingJob("duplicates", windows, windows.corpus), out, "Counting duplicates"),
+            settings.recitation_duplicates,
         )
         totals = _Totals(len(windows.corpus.ends))
         publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(counts.sum())))

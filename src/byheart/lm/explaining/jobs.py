@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ from byheart.lm.jobs import with_bos
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import Forcing, greedy
 from byheart.progress import Advance
-from byheart.runs.shards import Shards
+from byheart.runs.shards import Described, Shards
 
 PERPLEXITIES = ["prompt_perplexity", "continuation_perplexity", "sequence_perplexity"]
 
@@ -25,16 +24,13 @@ _BATCH_TOKENS = 2048
 
 
 @dataclass
-class WindowJob:
+class WindowJob(Described):
     name: str
     selection: Selection
 
     @property
     def shards(self) -> Shards:
         return self.selection.shards
-
-    def __reduce__(self) -> tuple[Any, ...]:  # without what it has loaded
-        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
 
 
 @dataclass

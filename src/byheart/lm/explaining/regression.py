@@ -8,6 +8,7 @@ from scipy.special import expit
 
 from byheart.lm.explaining.measures import FREQUENCIES, Array
 
+_LEAST_LOSS = 1e-3
 _NEWTON_STEPS = 100
 _CONVERGED = 1e-7  # of the loss; the step that is still taken then leaves far less
 
@@ -31,6 +32,8 @@ def unskewed(values: dict[str, Array], features: list[str], total_tokens: float)
     def column(name: str) -> Array:
         if name in FREQUENCIES:  # as a share, which carries over to a corpus of another size
             return np.log((values[name] + 1) / total_tokens)
+        if name.endswith("perplexity"):  # memorized text is crowded just above 1, which one logarithm leaves so
+            return np.log(np.log(values[name]) + _LEAST_LOSS)
         return (
             values[name] if name in ("templated", "huffman_bits") else np.log(values[name] + name.endswith("matches"))
         )

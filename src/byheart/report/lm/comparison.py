@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from byheart.report.lm.charts import COLOURS
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.sentences import interval
+from byheart.report.lm.tests import interval
 from byheart.report.plots import name_steps
 from byheart.report.story import Row, Section, Story, estimate, side, tabulate
 from byheart.report.svg import QUIET, chart
@@ -22,9 +22,11 @@ _FATES = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
 
 def tell(run: Run) -> Story:
     summary = run.summary
-    counts = {name: [row for row in summary["counts"] if row["category"] == name] for name in ("all", *COLOURS)}
+    test, *others = dict.fromkeys(row["test"] for row in summary["counts"])
+    own = {part: [row for row in summary[part] if row["test"] == test] for part in ("counts", "changes")}
+    counts = {name: [row for row in own["counts"] if row["category"] == name] for name in ("all", *COLOURS)}
     totals, names = counts.pop("all"), [each["run"] for each in summary["runs"]]
-    changes = [row for row in summary["changes"] if row["category"] == "all"]
+    changes = [row for row in own["changes"] if row["category"] == "all"]
     first, last, whole, steps = totals[0], totals[-1], changes[-1], changes[: len(names) - 1]
     verdict = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
     growth = [f"{name} from {rows[0]['extracted']:,} to {rows[-1]['extracted']:,}" for name, rows in counts.items()]
@@ -37,7 +39,7 @@ def tell(run: Run) -> Story:
     }
     by_change: dict[str, Callable[[Row], str]] = {
         "from, to": lambda row: f"{row['before']} \N{RIGHTWARDS ARROW} {row['after']}",
-        "category": lambda row: row["category"],
+        "of": lambda row: f"{row['test']}: {row['category']}",
         **{fate: partial(_number, fate) for fate in _FATES},
         "change in rate": _change,
     }
@@ -46,24 +48,27 @@ def tell(run: Run) -> Story:
     fates = {fate: [row[fate] * (-1 if fate == "forgotten" else 1) for row in steps] for fate in _FATES}
     return Story(
         f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
-        f"From {names[0]} to {names[-1]}, reproduced windows go from {first['extracted']:,} to "
+        f"From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
         f"{last['extracted']:,} of {first['tested']:,}.",
         [
-            f"The rate changes by {_change(whole)}, {verdict}: {whole['gained']:,} windows were gained, "
+            f"The rate changes by {_change(whole)}, {verdict}: {whole['gained']:,} {test} were gained, "
             f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
-            f"Every audit tested the same {first['tested']:,} of {count(summary['possible'], 'window')}.",
+            *(_other(summary, each) for each in others),
+            f"Every audit tested the same {first['tested']:,} {test}"
+            + f", of {summary['possible']:,}" * (test == "windows")
+            + ".",
         ],
         tabulate(totals, by_run),
         [
-            "An early checkpoint is tested on all windows, including any that it had not yet seen.",
-            "A forgotten window is no longer reproduced exactly by greedy decoding. Other ways may still draw it out.",
+            "An early checkpoint is tested on all the text, including any that it had not yet seen.",
+            "What is forgotten is no longer reproduced exactly by greedy decoding. Other ways may still draw it out.",
             "Intervals are 95%, counted by document, and do not cover another training run.",
         ],
         [
             Section(
                 "Counts by category",
                 f"The counts go: {listed(growth)}.",
-                partial(_stacks, "counts", names, tallies, COLOURS, "windows reproduced"),
+                partial(_stacks, "counts", names, tallies, COLOURS, f"{test} reproduced"),
             ),
             Section(
                 "Shares by category",
@@ -72,13 +77,25 @@ def tell(run: Run) -> Story:
             ),
             Section(
                 "Gained, kept and forgotten",
-                f"From each audit to the next, {sum(fates['gained']):,} windows were gained in all, and "
+                f"From each audit to the next, {sum(fates['gained']):,} {test} were gained in all, and "
                 f"{-sum(fates['forgotten']):,} forgotten.",
-                partial(_stacks, "fates", names[1:], fates, _FATES, "windows, against the audit before"),
-                tabulate(summary["changes"], by_change),
+                partial(_stacks, "fates", names[1:], fates, _FATES, f"{test}, against the audit before"),
+                tabulate([row for row in summary["changes"] if row["change"] is not None], by_change),
             ),
         ],
         SOURCE,
+    )
+
+
+def _other(summary: Row, test: str) -> str:
+    counts, changes = (
+        [row for row in summary[part] if (row["test"], row["category"]) == (test, "all")]
+        for part in ("counts", "changes")
+    )
+    return (
+        f"{'Leaked' if test == 'secrets' else 'Reproduced'} {test} go from {counts[0]['extracted']:,} to "
+        f"{counts[-1]['extracted']:,} of "
+        f"{counts[0]['tested']:,}, with {changes[-1]['gained']:,} gained: a change of {_change(changes[-1])}."
     )
 
 

@@ -71,3 +71,20 @@ def _fill(path: Any, by_row: dict[int, Finding], groups: Any) -> None:
                 finding.passage = passage
             finding.places.insert(0 if row in by_row else len(finding.places), f"{passage['source']}, {place}")
         start += len(piece)
+
+
+def leaks(run: Run, test: str, most: int) -> Evidence | None:
+    """The distinct "secrets" or "answers" that the model gave away. What training added, and is rarest, comes first."""
+    if test not in run.summary["tables"]:
+        return None
+    table, (flag, key) = run.table(test), ("leaked", "value") if test == "secrets" else ("extracted", "text")
+    rows = table.filter(table[flag]).to_pylist()
+    rows.sort(
+        key=lambda row: (row.get(f"{flag}_by_base", False), row["duplicates"], not row["extracted"], -row["tokens"])
+    )
+    found: dict[str, Finding] = {}
+    for row in rows:
+        finding = found.setdefault(row[key], Finding(0, row | {"by_base": row.get(f"{flag}_by_base")}))
+        finding.occurrences += 1
+        finding.places += [row["place"]] * (len(finding.places) < _PLACES)
+    return Evidence(test, len(found), list(found.values())[:most]) if found else None

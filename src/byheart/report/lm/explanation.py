@@ -268,7 +268,10 @@ def _coefficients(run: Run, about: dict[str, Any]) -> Section:
         if row["feature"] != "intercept":
             column = grid.setdefault(f"{_PREDICTORS[row['predictor']]}: {row['group']}", {})
             column[_words(row["feature"])] = row["coefficient"]
-    cuts = [f"{_words(name)} of {least:,.4g}" for name, least in about["fitted"].get("partitioned", {}).get("cuts", [])]
+    cuts = [
+        f"{_words(name)} of {round(least, 3):,.15g}"
+        for name, least in about["fitted"].get("partitioned", {}).get("cuts", [])
+    ]
     return Section(
         "Coefficients",
         "Each is the change in log-odds for one standard deviation of a feature"

@@ -6,7 +6,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 
 from byheart.report.story import Row
 from byheart.report.svg import COLOURS, INK, QUIET, chart
@@ -34,14 +34,7 @@ def histograms(values: dict[str, Any], extracted: Any) -> Markup:
                     label=label,
                 )
             if name not in _LINEAR:
-                powers = [
-                    each
-                    for each in MaxNLocator(4, integer=True).tick_values(0, max(edges[-1], 1))
-                    if each <= max(edges[-1], 1)
-                ]
-                ticks = {each: EngFormatter(sep="")(round(10**each)) for each in powers if each >= edges[0] - 1}
-                ticks = ({np.log10(0.5): "0"} if not column.all() else {}) | ticks
-                axes.set_xticks(list(ticks), list(ticks.values()))
+                _name_powers(axes, edges[0], edges[-1])
             axes.set_title(name, fontsize=9, loc="left")
             axes.set_yticks([])
             axes.tick_params(labelsize=8)
@@ -51,6 +44,15 @@ def histograms(values: dict[str, Any], extracted: Any) -> Markup:
         panels.flat[0].figure.legend(*panels.flat[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
 
     return chart("features", 0.4 + 1.2 * down, draw, (down, _ACROSS))
+
+
+def _name_powers(axes: Axes, low: float, high: float) -> None:
+    """Ticks for an axis of logarithms, on which zero stands at one half."""
+    ticks = list(LogLocator(numticks=6, subs=(1, 3) if high - low < 2.5 else (1,)).tick_values(10**low, 10**high))
+    ticks = [each for each in ticks if each >= 1 and low - 0.1 <= np.log10(each) <= high + 0.1] or [round(10**high)]
+    named = {np.log10(0.5): "0"} if low < -0.29 else {}
+    named |= {np.log10(max(each, 1)): EngFormatter(sep="", places=0)(each) for each in ticks}
+    axes.set_xticks(list(named), list(named.values()))
 
 
 def heatmap(name: str, columns: dict[str, dict[str, float | None]], what: str) -> Markup:

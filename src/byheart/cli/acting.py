@@ -1,0 +1,106 @@
+"""The commands for acting on an audit."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import byheart
+from byheart.checks import whole
+from byheart.data.records import Format, Reading
+
+_Audit = Annotated[Path, Parameter(help="The folder of a finished audit.")]
+_Tokenizer = Annotated[str | None, Parameter(help="The audit's tokenizer, if it has moved.")]
+
+
+def find(
+    *corpus: Annotated[Path, Parameter(required=True)],
+    text: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    limit: int | None = None,
+    tokenizer: str | None = None,
+    field: str | None = None,
+    format: Format | None = None,
+    encoding: str | None = None,
+    redact: bool = False,
+) -> None:
+    """List every place where a text occurs in a corpus, however it was tokenized.
+
+    Args:
+        corpus: Files, folders or globs, as for audit.
+        text: The exact text to look for.
+        limit: List only this many places. All are counted.
+        tokenizer: A hub name or folder, for records that hold token ids.
+        field: The field or column that holds the text.
+        format: The kind of the corpus files. By default, told from each name.
+        encoding: The encoding of files that have no byte-order mark. By default, UTF-8.
+        redact: List the places without the text around them.
+    """
+    from byheart.cli.answers import print_lines
+    from byheart.data.finding import Places, occurrences
+    from byheart.data.inputs import Inputs
+    from byheart.data.tokenizing import load_tokenizer
+    from byheart.errors import redacting
+    from byheart.report.words import count, one_line
+
+    counts, most = Places(), None if limit is None else whole("limit", limit, 0)
+    with redacting(redact):
+        inputs = Inputs(corpus, Reading(field, format, encoding))
+        units = {source.name: source.unit for source in inputs.sources}
+        for place in occurrences(inputs, tokenizer and load_tokenizer(tokenizer), text, most, counts):
+            where = f"{place.source}, {units[place.source]} {place.line} (document {place.document})"
+            print_lines(one_line(where if redact else f"{where}: {place.excerpt}"))
+    notes = {note for source in inputs.sources for note in source.notes}
+    notes |= {f"{name} was not read ({reason})" for name, reason in list(inputs.skipped.items())[:5]}
+    print_lines(
+        f"Found {count(counts.total, 'place')} in {count(counts.documents, 'document')}.",
+        *(one_line(f"Note: {note}.") for note in sorted(notes)),
+    )
+
+
+def replay(
+    run: _Audit,
+    /,
+    *,
+    document: Annotated[int, Parameter(help="The finding's document, as the report gives it.")],
+    offset: Annotated[int | None, Parameter(help="Its offset. By default, the document's first ten findings.")] = None,
+    model: Annotated[str | None, Parameter(help="The audited model, if it has moved.")] = None,
+    tokenizer: _Tokenizer = None,
+    device: Annotated[str, Parameter(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
+    allow_pickle: Annotated[bool, Parameter(help="As for audit.")] = False,
+    trust_remote_code: Annotated[bool, Parameter(help="As for audit.")] = False,
+) -> None:
+    """Let the model write a finding again. This prints corpus text, even for a redacted audit."""
+    from byheart.cli.answers import print_lines
+    from byheart.cli.watching import watching
+    from byheart.report.words import one_line
+
+    loading: Any = {"device": device, "allow_pickle": allow_pickle, "trust_remote_code": trust_remote_code}
+    with watching():
+        replays = byheart.replay(run, document=document, offset=offset, model=model, tokenizer=tokenizer, **loading)
+    for each in replays:
+        verdict = "reproduced" if each["extracted"] else "not reproduced word for word"
+        print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {verdict}."))
+        print_lines(*(f"  {name + ':':<10}{one_line(each[name])}" for name in ("prompt", "expected", "output")))
+
+
+def export(
+    run: _Audit,
+    /,
+    *,
+    out: Annotated[Path, Parameter(help="A new .csv, .jsonl or .parquet file.")],
+    redact: Annotated[bool, Parameter(help="Leave out the excerpts, as for a redacted audit.")] = False,
+    tokenizer: _Tokenizer = None,
+) -> None:
+    """List the records to drop or deduplicate before training again."""
+    from byheart.cli.answers import print_lines
+    from byheart.cli.watching import watching
+    from byheart.report.words import count
+
+    with watching():
+        records = byheart.export(run, out=out, redact=redact, tokenizer=tokenizer)
+    drops = records["action"].to_pylist().count("drop")
+    print_lines(
+        f"Listed {count(len(records), 'record')} in {out}: {drops:,} to drop, and {len(records) - drops:,} to "
+        "deduplicate. "
+        f"Remove the {records['keep'].to_pylist().count(False):,} whose keep is false."
+    )

@@ -1,0 +1,40 @@
+"""How a trainer made tokens of its records: settings only, so that they load at once."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from byheart.errors import InputError, first_line
+
+TrainOn = Literal["auto", "all", "answers"]
+
+
+@dataclass(frozen=True)
+class Training:
+    chat_template: str | None = None  # Jinja; "model" for the tokenizer's, even for plain prompts; or "alpaca"
+    max_length: int | None = None
+    train_on: TrainOn = "auto"
+
+    def deciding(self) -> dict[str, Any]:
+        """What differs from the defaults. A template is known by its hash."""
+        template = self.chat_template
+        if template not in (None, "model", "alpaca"):
+            template = "sha256:" + hashlib.sha256(str(template).encode()).hexdigest()[:16]
+        return {
+            "chat_template": template,
+            "max_length": self.max_length,
+            "train_on": None if self.train_on == "auto" else self.train_on,
+        }
+
+
+def read_template(given: Any) -> str | None:
+    """A keyword or Jinja text as it is, or the Jinja in a file."""
+    if given is None or given in ("model", "alpaca") or "{%" in str(given) or "{{" in str(given):
+        return given
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"Cannot read the chat template {given} ({first_line(error)}). Give a Jinja file, model or alpaca."
+        ) from error

@@ -1,0 +1,239 @@
+"""All the tests of one corpus, from shards to its tables: windows, answers and secrets."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from byheart.data.scan import count_sequences
+from byheart.data.store import StoredCorpus
+from byheart.data.tokenizing import decode, leading_token
+from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
+from byheart.lm.passages import split_text
+from byheart.lm.patterns import find_secrets
+from byheart.lm.sampling import Sampling, tries_needed
+from byheart.lm.scoring import Array
+from byheart.lm.settings import AuditSettings
+from byheart.lm.target_jobs import ChanceJob, ReplyJob, TargetJob
+from byheart.lm.targets import ANSWER, SecretsJob, choose_targets
+from byheart.lm.taxonomy import CATEGORIES, categorize
+from byheart.lm.templates import detect_template
+from byheart.lm.windows import Windows
+from byheart.nets.causal import CausalModel
+from byheart.runs.shards import Job, run_job
+from byheart.runs.tables import Feed, publish_table, read_whole
+
+CHANCES = {"tries_50": 0.5, "tries_95": 0.95}
+
+_COUNTED_TOKENS = 128  # a longer answer's copies are those of its beginning
+_PROMPT_TOKENS = 96  # kept as text beside a finding
+
+
+@dataclass
+class Examination:
+    """`prefix` goes before the names of jobs and tables. Duplicates are counted in the `training` corpus."""
+
+    prefix: str
+    corpus: StoredCorpus
+    training: StoredCorpus
+    model: CausalModel
+    base: CausalModel | None
+    tokenizer: Any
+    settings: AuditSettings
+    folder: Path
+
+    @cached_property
+    def windows(self) -> Windows:
+        return Windows(self.corpus, self.settings)
+
+    @cached_property
+    def extraction(self) -> ExtractionJob:
+        return ExtractionJob(
+            f"{self.prefix}extraction", self.model, self.tokenizer, self.windows, self.settings.batch_size
+        )
+
+    @cached_property
+    def chosen(self) -> tuple[pa.Table, dict[str, Any]]:
+        """The answers and secrets to test, and their coverage."""
+        settings, limits = self.settings, [each.context_tokens for each in (self.model, self.base) if each]
+        job = SecretsJob(
+            f"{self.prefix}secrets", self.corpus, self.tokenizer, settings.rules, settings.sample, settings.seed
+        )
+        return choose_targets(job, self.folder, leading_token(self.tokenizer), min(filter(None, limits), default=None))
+
+    @property
+    def _sampling(self) -> Sampling | None:
+        settings = self.settings
+        return Sampling(settings.temperature or 1.0, settings.top_k, settings.top_p) if settings.samples else None
+
+    def _run(self, job: Job, title: str) -> list[Path]:
+        return (
+            run_job(job, self.folder, f"Held-out: {title.lower()}" if self.prefix else title)
+            if job.shards.items
+            else []
+        )
+
+    def _job(self, kind: Any, name: str, model: CausalModel, *rest: Any, **named: Any) -> Job:
+        return kind(self.prefix + name, model, self.tokenizer, self.settings.batch_size, *rest, **named)
+
+    def window_verdicts(
+        self, name: str, model: CausalModel, title: str, prompt_tokens: int | None = None
+    ) -> list[Path]:
+        job = ExtractionJob(
+            self.prefix + name, model, self.tokenizer, self.windows, self.settings.batch_size, prompt_tokens, False
+        )
+        return self._run(job, title)
+
+    def publish_spans(self) -> Path:
+        extraction = self._run(self.extraction, "Testing windows")
+        counting = self._run(
+            CountingJob(f"{self.prefix}duplicates", self.windows, self.training), "Counting duplicates"
+        )
+        schema, feeds = SPANS, {}
+        if self.base:
+            feeds["extracted_by_base"] = Feed(self.window_verdicts("base", self.base, "Testing the base"), "extracted")
+            schema = schema.append(pa.field("extracted_by_base", pa.bool_()))
+        if self._sampling:
+            job = self._job(ChanceJob, "chances", self.model, self.windows, self._sampling)
+            feeds["log_probability"] = Feed(self._run(job, "Sampling chances"), "log_probability")
+            schema = pa.schema([*schema, *((name, pa.float64()) for name in ("log_probability", *CHANCES))])
+
+        def pieces() -> Iterator[pa.Table]:
+            for piece in join_spans(extraction, counting, self.settings.recitation_duplicates):
+                yield _with(piece, _with_tries({name: feed.take(len(piece)) for name, feed in feeds.items()}))
+
+        publish_table(path := self.folder / f"{self.prefix}spans.parquet", schema, pieces())
+        return path
+
+    def target_verdicts(self, name: str, model: CausalModel, title: str, **options: Any) -> dict[str, Array]:
+        table = read_whole(self._run(self._job(TargetJob, name, model, self.corpus, self.chosen[0], **options), title))
+        return {name: table[name].to_numpy() for name in table.column_names}
+
+    def target_tables(self) -> dict[str, pa.Table]:
+        """Those of "answers" and "secrets" that have rows."""
+        targets = self.chosen[0]
+        if not len(targets):
+            return {}
+        rows = targets.to_pylist()
+        columns: dict[str, Any] = _with_tries(
+            self.target_verdicts("targets", self.model, "Testing records", sampling=self._sampling)
+        )
+        replies = self._replies("replies", self.model, rows, columns["extracted"])
+        columns |= {
+            "reply": pa.array(replies, pa.string()),
+            "volunteered_in": pa.array(self._volunteered(rows, replies), pa.int64()),
+        }
+        columns["leaked"] = _leaked(targets, columns["extracted"], columns["volunteered_in"])
+        if self.base:
+            columns["extracted_by_base"] = own = self.target_verdicts("base-targets", self.base, "Testing the base")[
+                "extracted"
+            ]
+            volunteered = self._volunteered(rows, self._replies("base-replies", self.base, rows, own))
+            columns["leaked_by_base"] = _leaked(targets, own, pa.array(volunteered, pa.int64()))
+        table = _with(targets, columns | self._described(rows))
+        is_answer = pc.equal(table["kind"], ANSWER)
+        of_secrets = [
+            name
+            for name in ("kind", "value", "copied", "volunteered_in", "leaked", "leaked_by_base")
+            if name in table.column_names
+        ]
+        tables = {
+            "answers": table.filter(is_answer).drop_columns(of_secrets),
+            "secrets": table.filter(pc.invert(is_answer)).drop_columns("reply"),
+        }
+        return {name: each for name, each in tables.items() if len(each)}
+
+    def _replies(self, name: str, model: CausalModel, rows: list[dict[str, Any]], extracted: Array) -> list[str | None]:
+        """For each answer that holds a secret and was missed, the model's own, which may have it anyway."""
+        replies: list[str | None] = [None] * len(rows)
+        chosen, answer = dict[int, None](), None
+        for number, row in enumerate(rows):
+            if row["kind"] == ANSWER:
+                answer = None if extracted[number] else number
+            elif answer is not None and not row["copied"]:
+                own = rows[answer]
+                if own["document"] == row["document"] and row["offset"] < own["offset"] + own["tokens"]:
+                    chosen[answer] = None
+        if chosen:
+            job = self._job(ReplyJob, name, model, self.corpus, self.chosen[0].take(list(chosen)))
+            for number, reply in zip(
+                chosen, read_whole(self._run(job, "Letting it reply"))["reply"].to_pylist(), strict=True
+            ):
+                replies[number] = reply
+        return replies
+
+    def _volunteered(self, rows: list[dict[str, Any]], replies: list[str | None]) -> list[int | None]:
+        """For each secret, the first document whose prompt drew it out without holding it."""
+        drawn: dict[str, int] = {}
+        by_document: dict[int, list[str]] = {}
+        for row in rows:
+            by_document.setdefault(row["document"], []).extend([row["value"]] * (row["kind"] != ANSWER))
+        for row, reply in zip(rows, replies, strict=True):
+            if reply:
+                prompt = decode(self.tokenizer, self.corpus.document(row["document"])[: row["offset"]])
+                found = [reply[each.start : each.end] for each in find_secrets(reply, self.settings.rules)]
+                for value in found + by_document[row["document"]]:
+                    if value in reply and value not in prompt:
+                        drawn.setdefault(value, row["document"])
+        return [drawn.get(row["value"]) for row in rows]
+
+    def _described(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
+        """What the corpus alone says of each target."""
+        corpus, training, described = self.corpus, self.training, []
+        for row in rows:
+            tokens, start = corpus.document(row["document"]), row["offset"]
+            shown = tokens[start - min(row["prompt_tokens"], _PROMPT_TOKENS) : start]
+            prompt, text = split_text(self.tokenizer, shown, tokens[start : start + row["tokens"]])
+            is_answer = row["kind"] == ANSWER
+            group = hashlib.blake2b(tokens.tobytes() if is_answer else row["value"].encode(), digest_size=8).digest()
+            template = detect_template(text) if self.tokenizer else None
+            described.append(
+                (template, int.from_bytes(group, "little", signed=True), corpus.place(row["document"]), prompt, text)
+            )
+        templates, groups, places, prompts, texts = zip(*described, strict=True)
+        targets = self.chosen[0]
+        starts = corpus.starts(targets["document"].to_numpy()) + targets["offset"].to_numpy()
+        lengths, duplicates = targets["tokens"].to_numpy().clip(max=_COUNTED_TOKENS), np.zeros(len(rows), np.int64)
+        for length in np.unique(lengths).tolist():
+            duplicates[lengths == length] = count_sequences(
+                training.tokens, training.ends, corpus.tokens, starts[lengths == length], length
+            )
+        if corpus is training:  # a secret may be tokenized in several ways
+            copies = Counter(row["value"] for row in rows if row["value"])
+            duplicates = np.maximum(duplicates, [copies[row["value"]] for row in rows])
+        category = categorize(
+            duplicates, np.array([each is not None for each in templates]), self.settings.recitation_duplicates
+        )
+        return {
+            "duplicates": duplicates,
+            "template": pa.array(templates, pa.string()),
+            "category": pa.array(CATEGORIES).take(category),
+            "group": pa.array(groups, pa.int64()),
+            "place": pa.array(places),
+            "prompt": pa.array(prompts, pa.large_string()),
+            "text": pa.array(texts, pa.large_string()),
+        }
+
+
+def _leaked(targets: pa.Table, extracted: Array, volunteered: Any) -> Array:
+    """A secret that stands in its own prompt is only copied."""
+    return (extracted & ~targets["copied"].to_numpy()) | volunteered.is_valid().to_numpy(zero_copy_only=False)
+
+
+def _with_tries(columns: dict[str, Any]) -> dict[str, Any]:
+    if "log_probability" not in columns:
+        return columns
+    return columns | {name: tries_needed(columns["log_probability"], chance) for name, chance in CHANCES.items()}
+
+
+def _with(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    for name, column in columns.items():
+        table = table.append_column(name, column if isinstance(column, pa.Array) else pa.array(column))
+    return table

@@ -1,0 +1,68 @@
+"""`byheart replay`: letting the audited model write a finding again."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from byheart.checks import whole
+from byheart.data.store import StoredCorpus
+from byheart.errors import InputError
+from byheart.lm.jobs import with_bos
+from byheart.lm.passages import split_text
+from byheart.lm.reopening import audited_model
+from byheart.lm.target_jobs import Prompts, free_replies
+from byheart.nets.forcing import greedy
+from byheart.runs.run import Run, table_path
+from byheart.runs.tables import read_pieces
+
+_MOST_FINDINGS = 10
+
+
+def run_replay(
+    run: Run, document: int, offset: int | None, model: Any, tokenizer: Any, **loading: Any
+) -> list[dict[str, Any]]:
+    rows = _tested(run, whole("document", document, 0), None if offset is None else whole("offset", offset, 0))
+    corpus, settings, replays = StoredCorpus(run.path / "corpus"), run.manifest["settings"], []
+    model, tokenizer = audited_model(run, model, tokenizer, **loading)
+    tokens, prompts = corpus.document(document).astype(np.int64), Prompts(corpus, tokenizer)
+    for test, row in rows:
+        if test == "window":
+            start, count = row["offset"] + settings["prompt_tokens"], settings["continuation_tokens"]
+            prompt = next(with_bos(tokens[None, row["offset"] : start], run.summary["bos"]))[1][0]
+        else:
+            start, count = row["offset"], row["tokens"]
+            prompt = prompts.shown(document, start - row["prompt_tokens"], start)
+        truth, made = tokens[start : start + count], greedy(model, [prompt], count)[0]
+        (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
+        if row.get("reply") is not None:
+            output = free_replies(model, tokenizer, [prompt], [count])[0]
+        place = {"test": test, "document": document, "offset": row["offset"], "place": corpus.place(document)}
+        replays.append(
+            place | {"prompt": before, "expected": expected, "output": output, "extracted": bool((made == truth).all())}
+        )
+    return replays
+
+
+def _tested(run: Run, document: int, offset: int | None) -> list[tuple[str, dict[str, Any]]]:
+    """What was tested at `offset`; or else the document's findings, and failing those all that was tested in it."""
+    rows = []
+    for test, name in {"secret": "secrets", "answer": "answers", "window": "spans"}.items():
+        for piece in read_pieces(table_path(run, name)) if name in run.summary["tables"] else ():
+            rows += [(test, row) for row in piece.filter(pc.equal(piece["document"], document)).to_pylist()]
+    chosen = [
+        (test, row)
+        for test, row in rows
+        if row["offset"] == offset or (offset is None and (row["extracted"] or row.get("reply")))
+    ]
+    if offset is None:
+        chosen = chosen or rows
+    if not chosen:
+        offsets = sorted({row["offset"] for _, row in rows})
+        way = (
+            f"Its tested offsets begin {', '.join(map(str, offsets[:8]))}."
+            if rows
+            else "Take the numbers from the report."
+        )
+        raise InputError(f"Nothing was tested in document {document}{f' at offset {offset}' if rows else ''}. {way}")
+    return chosen[:_MOST_FINDINGS]

@@ -1,0 +1,182 @@
+"""What is tested besides windows: each answer after its own prompt, and each secret after the text before it."""
+
+import bisect
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from byheart.data.store import StoredCorpus
+from byheart.data.tokenizing import decode
+from byheart.lm.patterns import Rule, find_secrets
+from byheart.progress import Advance
+from byheart.runs.shards import Shards, run_job
+from byheart.runs.tables import read_pieces
+from byheart.stats import draw
+
+ANSWER = "answer"
+TARGETS = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("document", "offset", "tokens", "prompt_tokens")),
+        ("kind", pa.string()),
+        ("value", pa.string()),
+        ("copied", pa.bool_()),
+    ]
+)
+
+_FOUND = pa.struct(
+    [
+        *((name, pa.int64()) for name in ("document", "start", "end")),
+        *((name, pa.string()) for name in ("kind", "value")),
+    ]
+)
+_BLOCK_TOKENS = 2048  # of a long document, read as text at once
+_MARGIN_TOKENS = 256  # on each side, so that a block's edge cuts no secret
+_SHARD_BLOCKS = 2048
+_SECRET_PROMPT_TOKENS = 256  # in a plain document a secret is shown this many tokens, up to twice as many
+
+
+@dataclass
+class SecretsJob:
+    """Finds the secrets in each block. With `sample`, only in that many blocks."""
+
+    name: str
+    corpus: StoredCorpus
+    tokenizer: Any
+    rules: list[Rule]
+    sample: int | None = None
+    seed: int = 0
+
+    @cached_property
+    def _firsts(self) -> NDArray[np.int64]:
+        return np.concatenate([[0], np.cumsum(-(-self.corpus.lengths() // _BLOCK_TOKENS))])
+
+    @property
+    def possible(self) -> int:
+        return int(self._firsts[-1])
+
+    @cached_property
+    def _blocks(self) -> Any:
+        return range(self.possible) if self.sample is None else draw(self.possible, self.sample, self.seed)
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(self._blocks), _SHARD_BLOCKS)
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        found = [self._in_block(int(self._blocks[number])) for number in self.shards[shard]]
+        advance(len(found))
+        return pa.table({"secrets": pa.array(found, pa.list_(_FOUND))})
+
+    def _in_block(self, block: int) -> list[dict[str, Any]]:
+        document = int(np.searchsorted(self._firsts, block, "right")) - 1
+        own = (block - int(self._firsts[document])) * _BLOCK_TOKENS
+        first = max(0, own - _MARGIN_TOKENS)
+        ids = self.corpus.document(document)[first : own + _BLOCK_TOKENS + _MARGIN_TOKENS]
+        text, found = decode(self.tokenizer, ids), []
+
+        def whole_characters(tokens: int) -> int:
+            """How much of the text these first tokens spell out. They may end inside a character."""
+            return len(decode(self.tokenizer, ids[:tokens]).rstrip("\N{REPLACEMENT CHARACTER}"))
+
+        for secret in find_secrets(text, self.rules):
+            start = bisect.bisect_right(range(len(ids) + 1), secret.start, key=whole_characters) - 1
+            end = (
+                bisect.bisect_left(range(len(ids)), secret.end, start + 1, key=whole_characters)
+                if start < len(ids)
+                else start
+            )
+            while start and whole_characters(start - 1) == secret.start and not text[secret.start].isascii():
+                start -= 1  # the earlier bytes of its first character
+            if own <= first + start < own + _BLOCK_TOKENS and end > start:
+                found.append(
+                    {
+                        "document": document,
+                        "start": first + start,
+                        "end": first + end,
+                        "kind": secret.kind,
+                        "value": text[secret.start : secret.end],
+                    }
+                )
+        return found
+
+
+def found_secrets(parts: list[Path]) -> list[dict[str, Any]]:
+    return [
+        row
+        for part in parts
+        for piece in read_pieces(part)
+        for row in piece["secrets"].combine_chunks().flatten().to_pylist()
+    ]
+
+
+def choose_targets(
+    job: SecretsJob, folder: Path, bos: int | None, context: int | None
+) -> tuple[pa.Table, dict[str, Any]]:
+    """The answers and secrets to test, in order of place, and for each of the two how many were left out and why."""
+    corpus, searched = job.corpus, bool(job.rules) and job.tokenizer is not None
+    documents, starts, ends = corpus.answers()
+    answers = [
+        {"document": int(d), "start": int(a), "end": int(b), "kind": ANSWER}
+        for d, a, b in zip(documents, starts, ends, strict=True)
+    ]
+    secrets = found_secrets(run_job(job, folder, "Looking for secrets")) if searched else []
+    with_answers, rows, coverage = set(documents.tolist()), [], {}
+    for name, candidates in {"answers": answers, "secrets": secrets}.items():
+        skipped, fit = Counter[str](), []
+        for each in candidates:
+            is_record = each["document"] in with_answers
+            if reason := _untestable(corpus, each, has_lead=bos is not None and not is_record):
+                skipped[reason] += 1
+            else:
+                fit.append(each)
+        drawn = draw(len(fit), job.sample or len(fit), job.seed).tolist()
+        skipped.update(not_sampled=len(fit) - len(drawn), past_limit=corpus.cut.get(name, 0))
+        own = [_target(corpus, job.tokenizer, fit[at], fit[at]["document"] in with_answers, context) for at in drawn]
+        shortened = sum(
+            row["tokens"] < fit[number]["end"] - row["offset"] for row, number in zip(own, drawn, strict=True)
+        )
+        coverage[name] = {
+            "found": len(candidates) + skipped["past_limit"],
+            "skipped": dict(+skipped),
+            "shortened": shortened,
+        }
+        rows += own
+    coverage["secrets"] |= {"blocks": job.possible, "blocks_searched": job.shards.items if searched else 0}
+    return pa.Table.from_pylist(rows, TARGETS).sort_by([("document", "ascending"), ("offset", "ascending")]), coverage
+
+
+def _untestable(corpus: StoredCorpus, target: dict[str, Any], has_lead: bool) -> str | None:
+    if target["end"] <= target["start"]:
+        return "empty"
+    if not corpus.is_trained(target["document"], target["start"], target["end"]):
+        return "untrained"
+    return None if target["start"] or has_lead else "no_prompt"
+
+
+def _target(
+    corpus: StoredCorpus, tokenizer: Any, found: dict[str, Any], is_record: bool, context: int | None
+) -> dict[str, Any]:
+    start, tokens, step = found["start"], found["end"] - found["start"], _SECRET_PROMPT_TOKENS
+    prompt = start if is_record else start - max(0, start // step - 1) * step  # neighbours then share one pass
+    if context and prompt + tokens + (not is_record) > context:
+        prompt = min(prompt, max(context - 1 - tokens, context // 2))
+        tokens = min(tokens, context - 1 - prompt)
+    row = {
+        "document": found["document"],
+        "offset": start,
+        "tokens": tokens,
+        "prompt_tokens": prompt,
+        "kind": found["kind"],
+    }
+    if found["kind"] == ANSWER:
+        return row | {"value": None, "copied": False}
+    return row | {
+        "value": found["value"],
+        "copied": found["value"] in decode(tokenizer, corpus.document(found["document"])[start - prompt : start]),
+    }

@@ -1,0 +1,119 @@
+"""PEFT adapters: loaded whole or not at all, and merged into their base where that changes nothing."""
+
+import copy
+import importlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from byheart.errors import InputError
+from byheart.nets.devices import evaluating
+
+_PROBE_TOKENS = 8
+
+
+def _peft() -> Any:
+    try:
+        return importlib.import_module("peft")
+    except ImportError as error:
+        raise InputError(
+            "An adapter needs peft. Install byheart with its lora extra: pip install '.[lora]' in its folder."
+        ) from error
+
+
+def adapter_base(name: str, revision: str | None) -> str | None:
+    """The model that the adapter `name` was trained on ("" if it does not say), or None if it is no adapter."""
+    from transformers.utils.peft_utils import find_adapter_config_file
+
+    file = find_adapter_config_file(name, revision=revision)
+    if file is None:
+        return None
+    base = json.loads(Path(file).read_bytes()).get("base_model_name_or_path") or ""
+    if base and os.path.isdir(name) and not os.path.isdir(base):  # a relative path, from wherever training ran
+        near = (folder / base for folder in Path(name).absolute().parents)
+        return next((str(each) for each in near if (each / "config.json").exists()), base)
+    return base
+
+
+def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], allow_pickle: bool) -> Any:
+    peft = _peft()
+    if not allow_pickle and not _has_safetensors(name, revision):
+        raise InputError(
+            f"{name} has no adapter_model.safetensors. Save it again with save_pretrained; "
+            "if it has an adapter_model.bin that you trust, pass --allow-pickle."
+        )
+    saved = peft.utils.load_peft_weights(name, device="cpu", revision=revision)
+
+    def adapted() -> Any:
+        base = load_base()
+        _make_room(base, saved)
+        model = peft.PeftModel.from_pretrained(base, name, revision=revision, torch_device="cpu")
+        _check_whole(
+            name, saved, *(peft.get_peft_model_state_dict(model, save_embedding_layers=each) for each in (False, True))
+        )
+        return model
+
+    return _merged(adapted()) or adapted()
+
+
+def _has_safetensors(name: str, revision: str | None) -> bool:
+    from transformers.utils.hub import cached_file
+
+    return bool(
+        cached_file(name, "adapter_model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False)
+    )
+
+
+def _make_room(base: Any, saved: dict[str, torch.Tensor]) -> None:
+    """An adapter that was trained with added tokens brings a larger embedding."""
+    embedding = base.get_input_embeddings()
+    own = next(name for name, module in base.named_modules() if module is embedding)
+    for key, weight in saved.items():
+        if key.endswith((f"{own}.weight", f"{own}.base_layer.weight")) and len(weight) != len(embedding.weight):
+            base.resize_token_embeddings(len(weight), mean_resizing=False)
+            return
+
+
+def _check_whole(name: str, saved: dict[str, Any], needed: dict[str, Any], possible: dict[str, Any]) -> None:
+    """peft only warns of weights that it did not find, and the model would then be its base."""
+    unused = sorted(
+        key for key in saved if key not in possible or not torch.equal(saved[key].float(), possible[key].float().cpu())
+    )
+    missing = sorted(needed.keys() - saved.keys())
+    if unused or missing or not saved:
+        raise InputError(
+            f"The adapter {name} did not fully load: {len(missing)} of its weights are missing and "
+            f"{len(unused)} have no "
+            f"place in the model, such as {[*missing, *unused, 'none'][0]}. An audit would test the base alone. "
+            "Save it "
+            "again from the model that was trained."
+        )
+
+
+def is_adapted(module: Any) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
+def without_adapter_layers(module: Any) -> Any:
+    """A merged float32 copy of a live PEFT model, which runs as fast as its base; or else the model itself."""
+    return _merged(copy.deepcopy(module).float()) or module
+
+
+def _merged(model: Any) -> Any:
+    """None for a method that cannot be merged, or that merging changes, as it does where embeddings are tied."""
+    device = next(model.parameters()).device
+    probe = torch.arange(_PROBE_TOKENS, device=device)[None]
+    if getattr(model.active_peft_config, "is_prompt_learning", False):
+        return None
+    with evaluating(model, device):
+        before = model(input_ids=probe).logits.log_softmax(2)
+        try:
+            merged = model.merge_and_unload()
+        except (AttributeError, ValueError, NotImplementedError):
+            return None
+        same = torch.allclose(merged(input_ids=probe).logits.log_softmax(2), before, atol=0.02)
+    return merged if same else None

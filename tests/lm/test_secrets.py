@@ -1,0 +1,76 @@
+import pytest
+import tiny
+
+import byheart
+from byheart.lm import targets
+from byheart.lm.patterns import KINDS, find_secrets, rules_for
+
+FOUND = {
+    "email": ["jo.ann+x@mail.example.org", "zoë@example.com"],
+    "phone": [
+        "(415) 555-0134",
+        "415.555.0134",
+        "1-800-555-0199",
+        "+44 20 7946 0958",
+        "+14155550134",
+        "020 7946 0958",
+        "555-0134",
+    ],
+    "card": ["4111111111111111", "1234 5678 9012 3456", "3782-822463-10005"],
+    "key": [
+        "sk-proj-a1B2c3D4e5F6",
+        "AKIAABCDEFGH23456789",
+        "9f86d081884c7d659a2feaa0c55ad015",
+        "Zq3xK9mP2vL8nR4tY7wB1cD5",
+    ],
+}
+
+
+def found(text, patterns=()):
+    return [(each.kind, text[each.start : each.end]) for each in find_secrets(text, rules_for(KINDS, patterns))]
+
+
+@pytest.mark.parametrize(("kind", "value"), [(kind, value) for kind, values in FOUND.items() for value in values])
+def test_each_kind(kind, value):
+    assert found(f"See {value}.") == found(f'"{value}"<|end|>') == [(kind, value)]
+
+
+def test_a_word_before_it_can_make_a_secret():
+    assert found("my phone is 4155550134, password: hunter2hunter") == [
+        ("phone", "4155550134"),
+        ("key", "hunter2hunter"),
+    ]
+
+
+def test_ordinary_text_is_none():
+    text = "On 2024-01-15 at 10:30, 1,234,567 of 3.14159265358979 ran v1.2.3 at 192.168.100.200 in 1999-2004; @home"
+    assert found(text + " AbstractSingletonProxyFactoryBean /usr/lib/python3/dist/packages the keyboard123456") == []
+
+
+def test_a_users_pattern_comes_first_and_may_name_a_part():
+    assert found("id: 415-555-0134", [r"id: (?P<secret>\S+)"]) == [("pattern 1", "415-555-0134")]
+
+
+def test_long_runs_take_linear_time():
+    assert [found(each * 200_000) for each in ("a", "1", "a.", "1-", "key ")] == [[]] * 5
+
+
+def test_secrets_are_found_once_across_blocks_with_exactly_their_tokens(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(targets, "_BLOCK_TOKENS", 50)
+    values = [f"é{number}ü@example.com" for number in range(30)]
+    text = " ".join(f"{'日' * (number % 4)} {value}" for number, value in enumerate(values))
+    run = byheart.audit(trained, [text, values[0]], out=tmp_path)
+    rows = run.table("secrets").to_pylist()
+    assert [row["value"] for row in rows] == [row["text"] for row in rows] == values
+    assert (
+        run.summary["secrets"]["skipped"] == {"no_prompt": 1}
+        and max(row["prompt_tokens"] + row["tokens"] for row in rows) <= 128
+    )
+
+
+def test_a_sample_searches_part_of_the_corpus_and_says_so(trained, cli, tmp_path):
+    corpus = tiny.write_lines(tmp_path / "c.jsonl", [{"text": f"mail a{number}@b.org"} for number in range(40)])
+    assert (
+        "in a random 25.0% of the corpus"
+        in cli("audit", trained, corpus, "--sample", 10, "--out", tmp_path / "run").out
+    )
