@@ -35,7 +35,7 @@ def test_planted_texts_fall_in_their_categories(planted_run):
 def test_the_summary_accounts_for_every_document(planted_run):
     summary = planted_run.summary
     assert summary["documents"] == {
-        "total": 14, "tested": 11, "extracted": 9, "empty": 2, "too_short": 1, "not_sampled": 0,
+        "total": 14, "tested": 11, "extracted": 9, "empty": 2, "untrained": 0, "too_short": 1, "not_sampled": 0,
     }  # fmt: skip
     assert summary["tokens"] == {"total": len("".join(filter(None, planted.TEXTS))), "tested": 192, "extracted": 160}
     assert summary["windows"]["low"] < summary["windows"]["rate"] == 10 / 12 < summary["windows"]["high"]
