@@ -17,6 +17,10 @@ class RunBusyError(InputError):
     """Another command is working in the output folder."""
 
 
+class WorkerLostError(RuntimeError):
+    """A cluster could not finish a shard. Finished ones are kept."""
+
+
 def first_line(error: BaseException, limit: int = 200) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()

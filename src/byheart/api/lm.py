@@ -3,10 +3,11 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
+from byheart.api.sharing import sharing
 from byheart.data.corpus import Corpus
 from byheart.data.inputs import CorpusInput
 from byheart.data.records import Format
@@ -38,6 +39,11 @@ def audit(
     field: str | None = None,
     format: Format | None = None,
     encoding: str | None = None,
+    token_bytes: int | None = None,
+    separator: int | Literal["none"] | None = None,
+    row_tokens: int | None = None,
+    epochs: float = AuditSettings.epochs,
+    preset: Literal["pythia"] | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     max_length: int | None = None,
     train_on: TrainOn = AuditSettings.train_on,
@@ -53,7 +59,10 @@ def audit(
     batch_size: int | None = None,
     allow_pickle: bool = False,
     trust_remote_code: bool = False,
-) -> Run:
+    dtype: Literal["float32", "bfloat16", "float16"] = AuditSettings.dtype,
+    cluster: Any = None,
+    shard: str | None = None,
+) -> Run | Any:
     """Find which text of `corpus` the model reproduces, and why. Repeat the call to resume it.
 
     `model` is a hub name, a folder or a live causal model or PEFT model, which comes back unchanged.
@@ -66,20 +75,24 @@ def audit(
 
     With `checkpoints`, folders or hub revisions of the model, each is audited into a folder of its own in `out`,
     and the result is their comparison.
+
+    `cluster` is a Dask address or client, or "local". The result is a `Run`; with `shard`, as in "3/16", only that
+    share of the work is done, and it is None.
     """
     given = locals()
     settings = AuditSettings(**{name: given[name] for name in AuditSettings.__dataclass_fields__})
     from byheart.lm.audit import run_audit  # torch takes seconds to load, so settings are checked first
 
     folder, controls = Path(out).expanduser(), {"base": base, "heldout": heldout}
-    with redacting(settings.redact):
+    with redacting(settings.redact), sharing(cluster, shard, device):
         if not checkpoints:
             return _reported(run_audit(model, corpus, folder, tokenizer, settings, **controls))
         from byheart.lm.checkpoints import COMPARISON, audit_checkpoints
 
         named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
         runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings, **controls)
-        return compare(list(map(_reported, runs)), out=folder / COMPARISON)
+        reported = list(map(_reported, runs))
+        return compare(reported, out=folder / COMPARISON) if reported else None
 
 
 def replay(
@@ -112,7 +125,15 @@ def export(run: Run | Folder, *, out: Folder | None = None, redact: bool = False
     return records
 
 
-def explain(run: Run | Folder, *, model: Any = None, tokenizer: Any = None, **settings: Any) -> Run:
+def explain(
+    run: Run | Folder,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    cluster: Any = None,
+    shard: str | None = None,
+    **settings: Any,
+) -> Run | Any:
     """Add to a finished audit the features of its windows, their analyses, and predictors of memorization.
 
     `model` and `tokenizer` default to those that the audit names. The settings are the flags of `byheart explain`.
@@ -121,7 +142,9 @@ def explain(run: Run | Folder, *, model: Any = None, tokenizer: Any = None, **se
     chosen = ExplainSettings(**settings)
     from byheart.lm.explaining.explain import run_explain
 
-    return _reported(run_explain(open_audit(run), model, tokenizer, chosen))
+    opened = open_audit(run)
+    with sharing(cluster, shard, chosen.device):
+        return _reported(run_explain(opened, model, tokenizer, chosen))
 
 
 def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] | None = None) -> Run:
@@ -150,6 +173,7 @@ def train_classifier(*, prose: CorpusInput, code: CorpusInput, out: Folder, **se
     return _reported(run_training(prose, code, Path(out).expanduser(), chosen))
 
 
-def _reported(run: Run) -> Run:
-    write_report(run)
+def _reported(run: Any) -> Any:
+    if run is not None:
+        write_report(run)
     return run

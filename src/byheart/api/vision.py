@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from byheart.api.sharing import sharing
 from byheart.data.images import open_images
 from byheart.report.page import write_report
 from byheart.runs.folder import check_folder
 from byheart.runs.run import Run
 from byheart.vision.finetune import run_finetune
-from byheart.vision.localize import run_localize
+from byheart.vision.localize import run_localize, share_of_localize
 from byheart.vision.prune import run_prune
 from byheart.vision.settings import (
     FinetuneSettings,
@@ -46,23 +47,28 @@ def localize(
     augment: str | Callable[[Any], Any] | None = None,
     views: int = ScoreSettings.views,
     seed: int = ScoreSettings.seed,
+    cluster: Any = None,
+    shard: str | None = None,
     **settings: Any,
-) -> Run:
+) -> Run | Any:
     """Score which layers and units of `encoder` memorize which of `images`. The encoder is left as it was.
 
     `reference` is a like encoder that never saw `images`, and adds LayerMem. `heldout` are images that neither
     saw, and are the control. A pair brings all three. `augment` is a preset, or a random function of one image
-    (C, H, W); by default it is the pair's training augmentation, else "simclr".
+    (C, H, W); by default it is the pair's training augmentation, else "simclr". The result is a `Run`, or None
+    with `shard`.
     """
     settings |= {"layers": layers, "augment": augment, "views": views, "seed": seed}
 
-    def work(folder: Path) -> Run:
+    folder, chosen = Path(out).expanduser(), ScoreSettings(**settings)
+    check_folder(folder, "vision localize", {})
+    with sharing(cluster, shard, chosen.device):
         unseen = None if heldout is None else open_images(heldout, heldout_labels, exclude=folder)
-        return run_localize(
-            prepare(encoder, images, reference, unseen, labels, ScoreSettings(**settings), folder), folder
-        )
-
-    return _reported("localize", out, work)
+        setup = prepare(encoder, images, reference, unseen, labels, chosen, folder)
+        if shard is not None:
+            share_of_localize(setup, folder)
+            return None
+        return _reported("localize", out, lambda _: run_localize(setup, folder))
 
 
 def train_pair(images: Any, *, out: Folder, labels: Any = None, **settings: Any) -> Run:

@@ -10,7 +10,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from byheart.cli import acting, general, lm, resmem, vision
 from byheart.cli.running import LimitExceededError
-from byheart.errors import InputError
+from byheart.errors import InputError, WorkerLostError
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = "Finished shards are kept: repeat the command to resume."
@@ -53,6 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         _fail(2, str(error))
     except LimitExceededError as error:
         _fail(3, str(error))
+    except WorkerLostError as error:
+        _fail(1, f"{error} {_RESUME}")
     except BrokenPipeError:  # as under `| head`; the work is done by the time anything is printed
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

@@ -1,7 +1,7 @@
 """The commands for acting on an audit."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -21,6 +21,9 @@ def find(
     field: str | None = None,
     format: Format | None = None,
     encoding: str | None = None,
+    token_bytes: int | None = None,
+    separator: int | Literal["none"] | None = None,
+    row_tokens: int | None = None,
     redact: bool = False,
 ) -> None:
     """List every place where a text occurs in a corpus, however it was tokenized.
@@ -33,18 +36,21 @@ def find(
         field: The field or column that holds the text.
         format: The kind of the corpus files. By default, told from each name.
         encoding: The encoding of files that have no byte-order mark. By default, UTF-8.
+        token_bytes: For token files, as for audit.
+        separator: The same.
+        row_tokens: The same.
         redact: List the places without the text around them.
     """
     from byheart.cli.answers import print_lines
+    from byheart.data.corpus import inputs_of
     from byheart.data.finding import Places, occurrences
-    from byheart.data.inputs import Inputs
     from byheart.data.tokenizing import load_tokenizer
     from byheart.errors import redacting
     from byheart.report.words import count, one_line
 
     counts, most = Places(), None if limit is None else whole("limit", limit, 0)
     with redacting(redact):
-        inputs = Inputs(corpus, Reading(field, format, encoding))
+        inputs = inputs_of(corpus, Reading(field, format, encoding, token_bytes, separator, row_tokens))
         units = {source.name: source.unit for source in inputs.sources}
         for place in occurrences(inputs, tokenizer and load_tokenizer(tokenizer), text, most, counts):
             where = f"{place.source}, {units[place.source]} {place.line} (document {place.document})"

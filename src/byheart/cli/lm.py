@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.running import LimitExceededError, carry_out
+from byheart.cli.running import Cluster, LimitExceededError, Shard, carry_out
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 
 _FLAGS = Parameter(name="*", consume_multiple=True)
@@ -22,22 +22,26 @@ def audit(
     base: str | None = None,
     heldout: Annotated[list[Path] | None, _SEVERAL] = None,
     checkpoints: Annotated[list[str] | None, _SEVERAL] = None,
+    cluster: Cluster = None,
+    shard: Shard = None,
     settings: Annotated[AuditSettings | None, _FLAGS] = None,
 ) -> None:
     """Find which of its training text a language model reproduces, and why.
 
     Args:
         model: A Hugging Face causal model or a PEFT adapter, by hub name or folder.
-        corpus: Files, folders or globs of JSONL, JSON, Parquet, CSV, TSV or plain text.
+        corpus: Files, folders or globs of JSONL, JSON, Parquet, CSV, TSV, plain text or token files.
         out: A new folder for the results. Repeat the command to resume.
         tokenizer: A hub name or folder, if the tokenizer is not saved with the model.
         base: The model before fine-tuning, as a control; auto for an adapter's own.
         heldout: Like records that were never trained on, as a control.
         checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """
-    options = vars(settings or AuditSettings())
+    options: Any = vars(settings or AuditSettings()) | {"cluster": cluster, "shard": shard}
     named: Any = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
     run = carry_out(lambda: byheart.audit(model, corpus, out=out, **named, **options))
+    if run is None:
+        return
     audits = [byheart.Run.open(each["path"]) for each in run.summary["runs"]] if checkpoints else [run]
     if failed := [str(each.path) for each in audits if (each.summary["fail_above"] or {}).get("exceeded")]:
         raise LimitExceededError(f"A rate is above --fail-above in {', '.join(failed)}.")
@@ -49,6 +53,8 @@ def explain(
     *,
     model: str | None = None,
     tokenizer: str | None = None,
+    cluster: Cluster = None,
+    shard: Shard = None,
     settings: Annotated[ExplainSettings | None, _FLAGS] = None,
 ) -> None:
     """Add to an audit why its windows were memorized: features, correlations and predictors.
@@ -58,7 +64,7 @@ def explain(
         model: The audited model, if it has moved.
         tokenizer: Its tokenizer, if that has moved.
     """
-    options = vars(settings or ExplainSettings())
+    options = vars(settings or ExplainSettings()) | {"cluster": cluster, "shard": shard}
     carry_out(lambda: byheart.explain(run, model=model, tokenizer=tokenizer, **options), explained=True)
 
 

@@ -1,17 +1,27 @@
 """Doing a command's work. The imports wait until then, which keeps --help instant."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+Cluster = Annotated[
+    str | None, Parameter(help="Run the shards on Dask: a scheduler's address, local, or local:N workers.")
+]
+Shard = Annotated[str | None, Parameter(help="I/N: do only that share of the work, as one task of an array.")]
 
 
 def carry_out(work: Callable[[], Any], **options: bool) -> Any:
     """Show the progress of `work`, and print the answer of the run that it returns."""
-    from byheart.cli.answers import print_answer
+    from byheart.cli.answers import print_answer, print_lines
     from byheart.cli.watching import watching
 
     with watching():
         run = work()
-    print_answer(run, **options)
+    if run is None:
+        print_lines("This task's share is done. When all are, repeat the command without --shard to merge them.")
+    else:
+        print_answer(run, **options)
     return run
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 import byheart
-from byheart.cli.running import carry_out
+from byheart.cli.running import Cluster, Shard, carry_out
 from byheart.vision.settings import (
     FinetuneSettings,
     PairSettings,
@@ -47,11 +47,13 @@ def localize(
     heldout: Annotated[str | None, Parameter(help="Images that no encoder saw: the control.")] = None,
     labels: _Labels = None,
     heldout_labels: _Labels = None,
+    cluster: Cluster = None,
+    shard: Shard = None,
     settings: Annotated[ScoreSettings | None, _FLAGS] = None,
 ) -> None:
     """Score which layers and units memorize which images."""
     named = {"reference": reference, "heldout": heldout, "labels": labels, "heldout_labels": heldout_labels}
-    _call("localize", encoder, images, out=out, settings=settings, **named)
+    _call("localize", encoder, images, out=out, cluster=cluster, shard=shard, settings=settings, **named)
 
 
 @app.command

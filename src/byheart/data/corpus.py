@@ -7,17 +7,20 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from byheart.data.assembling import index_in_place
 from byheart.data.fields import token_ids
 from byheart.data.finding import Places, occurrences
-from byheart.data.inputs import CorpusInput, Document, Inputs
+from byheart.data.inputs import CorpusInput, Document, Inputs, paths_in
+from byheart.data.joined import largest_id
 from byheart.data.records import Format, Reading
 from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus, write_store
+from byheart.data.token_inputs import TokenInputs, token_inputs
 from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
 
@@ -41,13 +44,16 @@ class Corpus:
         field: str | None = None,
         format: Format | None = None,
         encoding: str | None = None,
+        token_bytes: int | None = None,
+        separator: int | Literal["none"] | None = None,
+        row_tokens: int | None = None,
     ) -> Self:
-        """Read and tokenize a corpus into a temporary folder that lasts as long as the result.
+        """Tokenize a corpus into a temporary folder that lasts as long as the result. Token files stay put.
 
         `paths` is files, folders or globs, or else a list of texts or records, or a Hugging Face dataset.
         `tokenizer` is a hub name, a folder or a live tokenizer; `input_ids` need none, and nor does `find`.
         """
-        inputs = Inputs(paths, Reading(field, format, encoding))
+        inputs = inputs_of(paths, Reading(field, format, encoding, token_bytes, separator, row_tokens))
         inputs.check_start()
         tokenizer = None if tokenizer is None else load_tokenizer(tokenizer)
         only_text = tokenizer is None and inputs.starts_with_text()
@@ -102,7 +108,11 @@ class Corpus:
 def _tokenized(inputs: Inputs, tokenizer: Any) -> StoredCorpus:
     folder = Path(tempfile.mkdtemp(prefix="byheart-"))
     try:
-        write_store(folder, inputs, tokenizer, key={"tokenizer": tokenizer_fingerprint(tokenizer)}, vocabulary=None)
+        options: Any = {"key": {"tokenizer": tokenizer_fingerprint(tokenizer)}, "vocabulary": None}
+        if isinstance(inputs, TokenInputs):
+            index_in_place(folder, inputs, **options)
+        else:
+            write_store(folder, inputs, tokenizer, **options)
         stored = StoredCorpus(folder)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
@@ -125,11 +135,14 @@ class _Tokenized(Inputs):
             yield Document(int(source), int(line), record if record.untrained or record.answers else record.ids)
 
 
-def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path) -> Inputs:
+def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path | None = None) -> Inputs:
     if isinstance(corpus, Inputs):
         return corpus
     if not isinstance(corpus, Corpus):
-        return Inputs(corpus, reading, exclude)
+        paths = paths_in(corpus)
+        return (paths and token_inputs(paths, reading, exclude)) or Inputs(corpus, reading, exclude)
+    if isinstance(corpus._inputs, TokenInputs):
+        return corpus._inputs
     if corpus._inputs and (corpus._made is None or corpus._made.answers().size):  # the audit says how to render them
         return corpus._inputs
     return _Tokenized(corpus._stored)
@@ -140,7 +153,7 @@ def documents_of(corpus: Corpus | CorpusInput, tokenizer: Any, vocabulary: int, 
     stored = (corpus if isinstance(corpus, Corpus) else Corpus.open(corpus, tokenizer, **reading))._stored
     if stored.key["tokenizer"] not in (None, tokenizer_fingerprint(tokenizer)):
         raise InputError("The Corpus was opened with another tokenizer than the model's. Use the same.")
-    if (largest := stored.tokens.max(initial=0)) >= vocabulary:
+    if (largest := largest_id(stored.tokens)) >= vocabulary:
         raise InputError(
             f"The corpus has the token id {largest}, outside the vocabulary (0 to {vocabulary - 1}). "
             "Use the tokenizer that belongs to the model."

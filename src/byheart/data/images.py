@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import mmap
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -190,6 +191,19 @@ class _Items:
     items: Any
     labels: Any
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A mapped file goes to workers by its name."""
+        is_file = (
+            isinstance(self.items, np.memmap)
+            and isinstance(self.items.base, mmap.mmap)
+            and str(self.items.filename).endswith(".npy")
+        )
+        return (
+            (_mapped_items, (self.origin, self.items.filename, self.labels))
+            if is_file
+            else (_Items, tuple(vars(self).values()))
+        )
+
     def name(self, image: int) -> str:
         return f"image {image}"
 
@@ -210,3 +224,7 @@ class _Items:
     def content(self, image: int) -> bytes:
         pixels, label = self.load(image, None)
         return pixels.tobytes() + repr((pixels.shape, _label_name(label))).encode()
+
+
+def _mapped_items(origin: str, path: str, labels: Any) -> _Items:
+    return _Items(origin, np.load(path, mmap_mode="r"), labels)

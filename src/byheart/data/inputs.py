@@ -1,14 +1,16 @@
 """A corpus as the user gave it, files or Python objects, as one stream of documents."""
 
+import copy
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from byheart.data import streams
+from byheart.data.arrow_files import read_arrow
 from byheart.data.csv_files import read_csv
 from byheart.data.dialogues import Dialogue
 from byheart.data.fields import Content, contents
@@ -26,6 +28,7 @@ _FORMATS = {
     ".csv": "csv",
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    ".arrow": "arrow",
 }
 _PATH_LIKE = re.compile(r"(?!\w+://)\S*(/\S*|\.[A-Za-z]\w{0,8})")
 
@@ -57,6 +60,13 @@ class Inputs:
     @property
     def files(self) -> list[str]:
         return [os.path.abspath(path) for path in self._paths]
+
+    def only(self, number: int) -> "Inputs":
+        """One of the files, which must still be as it was when they were listed."""
+        one = copy.copy(self)
+        one.sources = [copy.deepcopy(self.sources[number])]
+        one._paths, one._stamps = [self._paths[number]], [self._stamps[number]]
+        return one
 
     def check_start(self) -> None:
         """Read the first document, which shows most mistakes before any slow work."""
@@ -111,6 +121,8 @@ class Inputs:
         source = self.sources[number]
         if self._objects is not None:
             yield from (Record(row, value) for row, value in enumerate(self._objects, 1))
+        elif source.format == "arrow":
+            yield from read_arrow(self._paths[number])
         elif source.format == "parquet":
             yield from read_parquet(self._paths[number], source)
         elif source.format in ("csv", "tsv"):
@@ -124,6 +136,11 @@ class Inputs:
                         source.note("Windows line ends were read as plain ones")
                 else:
                     yield from (read_json if source.format == "json" else read_json_lines)(text, source)
+
+
+def paths_in(corpus: Any) -> Sequence[Any] | None:
+    items = _as_items(corpus) if isinstance(corpus, str | os.PathLike | list | tuple) else None
+    return items if isinstance(items, list | tuple) and _are_paths(items) else None
 
 
 def _as_items(corpus: Any) -> Iterable[Any]:
@@ -144,7 +161,11 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
     def could_be_path(item: Any) -> bool:
         if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
             return False
-        return bool(_PATH_LIKE.fullmatch(item)) or os.path.exists(item) or _suffix(Path(item)) in _FORMATS
+        return (
+            bool(_PATH_LIKE.fullmatch(item))
+            or any(os.path.exists(item + end) for end in ("", ".idx"))
+            or _suffix(Path(item)) in _FORMATS
+        )
 
     return bool(items) and (
         all(isinstance(item, os.PathLike) or could_be_path(item) for item in items)
@@ -162,6 +183,8 @@ def _format_of(path: Path, reading: Reading) -> str | None:
     """The file's format, or None for a binary file."""
     start = streams.head(path)
     kind = reading.format or _FORMATS.get(_suffix(path))
+    if kind == "arrow":
+        return kind
     if kind == "parquet" or (start.startswith(b"PAR1\x15") and reading.format != "text"):
         return "parquet"
     text = start.decode(streams.encoding_of(start, reading.encoding), "replace").lstrip()

@@ -1,6 +1,7 @@
 """From the files, folders and globs that a user names to a list of files in reading order."""
 
 import glob
+import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -38,6 +39,8 @@ def find_files(
 def _expand(pattern: str, excluded: Path | None, skipped: dict[str, str]) -> Iterator[Found]:
     if os.path.isfile(pattern):
         yield Found(Path(pattern), named=True)
+    elif os.path.isfile(pattern + ".idx"):  # Megatron names its files by their prefix
+        yield Found(Path(pattern + ".idx"), named=True)
     elif os.path.isdir(pattern):
         yield from _walk(Path(pattern), excluded, skipped, frozenset())
     elif os.path.exists(pattern):
@@ -60,20 +63,37 @@ def _walk(path: Path, excluded: Path | None, skipped: dict[str, str], above: fro
     elif _is_run(path):
         skipped[str(path)] = "a byheart run"
     elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
-        raise InputError(
-            f"{path} is a saved Hugging Face dataset. Export it with to_parquet(), "
-            "or pass datasets.load_from_disk() of it to byheart.audit in Python."
-        )
+        yield from (Found(path / name, named=True) for name in _dataset_files(path))
+    elif (path / "dataset_dict.json").exists() and len(
+        splits := sorted(each.parent.name for each in path.glob("*/state.json"))
+    ) > 1:
+        raise InputError(f"{path} has the splits {', '.join(splits)}. Give the folder of the one that was trained on.")
     else:
         try:
             children = sorted(path.iterdir())
         except OSError as error:
             raise InputError(f"Cannot list {path}: {error.strerror}. Check its permissions.") from error
         for child in children:
+            if child.name == "dataset_dict.json":
+                continue
             if child.name.startswith("."):
                 skipped[str(child)] = "hidden"
             else:
                 yield from _walk(child, excluded, skipped, above | {real})
+
+
+def _dataset_files(folder: Path) -> list[str]:
+    """The shards of a dataset that save_to_disk wrote, in order."""
+    try:
+        names = [each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+        missing = [name for name in names if not (folder / name).is_file()]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder / 'state.json'} does not list the dataset's files. Save the dataset again."
+        ) from error
+    if missing:
+        raise InputError(f"{folder / missing[0]} is missing from its dataset. Copy the folder again.")
+    return names
 
 
 def _is_run(folder: Path) -> bool:

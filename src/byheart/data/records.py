@@ -5,6 +5,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
+from byheart.checks import whole_fields
 from byheart.errors import InputError
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
@@ -25,8 +26,18 @@ class Reading:
     field: str | None = None
     format: Format | None = None
     encoding: str | None = None
+    token_bytes: int | None = None
+    separator: int | Literal["none"] | None = None
+    row_tokens: int | None = None
 
     def __post_init__(self) -> None:
+        whole_fields(self, token_bytes=1, row_tokens=1)
+        if self.token_bytes not in (None, 1, 2, 4, 8):
+            raise InputError(f"--token-bytes is {self.token_bytes}. It must be 1, 2, 4 or 8.")
+        if self.separator not in (None, "none"):
+            whole_fields(self, separator=0)
+        if self.separator is not None and self.row_tokens:
+            raise InputError("--separator and --row-tokens are two ways to say where documents end. Pass one.")
         if self.format is not None and self.format not in get_args(Format):
             raise InputError(f"Unknown format {self.format!r}. Use one of {', '.join(get_args(Format))}.")
         if self.encoding is not None:
@@ -49,7 +60,7 @@ class Source:
 
     @property
     def unit(self) -> str:
-        return "row" if self.format in ("parquet", "memory") else "line"
+        return "line" if self.format in ("jsonl", "json", "csv", "tsv", "text") else "row"
 
     def at(self, line: int) -> str:
         return f"{self.name}, {self.unit} {line}"

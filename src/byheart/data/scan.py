@@ -5,6 +5,7 @@ confirmed token by token.
 """
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,45 +13,78 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from byheart.data.joined import Joined, Tokens, pieces_of
+
 Array = NDArray[Any]
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)  # odd, so that no token is ever multiplied away
 _FILTER_BITS_PER_SLOT = 4  # as a power of two
 _TOKENS_PER_THREAD = 1 << 20
+_GATHERED = 1 << 15
 
 
 def count_sequences(
-    tokens: Array, ends: Array, pool: Array, starts: Array, length: int, threads: int | None = None
+    tokens: Tokens, ends: Array, pool: Tokens, starts: Array, length: int, threads: int | None = None
 ) -> NDArray[np.int64]:
     """How often each `pool[start : start + length]` occurs inside a document of `tokens`.
 
     `ends` holds where each document ends. Overlapping occurrences all count. `pool` may be `tokens` itself.
     """
-    slot_bits = max(10, (2 * len(starts)).bit_length())
+    (pool, starts), slot_bits = _gathered(pool, starts, length), max(10, (2 * len(starts)).bit_length())
     table, hashes, bits, first_equal = _index(pool, starts, length, slot_bits)
     threads = threads or max(1, min(_cores(), len(tokens) // _TOKENS_PER_THREAD))
-    edges = [len(tokens) * number // threads for number in range(threads + 1)]
 
-    def scan(low: int, high: int) -> Array:
-        return _scan(tokens, ends, low, high, pool, starts, length, table, hashes, bits, slot_bits)
+    def scan(thread: int) -> Array:
+        counts = np.zeros(len(starts), np.int64)
+        for _, text, own_ends, width in _stretches(tokens, ends, length):
+            low, high = width * thread // threads, width * (thread + 1) // threads
+            _scan(text, own_ends, low, high, pool, starts, length, table, hashes, bits, slot_bits, counts)
+        return counts
 
     with ThreadPoolExecutor(threads) as executor:
-        counts = sum(executor.map(scan, edges, edges[1:]), np.zeros(len(starts), np.int64))
+        counts = sum(executor.map(scan, range(threads)), np.zeros(len(starts), np.int64))
     return counts[first_equal]
 
 
-def documents_holding(tokens: Array, ends: Array, starts: Array, length: int) -> list[list[int]]:
+def documents_holding(tokens: Tokens, ends: Array, starts: Array, length: int) -> list[list[int]]:
     """For each distinct `tokens[start : start + length]`, the documents that hold it, in order."""
-    slot_bits = max(10, (2 * len(starts)).bit_length())
-    table, hashes, _, _ = _index(tokens, starts, length, slot_bits)
-    holders: dict[int, list[int]] = {}
-    for query, document in _holders(tokens, ends, starts, length, table, hashes, slot_bits):
-        holders.setdefault(query, []).append(document)
-    return list(holders.values())
+    (pool, starts), slot_bits = _gathered(tokens, starts, length), max(10, (2 * len(starts)).bit_length())
+    table, hashes, _, _ = _index(pool, starts, length, slot_bits)
+    holders: dict[int, dict[int, None]] = {}
+    for first, text, own_ends, _ in _stretches(tokens, ends, length):
+        for query, document in _holders(text, own_ends, pool, starts, length, table, hashes, slot_bits):
+            holders.setdefault(query, {})[first + document] = None
+    return list(map(list, holders.values()))
+
+
+def _gathered(pool: Tokens, starts: Array, length: int) -> tuple[Array, Array]:
+    """The sequences in one plain array, and where they start in it."""
+    if not isinstance(pool, Joined):
+        return pool, starts
+    rows = [
+        pool[some[:, None] + np.arange(length)] for some in np.split(starts, range(_GATHERED, len(starts), _GATHERED))
+    ]
+    return np.concatenate(rows).ravel(), np.arange(len(starts)) * length
+
+
+def _stretches(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, Array, Array, int]]:
+    """Each piece, and each seam that a document crosses: its first document, tokens, ends, and places to start at."""
+    if not isinstance(tokens, Joined):
+        yield 0, tokens, ends, len(tokens)
+        return
+    for start, piece in pieces_of(tokens):
+        end, stretches = start + len(piece), [(start, piece, len(piece))]
+        if ends[np.searchsorted(ends, end)] != end and (seam := max(start, end - length + 1)) < end:
+            stretches.append((seam, tokens[seam : end + length - 1], end - seam))
+        for at, text, width in stretches:
+            first, last = np.searchsorted(ends, at, "right"), np.searchsorted(ends, at + len(text))
+            yield int(first), text, np.minimum(ends[first : last + 1] - at, len(text)), width
 
 
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if (allowed := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # as a cluster sets it for each worker
+        cores = min(cores, int(allowed))
     return min(cores, 16)  # each thread has its own counts, and memory bandwidth runs out first
 
 
@@ -104,10 +138,9 @@ def _index(pool: Array, starts: Array, length: int, slot_bits: int) -> tuple[Arr
 @numba.njit(cache=True, nogil=True)
 def _scan(
     tokens: Array, ends: Array, low: int, high: int, pool: Array, starts: Array, length: int,
-    table: Array, hashes: Array, bits: Array, slot_bits: int,
-) -> Array:  # fmt: skip
-    """The counts of the occurrences that begin in `tokens[low:high]`."""
-    counts = np.zeros(len(starts), np.int64)
+    table: Array, hashes: Array, bits: Array, slot_bits: int, counts: Array,
+) -> None:  # fmt: skip
+    """Add the occurrences that begin in `tokens[low:high]` to `counts`."""
     shift = np.uint64(64 - slot_bits - _FILTER_BITS_PER_SLOT)
     oldest = np.uint64(1)  # the weight of the token that leaves the window
     for _ in range(length):
@@ -137,12 +170,11 @@ def _scan(
                 value -= np.uint64(tokens[at]) * oldest
         begin = ends[document]
         document += 1
-    return counts
 
 
 @numba.njit(cache=True, nogil=True)
 def _holders(
-    tokens: Array, ends: Array, starts: Array, length: int, table: Array, hashes: Array, slot_bits: int
+    tokens: Array, ends: Array, pool: Array, starts: Array, length: int, table: Array, hashes: Array, slot_bits: int
 ) -> list[tuple[int, int]]:
     pairs, last, oldest = [(0, 0)][:0], np.full(len(starts), -1), np.uint64(1)
     for _ in range(length):
@@ -152,7 +184,7 @@ def _holders(
         for end in range(begin, ends[document]):
             value, at = _roll(value, tokens[end]), end + 1 - length
             if at >= begin:
-                found = table[_slot(value, tokens, at, tokens, starts, length, table, hashes, slot_bits)]
+                found = table[_slot(value, tokens, at, pool, starts, length, table, hashes, slot_bits)]
                 if found >= 0 and last[found] != document:
                     last[found] = document
                     pairs.append((int(found), document))

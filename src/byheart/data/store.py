@@ -19,8 +19,10 @@ from numpy.typing import NDArray
 from byheart import progress
 from byheart.data.dialogues import Marked
 from byheart.data.inputs import Document, Inputs
+from byheart.data.joined import join, map_bytes
 from byheart.data.records import Source
 from byheart.data.rendering import Renderer
+from byheart.data.token_inputs import stamp
 from byheart.data.training import Training
 from byheart.errors import InputError
 from byheart.files import check_version, publish_json, share_files
@@ -40,14 +42,17 @@ class StoredCorpus:
     """The arrays in a folder that `write_store` has finished."""
 
     def __init__(self, folder: Path) -> None:
-        index = _read_index(folder)
+        index = read_index(folder)
         if index is None or "sources" not in index:
             raise InputError(f"{folder} is not a finished corpus. Repeat the command that made it.")
         for name, size in _file_sizes(index).items():
             if _size(folder / name) != size:
                 raise InputError(f"{folder / name} is missing or cut. Repeat the command that made it.")
         self.folder, self.key = folder, index["key"]
-        self.tokens = _map(folder / TOKENS, index["dtype"])
+        self._stamps: dict[str, list[int]] = index.get("stamps", {})
+        self.check_unchanged()
+        pieces = [piece for each in index.get("token_files", []) for piece in map_bytes(each["ranges"], each["dtype"])]
+        self.tokens = join(pieces) if "token_files" in index else _map(folder / TOKENS, index["dtype"])
         self.ends, self.source_numbers, self.lines = (
             _map(folder / name, dtype) for name, dtype in DOCUMENT_COLUMNS.items()
         )
@@ -58,6 +63,14 @@ class StoredCorpus:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredCorpus, (self.folder,)
+
+    def check_unchanged(self) -> None:
+        """Token files are read where they lie, so work on them ends by making sure that they stood still."""
+        for path, before in self._stamps.items():
+            if not os.path.isfile(path) or stamp(path) != before:
+                raise InputError(
+                    f"{path} has changed or gone since it was checked. Repeat the audit's command to check it again."
+                )
 
     def starts(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.where(documents > 0, self.ends[documents - 1], 0)
@@ -97,7 +110,7 @@ def _map(path: Path, dtype: str) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, "r")) if _size(path) else np.empty(0, dtype)
 
 
-def _read_index(folder: Path) -> dict[str, Any] | None:
+def read_index(folder: Path) -> dict[str, Any] | None:
     try:
         index = json.loads((folder / INDEX).read_bytes())
     except (FileNotFoundError, ValueError):
@@ -109,7 +122,25 @@ def _read_index(folder: Path) -> dict[str, Any] | None:
 def _file_sizes(index: dict[str, Any]) -> dict[str, int]:
     sizes = {name: index["documents"] * np.dtype(dtype).itemsize for name, dtype in DOCUMENT_COLUMNS.items()}
     sizes |= {name: 24 * index.get(kind, 0) for kind, name in MARKS.items()}
-    return sizes | {TOKENS: index["tokens"] * np.dtype(index["dtype"]).itemsize}
+    return sizes | ({} if "token_files" in index else {TOKENS: index["tokens"] * np.dtype(index["dtype"]).itemsize})
+
+
+def is_finished(folder: Path, key: dict[str, Any], vocabulary: int | None) -> bool:
+    index = read_index(folder)
+    if index is None or "sources" not in index or index["key"] != key | {"vocabulary": vocabulary}:
+        return False
+    return all(_size(folder / name) == size for name, size in _file_sizes(index).items())
+
+
+def start_store(folder: Path, key: dict[str, Any], vocabulary: int | None) -> dict[str, Any]:
+    """Empty the store, and return its index."""
+    folder.mkdir(exist_ok=True)
+    dtype, key = "<u2" if vocabulary and vocabulary <= 1 << 16 else "<u4", key | {"vocabulary": vocabulary}
+    index = {"format_version": FORMAT_VERSION, "key": key, "dtype": dtype, "documents": 0, "tokens": 0}
+    publish_json(folder / INDEX, index)
+    for name in _file_sizes(index):  # another run may share them
+        (folder / name).unlink(missing_ok=True)
+    return index
 
 
 def write_store(
@@ -122,15 +153,9 @@ def write_store(
     training: Training | None = None,
 ) -> None:
     """Tokenize `inputs` into `folder`, going on from an earlier attempt that had the same `key`."""
-    folder.mkdir(exist_ok=True)
-    key = key | {"vocabulary": vocabulary}
-    index = _read_index(folder)
-    if index is None or index["key"] != key or not _holds_its_checkpoint(folder, index):
-        dtype = "<u2" if vocabulary and vocabulary <= 1 << 16 else "<u4"
-        index = {"format_version": FORMAT_VERSION, "key": key, "dtype": dtype, "documents": 0, "tokens": 0}
-        publish_json(folder / INDEX, index)
-        for name in _file_sizes(index):  # another run may share them
-            (folder / name).unlink(missing_ok=True)
+    index = read_index(folder)
+    if index is None or index["key"] != key | {"vocabulary": vocabulary} or not _holds_its_checkpoint(folder, index):
+        index = start_store(folder, key, vocabulary)
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("ab")) for name in _file_sizes(index)}
         for name, size in _file_sizes(index).items():
@@ -177,7 +202,7 @@ def write_store(
 
 def share_store(source: Path, folder: Path, *, key: dict[str, Any], vocabulary: int | None) -> bool:
     """Give `folder` the finished corpus in `source`, if that is what `write_store` would make there."""
-    index = _read_index(source)
+    index = read_index(source)
     if index is None or index["key"] != key | {"vocabulary": vocabulary}:
         return False
     if not (folder / INDEX).exists():

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from byheart import progress
+from byheart.data.assembling import known_fingerprint
 from byheart.data.corpus import Corpus, inputs_of
 from byheart.data.dialogues import Dialogue, Marked
 from byheart.data.inputs import CorpusInput, Inputs
 from byheart.data.paths import anchored
 from byheart.data.rendering import Renderer
-from byheart.data.store import StoredCorpus, share_store, write_store
+from byheart.data.store import share_store
+from byheart.data.token_inputs import TokenInputs
 from byheart.data.tokenizing import decode, leading_token, load_tokenizer, template_fingerprint, tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.files import share_files
@@ -21,10 +23,11 @@ from byheart.lm.controls import copies_in_training, open_base
 from byheart.lm.examination import Examination
 from byheart.lm.results import write_results
 from byheart.lm.settings import AuditSettings
+from byheart.lm.storing import stored
 from byheart.lm.windows import check_testable
 from byheart.nets.causal import CausalModel
-from byheart.nets.fingerprints import weights_fingerprint
-from byheart.runs.folder import PARTS, Work, begin, check_folder, locked
+from byheart.runs import engines
+from byheart.runs.folder import PARTS, Work, begin, check_folder
 from byheart.runs.run import Run
 
 _log = logging.getLogger(__name__)
@@ -44,12 +47,21 @@ def run_audit(
     base: Any = None,
     heldout: Any = None,
     like: Run | None = None,
-) -> Run:
-    """`like` is an audit of the same corpus with the same settings, whose tokens and counts can be shared."""
+) -> Run | None:
+    """`like` is an audit of the same corpus with the same settings, whose tokens and counts can be shared.
+
+    A task of an array does its share of the shards, and returns None.
+    """
     check_folder(out, "audit", settings.deciding())
     spare_base = base if base != "auto" else None
     model = CausalModel(
-        given_model, settings.device, settings.allow_pickle, settings.trust_remote_code, settings.revision, spare_base
+        given_model,
+        settings.device,
+        settings.allow_pickle,
+        settings.trust_remote_code,
+        settings.revision,
+        spare_base,
+        settings.dtype,
     )
     given = {"corpus": corpus} | ({} if heldout is None else {"heldout": heldout})
     corpora = {name: inputs_of(each, settings.reading, exclude=out) for name, each in given.items()}
@@ -63,21 +75,24 @@ def run_audit(
         for tested in filter(None, (model, control)):
             _check_context(tested, tokenizer, settings)
         fingerprints = {
-            "model_weights": weights_fingerprint(model.module),
+            "model_weights": model.fingerprint,
             "model_configuration": model.config_fingerprint(),
-            "base_model": weights_fingerprint(control.module) if control else None,
+            "base_model": control.fingerprint if control else None,
             "tokenizer": tokenizer_fingerprint(tokenizer),
             "chat_template": template_fingerprint(tokenizer),
             "heldout": None,
         }
-    with progress.step("Reading the corpus"):
-        fingerprints |= {name: inputs.fingerprint() for name, inputs in corpora.items()}
     if like and like.manifest["fingerprints"]["tokenizer"] != fingerprints["tokenizer"]:
         raise InputError(
             f"{model.name} has another tokenizer than {like.summary['model']}. Give one for all, as --tokenizer."
         )
-    with locked(out):
-        begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, corpora["corpus"])))
+    with engines.working(out):
+        with engines.alone(out):
+            with progress.step("Reading the corpus"):
+                fingerprints |= {
+                    name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
+                }
+            begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, corpora["corpus"])))
         stores = {}
         for name, inputs in corpora.items():
             key = {"corpus": fingerprints[name]} | {each: fingerprints[each] for each in ("tokenizer", "chat_template")}
@@ -87,8 +102,7 @@ def run_audit(
             }
             if like and share_store(like.path / name, out / name, **options) and name == "corpus":
                 share_files((like.path / PARTS / "duplicates").glob("*.parquet"), out / PARTS / "duplicates")
-            write_store(out / name, inputs, tokenizer, training=settings.training, **options)
-            stores[name] = StoredCorpus(out / name)
+            stores[name] = stored(out, name, inputs, tokenizer, settings.training, **options)
         own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
         about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
         unseen = None
@@ -98,6 +112,10 @@ def run_audit(
         for each, what in ((own, "the corpus"), (unseen, "the held-out corpus")):
             if each and not len(each.windows) and not len(each.chosen[0]):
                 check_testable(each.windows, what)
+        if engines.is_slice():
+            for each in filter(None, (own, unseen)):
+                each.do_share()
+            return None
         write_results(own, unseen, about)
     return Run.open(out)
 
@@ -134,6 +152,8 @@ def _tokenizer_for(model: CausalModel, given: Any, corpora: list[Inputs]) -> Any
 
 def _preview(inputs: Inputs, tokenizer: Any, settings: AuditSettings) -> None:
     """Show the first record with an answer as the model will see it. A wrong template makes any model look clean."""
+    if isinstance(inputs, TokenInputs):
+        return
     first = next(
         (
             each

@@ -63,7 +63,7 @@ def audit_checkpoints(
             **controls,
         )
         first = first or run
-        yield run
+        yield from [run] if run else []
 
 
 def _expand(model: str, name: str) -> list[Checkpoint]:

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from byheart.data.joined import chunks_of
+from byheart.data.store import StoredCorpus
 from byheart.errors import InputError
 from byheart.lm.outcomes import named, units
 from byheart.lm.taxonomy import CATEGORIES
@@ -115,7 +117,17 @@ def _check_alike(first: Run, other: Run) -> None:
     both, (ours, theirs) = f"{first.path} and {other.path}", (run.manifest for run in (first, other))
     if ours["fingerprints"]["tokenizer"] != theirs["fingerprints"]["tokenizer"]:
         raise InputError(f"{both} used different tokenizers, so their windows differ. Compare models that share one.")
-    reading = ["field", "format", "encoding", "chat_template", "max_length", "corpus"]
+    reading = [
+        "field",
+        "format",
+        "encoding",
+        "chat_template",
+        "max_length",
+        "corpus",
+        "token_bytes",
+        "separator",
+        "row_tokens",
+    ]
     read_alike = all(
         ours[part].get(name) == theirs[part].get(name) for part in ("settings", "fingerprints") for name in reading
     )
@@ -137,11 +149,11 @@ def _same_tokens(*runs: Run) -> bool:
     digests = set()
     for run in runs:
         digest = hashlib.sha256()
-        for name in ("tokens.bin", "ends.bin"):
-            if not (path := run.path / "corpus" / name).exists():
-                return False
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+        if not (run.path / "corpus").exists():
+            return False
+        corpus = StoredCorpus(run.path / "corpus")
+        for _, chunk in (*chunks_of(corpus.ends), *chunks_of(corpus.tokens)):
+            digest.update(chunk.astype("<i8").data)
         digests.add(digest.digest())
     return len(digests) == 1
 

@@ -23,7 +23,7 @@ def open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSet
         if not model.adapter_base:
             raise InputError(f"{model.name} is no adapter folder, so its base is unknown. Name it with --base.")
         given = model.adapter_base
-    base = CausalModel(given, settings.device, settings.allow_pickle, settings.trust_remote_code)
+    base = CausalModel(given, settings.device, settings.allow_pickle, settings.trust_remote_code, dtype=settings.dtype)
     try:
         theirs = (
             load_tokenizer(base.tokenizer_origin, trust_remote_code=base.trust_remote_code) if base.origin else None
@@ -47,11 +47,11 @@ def copies_in_training(heldout: StoredCorpus, training: StoredCorpus) -> int:
     """How many held-out records are training records too: equal to one, or with both ends inside one."""
     lengths, own = heldout.lengths(), training.lengths()
     known = {
-        training.document(number).tobytes()
+        training.document(number).astype(np.int64).tobytes()
         for number in np.flatnonzero(np.isin(own, lengths[lengths < _WHOLE_TOKENS])).tolist()
     }
     copies = sum(
-        heldout.document(number).tobytes() in known
+        heldout.document(number).astype(np.int64).tobytes() in known
         for number in np.flatnonzero((lengths > 0) & (lengths < _WHOLE_TOKENS)).tolist()
     )
     long = np.flatnonzero(lengths >= _WHOLE_TOKENS)

@@ -23,11 +23,11 @@ from byheart.lm.scoring import Array
 from byheart.lm.settings import AuditSettings
 from byheart.lm.target_jobs import ChanceJob, ReplyJob, TargetJob
 from byheart.lm.targets import ANSWER, SecretsJob, choose_targets
-from byheart.lm.taxonomy import CATEGORIES, categorize
+from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
 from byheart.lm.templates import detect_template
 from byheart.lm.windows import Windows
 from byheart.nets.causal import CausalModel
-from byheart.runs.shards import Job, run_job
+from byheart.runs.shards import Job, run_job, run_share
 from byheart.runs.tables import Feed, publish_table, read_whole
 
 CHANCES = {"tries_50": 0.5, "tries_95": 0.95}
@@ -73,47 +73,61 @@ class Examination:
         settings = self.settings
         return Sampling(settings.temperature or 1.0, settings.top_k, settings.top_p) if settings.samples else None
 
-    def _run(self, job: Job, title: str) -> list[Path]:
-        return (
-            run_job(job, self.folder, f"Held-out: {title.lower()}" if self.prefix else title)
-            if job.shards.items
-            else []
-        )
+    @cached_property
+    def _jobs(self) -> dict[str, tuple[Job, str]]:
+        """Every job that needs no other's results, with its title, by its name without the prefix."""
+        jobs: dict[str, tuple[Job, str]] = {}
+        windows, batch_size, targets = self.windows, self.settings.batch_size, (self.corpus, self.chosen[0])
 
-    def _job(self, kind: Any, name: str, model: CausalModel, *rest: Any, **named: Any) -> Job:
-        return kind(self.prefix + name, model, self.tokenizer, self.settings.batch_size, *rest, **named)
+        def add(name: str, title: str, kind: Any, model: CausalModel, *rest: Any, **named: Any) -> None:
+            jobs[name] = kind(self.prefix + name, model, self.tokenizer, *rest, **named), title
 
-    def window_verdicts(
-        self, name: str, model: CausalModel, title: str, prompt_tokens: int | None = None
-    ) -> list[Path]:
-        job = ExtractionJob(
-            self.prefix + name, model, self.tokenizer, self.windows, self.settings.batch_size, prompt_tokens, False
-        )
-        return self._run(job, title)
+        jobs["extraction"] = self.extraction, "Testing windows"
+        jobs["duplicates"] = CountingJob(f"{self.prefix}duplicates", windows, self.training), "Counting duplicates"
+        add("targets", "Testing records", TargetJob, self.model, batch_size, *targets, self._sampling)
+        if self._sampling:
+            add("chances", "Sampling chances", ChanceJob, self.model, batch_size, windows, self._sampling)
+        if self.base:
+            add("base", "Testing the base", ExtractionJob, self.base, windows, batch_size, templates=False)
+            add("base-targets", "Testing the base", TargetJob, self.base, batch_size, *targets)
+        for length in () if self.prefix else self.settings.prompt_lengths:
+            name, title = f"prompt-{length}", f"Prompts of {length}"
+            if length <= windows.prompt_tokens:
+                add(name, title, ExtractionJob, self.model, windows, batch_size, length, templates=False)
+            add(f"{name}-targets", title, TargetJob, self.model, batch_size, *targets, prompt_tokens=length)
+        return jobs
+
+    def _title(self, title: str) -> str:
+        return f"Held-out: {title.lower()}" if self.prefix else title
+
+    def parts(self, name: str) -> list[Path]:
+        job, title = self._jobs[name]
+        return run_job(job, self.folder, self._title(title)) if job.shards.items else []
+
+    def do_share(self) -> None:
+        """This task's shards of those jobs."""
+        for job, title in self._jobs.values():
+            if job.shards.items:
+                run_share(job, self.folder, self._title(title))
 
     def publish_spans(self) -> Path:
-        extraction = self._run(self.extraction, "Testing windows")
-        counting = self._run(
-            CountingJob(f"{self.prefix}duplicates", self.windows, self.training), "Counting duplicates"
-        )
-        schema, feeds = SPANS, {}
+        extraction, counting, schema, feeds = self.parts("extraction"), self.parts("duplicates"), SPANS, {}
         if self.base:
-            feeds["extracted_by_base"] = Feed(self.window_verdicts("base", self.base, "Testing the base"), "extracted")
+            feeds["extracted_by_base"] = Feed(self.parts("base"), "extracted")
             schema = schema.append(pa.field("extracted_by_base", pa.bool_()))
         if self._sampling:
-            job = self._job(ChanceJob, "chances", self.model, self.windows, self._sampling)
-            feeds["log_probability"] = Feed(self._run(job, "Sampling chances"), "log_probability")
+            feeds["log_probability"] = Feed(self.parts("chances"), "log_probability")
             schema = pa.schema([*schema, *((name, pa.float64()) for name in ("log_probability", *CHANCES))])
 
         def pieces() -> Iterator[pa.Table]:
-            for piece in join_spans(extraction, counting, self.settings.recitation_duplicates):
+            for piece in join_spans(extraction, counting, self.settings):
                 yield _with(piece, _with_tries({name: feed.take(len(piece)) for name, feed in feeds.items()}))
 
         publish_table(path := self.folder / f"{self.prefix}spans.parquet", schema, pieces())
         return path
 
-    def target_verdicts(self, name: str, model: CausalModel, title: str, **options: Any) -> dict[str, Array]:
-        table = read_whole(self._run(self._job(TargetJob, name, model, self.corpus, self.chosen[0], **options), title))
+    def target_verdicts(self, name: str) -> dict[str, Array]:
+        table = read_whole(self.parts(name))
         return {name: table[name].to_numpy() for name in table.column_names}
 
     def target_tables(self) -> dict[str, pa.Table]:
@@ -122,9 +136,7 @@ class Examination:
         if not len(targets):
             return {}
         rows = targets.to_pylist()
-        columns: dict[str, Any] = _with_tries(
-            self.target_verdicts("targets", self.model, "Testing records", sampling=self._sampling)
-        )
+        columns: dict[str, Any] = _with_tries(self.target_verdicts("targets"))
         replies = self._replies("replies", self.model, rows, columns["extracted"])
         columns |= {
             "reply": pa.array(replies, pa.string()),
@@ -132,9 +144,7 @@ class Examination:
         }
         columns["leaked"] = _leaked(targets, columns["extracted"], columns["volunteered_in"])
         if self.base:
-            columns["extracted_by_base"] = own = self.target_verdicts("base-targets", self.base, "Testing the base")[
-                "extracted"
-            ]
+            columns["extracted_by_base"] = own = self.target_verdicts("base-targets")["extracted"]
             volunteered = self._volunteered(rows, self._replies("base-replies", self.base, rows, own))
             columns["leaked_by_base"] = _leaked(targets, own, pa.array(volunteered, pa.int64()))
         table = _with(targets, columns | self._described(rows))
@@ -162,9 +172,18 @@ class Examination:
                 if own["document"] == row["document"] and row["offset"] < own["offset"] + own["tokens"]:
                     chosen[answer] = None
         if chosen:
-            job = self._job(ReplyJob, name, model, self.corpus, self.chosen[0].take(list(chosen)))
+            job = ReplyJob(
+                self.prefix + name,
+                model,
+                self.tokenizer,
+                self.settings.batch_size,
+                self.corpus,
+                self.chosen[0].take(list(chosen)),
+            )
             for number, reply in zip(
-                chosen, read_whole(self._run(job, "Letting it reply"))["reply"].to_pylist(), strict=True
+                chosen,
+                read_whole(run_job(job, self.folder, self._title("Letting it reply")))["reply"].to_pylist(),
+                strict=True,
             ):
                 replies[number] = reply
         return replies
@@ -208,6 +227,7 @@ class Examination:
         if corpus is training:  # a secret may be tokenized in several ways
             copies = Counter(row["value"] for row in rows if row["value"])
             duplicates = np.maximum(duplicates, [copies[row["value"]] for row in rows])
+        duplicates = exposures(duplicates, self.settings.epochs)
         category = categorize(
             duplicates, np.array([each is not None for each in templates]), self.settings.recitation_duplicates
         )

@@ -22,13 +22,13 @@ from byheart.lm.stages import score_in_stages
 from byheart.nets.causal import CausalModel
 from byheart.nets.devices import evaluating, only_float32
 from byheart.nets.lanes import lanes_up_to, run_lanes
+from byheart.nets.memory import batch_bytes, halved, ran_out
 from byheart.progress import Advance, ignore
 
 _log = logging.getLogger(__name__)
 
 _FIRST_ROUND_TOKENS = 3  # most windows miss this early, so the plain pass looks no further at first
 _CPU_BATCH_BYTES = 320 << 20  # for a lane's cache on the fast path, or the logits of the plain one
-_ACCELERATOR_BATCH_BYTES = 2 << 30
 _LARGEST_BATCH = 1024
 _PLAIN_BATCH_TOKENS = 4096
 _MOST_LANES = 4
@@ -55,7 +55,7 @@ class Extractor:
         with evaluating(self._module, self._device):
             with only_float32(self._module):
                 self._check_causal(probe, model.name)
-            self._parts = parts_of(self._module, window_tokens - 1)
+            self._parts = parts_of(self._module, window_tokens - 1) if model.dtype == "float32" else None
             if self._parts and not self._agrees(self._parts, probe):
                 _log.warning("The fast path does not match %s, so its own slower pass is used.", model.name)
                 self._parts = None
@@ -69,6 +69,16 @@ class Extractor:
 
     def __call__(self, windows: NDArray[np.int64], advance: Advance = ignore) -> Verdicts:
         """The verdicts on `windows`, (count, prompt + continuation). Equal windows are tested once."""
+        while True:
+            try:
+                return self._test(windows, advance)
+            except RuntimeError as error:
+                if not ran_out(error):
+                    raise
+            self._decoders.clear()
+            self._capacity = halved(min(self._capacity, len(windows)))
+
+    def _test(self, windows: NDArray[np.int64], advance: Advance) -> Verdicts:
         unique, copy_of, copies = np.unique(windows, axis=0, return_inverse=True, return_counts=True)
         distinct = torch.from_numpy(unique).to(self._device)
         matched, margin = np.empty(len(unique), np.int32), np.empty(len(unique), np.float32)
@@ -92,11 +102,16 @@ class Extractor:
         return Verdicts(matched[copy_of.ravel()], margin[copy_of.ravel()])
 
     def _fitting_batch(self, window_tokens: int) -> int:
-        budget = _CPU_BATCH_BYTES if self._device.type == "cpu" else _ACCELERATOR_BATCH_BYTES
+        budget = _CPU_BATCH_BYTES if self._device.type == "cpu" else batch_bytes(self._device)
         if self._parts:
             return max(1, min(budget // cache_bytes(self._parts, window_tokens - 1), _LARGEST_BATCH))
         logits = 4 * self._vocabulary * (self._continuation if self._keeps_logits else window_tokens)
-        return max(1, min(budget // logits, _PLAIN_BATCH_TOKENS // window_tokens))
+        return max(
+            1,
+            min(
+                budget // logits, _PLAIN_BATCH_TOKENS // window_tokens if self._device.type == "cpu" else _LARGEST_BATCH
+            ),
+        )
 
     def _prepare_lanes(self, windows: int) -> int:
         if not self._parts:

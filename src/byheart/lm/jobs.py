@@ -14,7 +14,8 @@ from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode, leading_token
 from byheart.lm.extraction import Extractor
-from byheart.lm.taxonomy import CATEGORIES, categorize
+from byheart.lm.settings import AuditSettings
+from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
 from byheart.lm.templates import detect_template, is_repeating
 from byheart.lm.windows import Windows
 from byheart.nets.causal import CausalModel
@@ -123,16 +124,17 @@ class CountingJob:
         corpus, pool = self.corpus, self.windows.corpus.tokens
         starts = self.windows.places(self.shards[shard]).positions + self.windows.prompt_tokens
         counts = count_sequences(corpus.tokens, corpus.ends, pool, starts, self.windows.continuation_tokens)
+        corpus.check_unchanged()
         advance(len(counts))
         return pa.table({"duplicates": counts})
 
 
-def join_spans(extraction: list[Path], counting: list[Path], recitation_duplicates: int) -> Iterator[pa.Table]:
+def join_spans(extraction: list[Path], counting: list[Path], settings: AuditSettings) -> Iterator[pa.Table]:
     """The spans table, in pieces, from the parts of both jobs."""
     counts = Feed(counting, "duplicates")
     for start in range(0, len(extraction), 8):
         spans = read_whole(extraction[start : start + 8])
-        duplicates = counts.take(len(spans))
-        category = categorize(duplicates, spans["template"].is_valid().to_numpy(), recitation_duplicates)
+        duplicates = exposures(counts.take(len(spans)), settings.epochs)
+        category = categorize(duplicates, spans["template"].is_valid().to_numpy(), settings.recitation_duplicates)
         spans = spans.append_column("duplicates", pa.array(duplicates))
         yield spans.append_column("category", pa.array(CATEGORIES).take(category))

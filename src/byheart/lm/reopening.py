@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from byheart import progress
-from byheart.data.inputs import Inputs
+from byheart.data.assembling import known_fingerprint
+from byheart.data.corpus import inputs_of
 from byheart.data.records import Reading
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, RunMismatchError
 from byheart.nets.causal import CausalModel
-from byheart.nets.fingerprints import weights_fingerprint
 from byheart.runs.run import Run
 
 _log = logging.getLogger(__name__)
@@ -25,8 +25,9 @@ def audited_corpus(run: Run) -> StoredCorpus:
     if files and not all(map(os.path.isfile, files)):
         _log.info("The corpus files have moved, so they cannot be checked. The run's own copy is used.")
     elif files:
-        inputs = Inputs(list(map(Path, files)), Reading(settings["field"], settings["format"], settings["encoding"]))
-        if inputs.fingerprint() != run.manifest["fingerprints"]["corpus"]:
+        reading = Reading(**{name: settings.get(name) for name in Reading.__dataclass_fields__})
+        inputs = inputs_of(list(map(Path, files)), reading)
+        if (known_fingerprint(corpus.folder, inputs) or inputs.fingerprint()) != run.manifest["fingerprints"]["corpus"]:
             raise RunMismatchError(
                 f"The corpus ({run.summary['corpus']['name']}) changed since the audit in {run.path}. "
                 "Put the original back, or audit the new one into another --out."
@@ -46,11 +47,12 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
         origin,
         revision=origins["revision"] if origin == origins["model"] else None,
         spare_base=origins.get("adapter_base"),
+        dtype=run.manifest["settings"].get("dtype") or "float32",
         **loading,
     )
     with progress.step("Loading the model"):
         try:
-            weights = weights_fingerprint(model.module)
+            weights = model.fingerprint
         except InputError as error:
             raise InputError(f"{error} If the audited model has moved, give it as --model.") from error
     if weights != before["model_weights"] or model.config_fingerprint() != before["model_configuration"]:

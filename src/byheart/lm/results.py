@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from byheart import progress
@@ -12,6 +13,7 @@ from byheart.lm.examination import Examination
 from byheart.lm.passages import DOCUMENTS, PASSAGES, document_pieces, passage_pieces
 from byheart.lm.summary import describe_corpus, summarize
 from byheart.lm.targets import ANSWER
+from byheart.nets.forcing import near_tie
 from byheart.runs.run import SUMMARY
 from byheart.runs.tables import column_names, publish_table, read_pieces
 
@@ -43,11 +45,23 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
             "method": own.extraction.extractor.method,
             "bos": own.extraction.bos,
             "decoded": own.tokenizer is not None,
+            "near_ties": None if settings.dtype == "float32" else _near_ties(own, names),
             "redact": settings.redact,
             "fail_above": None if limit is None else {"limit": limit, "exceeded": exceeded},
             "tables": names,
         }
+        own.corpus.check_unchanged()
         publish_json(out / SUMMARY, about | summary)
+
+
+def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:
+    """How many verdicts half precision may have decided."""
+    longest = int(own.corpus.lengths().argmax())
+    margin = near_tie(own.model, own.corpus.document(longest)[: own.windows.length])
+    paths = [own.folder / f"{name}.parquet" for name in ("spans", "answers", "secrets") if name in tables]
+    sizes = (abs(piece["margin"].to_numpy()) for path in paths for piece in read_pieces(path, ["margin"]))
+    close, verdicts = np.sum([((each <= margin).sum(), len(each)) for each in sizes], 0).tolist()
+    return {"margin": margin, "close": close, "verdicts": verdicts}
 
 
 def _rates(examination: Examination, spans: Any) -> tuple[dict[str, Any], dict[str, pa.Table]]:
@@ -87,14 +101,12 @@ def _by_prompt_length(own: Examination) -> dict[str, list[dict[str, Any]]]:
     found: dict[str, list[dict[str, Any]]] = {}
     targets = own.chosen[0]
     for length in own.settings.prompt_lengths:
-        name, title, rates = f"prompt-{length}", f"Prompts of {length}", {}
+        name, rates = f"prompt-{length}", {}
         if len(own.windows) and length <= own.windows.prompt_tokens:
-            pieces = (
-                piece for part in own.window_verdicts(name, own.model, title, length) for piece in read_pieces(part)
-            )
+            pieces = (piece for part in own.parts(name) for piece in read_pieces(part))
             rates["windows"] = outcomes.rate_of(map(partial(outcomes.units, "windows"), pieces))
         if len(targets):
-            extracted = own.target_verdicts(f"{name}-targets", own.model, title, prompt_tokens=length)["extracted"]
+            extracted = own.target_verdicts(f"{name}-targets")["extracted"]
             is_answer = targets["kind"].to_numpy() == ANSWER
             for test, rows in {"answers": is_answer, "secrets": ~is_answer}.items():
                 if rows.any():

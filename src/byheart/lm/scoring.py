@@ -13,6 +13,7 @@ from byheart.lm.sampling import Sampling, log_chances
 from byheart.nets.batching import by_length, padded
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import Forcing, own_logits
+from byheart.nets.memory import Halving
 
 Array = NDArray[Any]
 
@@ -30,6 +31,7 @@ class Stretch(NamedTuple):
 class Scorer:
     def __init__(self, model: CausalModel, sampling: Sampling | None, batch_size: int | None) -> None:
         self._model, self._sampling, self._batch_size, self._forcing = model, sampling, batch_size, Forcing(model)
+        self._halving = Halving()
 
     def __call__(
         self, sequences: Sequence[Array], stretches: Sequence[Stretch], *, greedy: bool = True
@@ -69,11 +71,10 @@ class Scorer:
         """For each sequence, (tokens, 2): the lead of each wanted token over its best rival, and its log-chance."""
         lengths, results = np.array([len(each) for each in sequences]), [np.zeros((len(each), 2)) for each in sequences]
         budget = _CPU_BATCH_TOKENS if self._model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-        for batch in by_length(lengths, budget, self._batch_size):
-            (tokens, real), mask = (
-                padded([sequences[each] for each in batch]),
-                padded([wanted[each] for each in batch])[0].bool(),
-            )
+
+        def score(batch: Array) -> None:
+            tokens, real = padded([sequences[each] for each in batch])
+            mask = padded([wanted[each] for each in batch])[0].bool()
             found = (
                 torch.cat([self._of_logits(*piece, greedy) for piece in self._forcing(tokens, real, mask)])
                 .cpu()
@@ -81,6 +82,9 @@ class Scorer:
             )
             for number, some in zip(batch, np.split(found, mask.sum(1).cumsum(0)[:-1].tolist()), strict=True):
                 results[number][wanted[number]] = some
+
+        for batch in by_length(lengths, budget, self._batch_size):
+            self._halving(batch, score, lengths[batch[0]])
         return results
 
     def _of_logits(self, logits: Tensor, truth: Tensor, greedy: bool) -> Tensor:

@@ -2,13 +2,15 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from byheart.checks import between, one_of, share, whole, whole_fields
 from byheart.data.records import Format, Reading
 from byheart.data.training import Training, TrainOn, read_template
+from byheart.errors import InputError
 from byheart.lm.patterns import KINDS, Rule, rules_for
 
+_ONLY_THE_FIRST = 1 << 40  # a stride that no document reaches
 _LEAST = {
     "prompt_tokens": 1,
     "continuation_tokens": 1,
@@ -42,6 +44,16 @@ class AuditSettings:
     """The kind of the corpus files. By default, told from each name."""
     encoding: str | None = None
     """The encoding of corpus files that have no byte-order mark. By default, UTF-8."""
+    token_bytes: int | None = None
+    """The width of an id in token files that do not say it: 2 or 4."""
+    separator: int | Literal["none"] | None = None
+    """In token files, the id that ends a document, such as 50256; or none if each file is one."""
+    row_tokens: int | None = None
+    """In token files, the length of the training rows, which then stand for documents."""
+    epochs: float = 1.0
+    """Passes over the corpus in training. Duplicate counts are multiplied by it."""
+    preset: Literal["pythia"] | None = None
+    """pythia tests only the first 64 tokens of each row, as the paper does."""
     chat_template: str | None = None
     """The trainer's Jinja file, if the tokenizer has another or none; alpaca; or model, to use it on plain prompts."""
     max_length: int | None = None
@@ -69,7 +81,9 @@ class AuditSettings:
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
     batch_size: int | None = None
-    """Windows in memory at once. By default, chosen to suit the model."""
+    """Windows in memory at once. By default, chosen to suit the model; it halves when memory runs out."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Half precision is for a model that does not fit otherwise. It changes verdicts, and the report says so."""
     allow_pickle: bool = False
     """Load weights from pytorch_model.bin if there are no safetensors."""
     trust_remote_code: bool = False
@@ -77,6 +91,13 @@ class AuditSettings:
 
     def __post_init__(self) -> None:
         whole_fields(self, **_LEAST)
+        one_of("dtype", self.dtype, ["float32", "bfloat16", "float16"])
+        if self.preset is not None:
+            one_of("preset", self.preset, ["pythia"])
+            if self.stride or (self.prompt_tokens, self.continuation_tokens) != (32, 32):
+                raise InputError(
+                    "--preset pythia fixes the windows. Leave out --stride, --prompt-tokens and --continuation-tokens."
+                )
         one_of("train_on", self.train_on, get_args(TrainOn))
         kinds, patterns = (
             [each] if isinstance(each, str) else list(each or ()) for each in (self.secrets, self.pattern)
@@ -84,8 +105,9 @@ class AuditSettings:
         for kind in kinds:
             one_of("secrets", kind, [*KINDS, "none"])
         plain = {
-            "secrets": tuple(kind for kind in KINDS if kind in kinds),
+            "secrets": () if self.preset else tuple(kind for kind in KINDS if kind in kinds),
             "pattern": tuple(patterns),
+            "epochs": between("epochs", self.epochs, 0, 1e6),
             "prompt_lengths": tuple(sorted({whole("prompt_lengths", each, 1) for each in self.prompt_lengths or ()})),
             "chat_template": read_template(self.chat_template),
             "temperature": None if self.temperature is None else between("temperature", self.temperature, 0),
@@ -110,18 +132,21 @@ class AuditSettings:
 
     @property
     def reading(self) -> Reading:
-        return Reading(self.field, self.format, self.encoding)
+        return Reading(self.field, self.format, self.encoding, self.token_bytes, self.separator, self.row_tokens)
 
     @property
     def stride_tokens(self) -> int:
-        return self.stride or self.continuation_tokens
+        return _ONLY_THE_FIRST if self.preset else self.stride or self.continuation_tokens
 
     def deciding(self) -> dict[str, Any]:
         """The settings that the results depend on. The others may change when a run is resumed."""
         return {
             "prompt_tokens": self.prompt_tokens,
             "continuation_tokens": self.continuation_tokens,
-            "stride": self.stride_tokens,
+            "stride": None if self.preset else self.stride_tokens,
+            "preset": self.preset,
+            "epochs": None if self.epochs == 1 else self.epochs,
+            "dtype": None if self.dtype == "float32" else self.dtype,
             "sample": self.sample,
             "seed": self.seed,
             "recitation_duplicates": self.recitation_duplicates,
@@ -201,6 +226,14 @@ class ForecastSettings:
     """The kind of the corpus files. By default, told from each name."""
     encoding: str | None = None
     """The encoding of corpus files that have no byte-order mark. By default, UTF-8."""
+    token_bytes: int | None = None
+    """The width of an id in token files that do not say it: 2 or 4."""
+    separator: int | Literal["none"] | None = None
+    """In token files, the id that ends a document, such as 50256; or none if each file is one."""
+    row_tokens: int | None = None
+    """In token files, the length of the training rows, which then stand for documents."""
+    epochs: float = 1.0
+    """Passes over the corpus that training will make."""
 
 
 @dataclass(frozen=True, kw_only=True)

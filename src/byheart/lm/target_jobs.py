@@ -16,6 +16,7 @@ from byheart.lm.windows import Windows
 from byheart.nets.batching import by_length
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import greedy
+from byheart.nets.memory import Halving
 from byheart.progress import Advance
 from byheart.runs.shards import Described, Shards
 
@@ -105,14 +106,17 @@ class ReplyJob(ModelJob):
             for row in rows
         ]
         distinct, replies = list(dict.fromkeys(asked)), dict[Any, str]()
-        for batch in by_length(
-            np.array([len(prompt) + tokens for prompt, tokens in distinct]), _REPLY_BATCH_TOKENS, self.batch_size
-        ):
+        lengths, halving = np.array([len(prompt) + tokens for prompt, tokens in distinct]), Halving()
+
+        def reply(batch: Array) -> None:
             some = [distinct[each] for each in batch]
             texts = free_replies(
                 self.model, self.tokenizer, [np.array(prompt) for prompt, _ in some], [tokens for _, tokens in some]
             )
             replies.update(zip(some, texts, strict=True))
+
+        for batch in by_length(lengths, _REPLY_BATCH_TOKENS, self.batch_size):
+            halving(batch, reply, lengths[batch[0]])
         advance(len(rows))
         return pa.table({"reply": pa.array([replies[each] for each in asked], pa.string())})
 

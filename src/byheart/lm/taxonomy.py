@@ -11,3 +11,8 @@ def categorize(
 ) -> NDArray[np.int64]:
     """Each window's place in `CATEGORIES`. The first rule that applies wins: duplicated, templated, neither."""
     return np.select([duplicates >= recitation_duplicates, templated], [0, 1], 2)
+
+
+def exposures(copies: NDArray[np.int64], epochs: float) -> NDArray[np.int64]:
+    """How often training met text with this many copies, to the nearest whole number and at least once."""
+    return np.maximum(np.floor(copies * epochs + 0.5).astype(np.int64), copies > 0)

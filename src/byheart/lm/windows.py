@@ -1,6 +1,6 @@
 """Which windows of a corpus are tested. A window is a prompt and the continuation after it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ class Windows:
     """The windows to test, numbered in order of document and offset."""
 
     def __init__(self, corpus: StoredCorpus, settings: AuditSettings) -> None:
-        self.corpus = corpus
+        self.corpus, self._settings = corpus, settings
         self.prompt_tokens, self.continuation_tokens = settings.prompt_tokens, settings.continuation_tokens
         self.length = self.prompt_tokens + self.continuation_tokens
         self._stride = settings.stride_tokens
@@ -31,13 +31,16 @@ class Windows:
         # Window n of a document starts at n * stride, and counts if its continuation lies in one trained stretch.
         self._lowest = -(-np.maximum(starts - self.prompt_tokens, 0) // self._stride)
         counts = np.maximum((ends - self.length) // self._stride + 1 - self._lowest, 0)
-        self.testable_documents = len(np.unique(self._documents[counts > 0]))
-        self.trained_documents = len(np.unique(self._documents))
+        self.testable_documents = int(np.count_nonzero(np.diff(self._documents[counts > 0], prepend=-1)))
+        self.trained_documents = int(np.count_nonzero(np.diff(self._documents, prepend=-1)))
         self._firsts = np.concatenate([[0], np.cumsum(counts)])
         self.possible = int(self._firsts[-1])
         self._drawn = None
         if settings.sample is not None and settings.sample < self.possible:
             self._drawn = draw(self.possible, settings.sample, settings.seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Windows, (self.corpus, self._settings)
 
     def __len__(self) -> int:
         return self.possible if self._drawn is None else len(self._drawn)
@@ -55,11 +58,16 @@ class Windows:
 
     def tokens(self, places: Places) -> Integers:
         """The ids of each window, as (windows, prompt + continuation)."""
-        return self.corpus.tokens[places.positions[:, None] + np.arange(self.length)].astype(np.int64)
+        tokens = self.corpus.tokens[places.positions[:, None] + np.arange(self.length)].astype(np.int64)
+        self.corpus.check_unchanged()
+        return tokens
 
 
 def _trained_stretches(corpus: StoredCorpus) -> tuple[Integers, Integers, Integers]:
     """The document, start and end of each run of tokens that count in the loss."""
+    if not len(corpus.untrained):
+        documents = np.flatnonzero(lengths := corpus.lengths())
+        return documents, np.zeros_like(documents), lengths[documents]
     gaps = corpus.starts(corpus.untrained[:, 0])[:, None] + corpus.untrained[:, 1:]
     starts = np.sort(np.concatenate([corpus.ends - corpus.lengths(), gaps[:, 1]]))
     ends = np.sort(np.concatenate([corpus.ends, gaps[:, 0]]))

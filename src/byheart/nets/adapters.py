@@ -12,6 +12,7 @@ import torch
 
 from byheart.errors import InputError
 from byheart.nets.devices import evaluating
+from byheart.nets.fingerprints import weights_fingerprint
 
 _PROBE_TOKENS = 8
 
@@ -39,7 +40,8 @@ def adapter_base(name: str, revision: str | None) -> str | None:
     return base
 
 
-def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], allow_pickle: bool) -> Any:
+def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], allow_pickle: bool) -> tuple[Any, str]:
+    """The model, and the fingerprint of its weights before merging."""
     peft = _peft()
     if not allow_pickle and not _has_safetensors(name, revision):
         raise InputError(
@@ -57,7 +59,9 @@ def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], 
         )
         return model
 
-    return _merged(adapted()) or adapted()
+    model = adapted()
+    fingerprint = weights_fingerprint(model)
+    return _merged(model) or adapted(), fingerprint
 
 
 def _has_safetensors(name: str, revision: str | None) -> bool:
@@ -74,7 +78,10 @@ def _make_room(base: Any, saved: dict[str, torch.Tensor]) -> None:
     own = next(name for name, module in base.named_modules() if module is embedding)
     for key, weight in saved.items():
         if key.endswith((f"{own}.weight", f"{own}.base_layer.weight")) and len(weight) != len(embedding.weight):
+            known = len(embedding.weight)
             base.resize_token_embeddings(len(weight), mean_resizing=False)
+            for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+                layer.weight.data[known:] = 0  # random rows would make it another model at each loading
             return
 
 
@@ -87,10 +94,8 @@ def _check_whole(name: str, saved: dict[str, Any], needed: dict[str, Any], possi
     if unused or missing or not saved:
         raise InputError(
             f"The adapter {name} did not fully load: {len(missing)} of its weights are missing and "
-            f"{len(unused)} have no "
-            f"place in the model, such as {[*missing, *unused, 'none'][0]}. An audit would test the base alone. "
-            "Save it "
-            "again from the model that was trained."
+            f"{len(unused)} have no place in the model, such as {[*missing, *unused, 'none'][0]}. "
+            "An audit would test the base alone. Save it again from the model that was trained."
         )
 
 

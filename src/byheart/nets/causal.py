@@ -1,4 +1,4 @@
-"""Loading a Hugging Face causal language model in float32, whole or not at all."""
+"""Loading a Hugging Face causal language model, whole or not at all."""
 
 import copy
 import hashlib
@@ -20,11 +20,15 @@ from numpy.typing import NDArray
 from byheart.errors import InputError
 from byheart.nets.adapters import adapter_base, is_adapted, load_adapter, without_adapter_layers
 from byheart.nets.devices import choose_device
+from byheart.nets.fingerprints import weights_fingerprint
 from byheart.nets.loading import check_exists, has_tokenizer, loading, without_autocast
+from byheart.nets.memory import ran_out, too_large
 
 # Configuration entries that say how a model was saved or is run, not what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 _CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
+_MOST_RECEIVED = 2  # a model and its base
+_RECEIVED: dict[Any, "CausalModel"] = {}
 
 
 @dataclass
@@ -37,6 +41,7 @@ class CausalModel:
     trust_remote_code: bool = False
     revision: str | None = None
     spare_base: Any = None  # for an adapter whose own base is not to be had
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         if isinstance(self.given, str | os.PathLike):
@@ -50,14 +55,13 @@ class CausalModel:
             raise InputError(f"{self.name} is no hub name, so it has no revisions. Leave out --revision.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CausalModel, (
-            self.given,
-            self.device_name,
-            self.allow_pickle,
-            self.trust_remote_code,
-            self.revision,
-            self.spare_base,
-        )
+        return _received, ([getattr(self, name) for name in self.__dataclass_fields__], vars(self).get("fingerprint"))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights. An adapter's is taken before merging, whose rounding differs between machines."""
+        module = self.module
+        return vars(self).get("_unmerged") or weights_fingerprint(module if isinstance(self.given, str) else self.given)
 
     @property
     def origin(self) -> str | None:
@@ -91,7 +95,7 @@ class CausalModel:
     def _like(self, name: str | os.PathLike[str]) -> "CausalModel":
         if os.path.abspath(name) == os.path.abspath(self.given):
             raise InputError("It names itself as the base.")
-        return CausalModel(name, "cpu", self.allow_pickle, self.trust_remote_code)
+        return CausalModel(name, "cpu", self.allow_pickle, self.trust_remote_code, dtype=self.dtype)
 
     @property
     def tokenizer_origin(self) -> str | None:
@@ -144,14 +148,24 @@ class CausalModel:
 
     @cached_property
     def module(self) -> Any:
-        """The model in float32 on its device. A live one that is not already so is copied, never changed."""
+        """The model in its dtype on its device. A live one that is not already so is copied, never changed."""
+        try:
+            return self._module().to(self.device)
+        except RuntimeError as error:
+            if ran_out(error):
+                raise too_large(f"the weights of {self.name}") from error
+            raise
+
+    def _module(self) -> Any:
+        dtype = getattr(torch, self.dtype)
         if base := self.adapter_base:
             with self._loading():
-                return load_adapter(self.given, self.revision, lambda: self._like(base).module, self.allow_pickle).to(
-                    self.device
+                module, self._unmerged = load_adapter(
+                    self.given, self.revision, lambda: self._like(base).module, self.allow_pickle
                 )
+            return module
         if isinstance(self.given, str):
-            return self._load_weights().to(self.device)
+            return self._load_weights()
         weights = list(self.given.parameters())
         if any(weight.is_meta for weight in weights):
             raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
@@ -159,9 +173,9 @@ class CausalModel:
         if is_adapted(module):
             module = without_adapter_layers(module)
             weights = list(module.parameters())
-        if all(weight.dtype == torch.float32 and weight.device == self.device for weight in weights):
+        if all(weight.dtype == dtype and weight.device == self.device for weight in weights):
             return module
-        return copy.deepcopy(module).to(self.device, torch.float32)
+        return copy.deepcopy(module).to(self.device, dtype)
 
     def _load_config(self) -> Any:
         path = Path(self.given)
@@ -190,7 +204,7 @@ class CausalModel:
                 self.given,
                 config=copy.deepcopy(self.config),
                 revision=self.revision,
-                dtype=torch.float32,
+                dtype=getattr(torch, self.dtype),
                 use_safetensors=None if self.allow_pickle else True,
                 trust_remote_code=self.trust_remote_code,
                 ignore_mismatched_sizes=True,  # so that they are named below
@@ -227,6 +241,23 @@ class CausalModel:
                         "if it has a pytorch_model.bin that you trust, pass --allow-pickle."
                     ) from error
                 raise
+
+
+def _received(fields: list[Any], fingerprint: str | None) -> CausalModel:
+    """On a worker: the model from an earlier job, or else loaded and checked against the driver's."""
+    model = CausalModel(*fields)
+    if fingerprint is None:
+        return model
+    key = fingerprint, model.config_fingerprint(), model.device_name, model.dtype
+    if key not in _RECEIVED:
+        while len(_RECEIVED) >= _MOST_RECEIVED:
+            del _RECEIVED[next(iter(_RECEIVED))]
+        if model.fingerprint != fingerprint:
+            raise InputError(
+                f"A worker found other weights for {model.name} than the driver did. Put one copy on the shared disk."
+            )
+        _RECEIVED[key] = model
+    return _RECEIVED[key]
 
 
 def _is_part_of(model: Any, key: str) -> bool:

@@ -2,15 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from byheart.errors import InputError
 
+_on_cpu: ContextVar[bool] = ContextVar("on_cpu", default=False)
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    """Every device is the CPU in here. Its name is kept for the machines that will do the work."""
+    token = _on_cpu.set(True)
+    try:
+        yield
+    finally:
+        _on_cpu.reset(token)
+
 
 def choose_device(name: str) -> torch.device:
     """The device called `name`. "auto" is CUDA if there is any, else MPS, else the CPU."""
+    if _on_cpu.get():
+        return torch.device("cpu")
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     with suppress(RuntimeError):
@@ -35,7 +50,7 @@ def evaluating(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def only_float32(module: torch.nn.Module) -> Iterator[None]:
-    """Refuse a module that turns to half precision by itself in the passes made inside."""
+    """Refuse a float32 module that turns to half precision by itself in the passes made inside."""
 
     def check(layer: torch.nn.Module, inputs: Any, output: Any) -> None:
         if getattr(output, "dtype", None) in (torch.float16, torch.bfloat16):
@@ -45,7 +60,7 @@ def only_float32(module: torch.nn.Module) -> Iterator[None]:
             )
 
     with ExitStack() as stack:
-        for layer in module.modules():
+        for layer in module.modules() if next(module.parameters()).dtype == torch.float32 else ():
             if hasattr(layer, "weight"):
                 stack.enter_context(layer.register_forward_hook(check))
         yield

@@ -21,6 +21,7 @@ from byheart.nets.head import Head, read_states
 _CPU_LOGITS = 7 << 20  # at once; larger blocks come fresh from the system each time, which is slow
 _ACCELERATOR_LOGITS = 1 << 28
 _PROBE_TOKENS = 4
+_ROUNDING_STEPS = 4
 
 
 class Forcing:
@@ -31,7 +32,7 @@ class Forcing:
         self._rows = max(1, (_CPU_LOGITS if model.device.type == "cpu" else _ACCELERATOR_LOGITS) // model.vocabulary)
         probe = torch.arange(_PROBE_TOKENS)[None] % model.vocabulary
         self._head: Head | None = None  # without one, the model's own pass serves
-        if not is_adapted(model.module):
+        if model.dtype == "float32" and not is_adapted(model.module):
             with suppress(InputError, AttributeError, IndexError):
                 self._head = Head(model, read_states(model, probe, probe >= 0)[0][0, -1])
         with only_float32(model.module):
@@ -65,6 +66,15 @@ def own_logits(model: CausalModel, tokens: Tensor, last: int | None = None) -> T
             input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True, **spared
         )
     return output.logits[:, -last:].float()
+
+
+def near_tie(model: CausalModel, tokens: NDArray[Any]) -> float:
+    """The margin under which half precision may have decided a verdict: a few steps of it at this model's logits.
+
+    Errors also build up in the layers before, so larger margins are likely right and not surely so.
+    """
+    largest = own_logits(model, torch.from_numpy(tokens.astype(np.int64))[None]).amax(2).abs().max()
+    return _ROUNDING_STEPS * torch.finfo(getattr(torch, model.dtype)).eps * max(float(largest), 1.0)
 
 
 def greedy(model: CausalModel, prompts: Any, tokens: int, stops: Sequence[int] = ()) -> NDArray[np.int64]:

@@ -191,7 +191,9 @@ class ResMemLM(Memory):
 
     def _fingerprints(self) -> dict[str, Any]:
         return {
-            "weights": weights_fingerprint(self._model.module),
+            "weights": self._model.fingerprint
+            if isinstance(self._model.given, str)
+            else weights_fingerprint(self._model.module),
             "vocabulary": tokenizer_fingerprint(self._tokenizer),
         }
 

@@ -16,6 +16,7 @@ from byheart.files import UNFINISHED, publish_json
 from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_manifest
 
 PARTS = "parts"
+PREPARING = "preparing-"
 
 _LOCK = ".byheart.lock"
 _LIBRARIES = ["byheart", "numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
@@ -108,7 +109,9 @@ def begin(folder: Path, work: Work) -> None:
 
 def _has_results(folder: Path) -> bool:
     parts = folder.glob(f"**/{PARTS}/*/*")  # a run may hold other runs
-    return (folder / SUMMARY).exists() or any(part.suffix != UNFINISHED for part in parts)
+    # Jobs that only prepare a corpus are named after their inputs, so other work cannot mistake their parts.
+    results = (part for part in parts if not part.parent.name.startswith(PREPARING) and part.suffix != UNFINISHED)
+    return (folder / SUMMARY).exists() or any(results)
 
 
 def _flag(name: str, value: Any) -> str:

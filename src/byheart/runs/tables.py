@@ -14,9 +14,9 @@ from byheart.runs.run import SUMMARY, damaged
 _BATCH_ROWS = 65_536
 
 
-def publish_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table]) -> None:
+def publish_table(path: Path, schema: pa.Schema, pieces: Iterable[pa.Table], *, locked: bool = True) -> None:
     with (
-        publishing(path) as file,
+        publishing(path, locked=locked) as file,
         pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True) as writer,
     ):
         for piece in pieces:

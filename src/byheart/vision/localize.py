@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 
 from byheart import progress
 from byheart.data.images import check_enough
+from byheart.runs import engines
 from byheart.runs.folder import Work, begin, locked
 from byheart.runs.run import Run
-from byheart.runs.shards import run_job
+from byheart.runs.shards import run_job, run_share
 from byheart.runs.tables import finish
 from byheart.vision import tables
 from byheart.vision.layermem import ALL, Alignments, describe_layer
@@ -22,10 +23,21 @@ _GALLERY_IMAGES, _GALLERY_UNITS = 16, 8
 _TITLES = {"images": "images", "heldout": "held-out", "independent": "independent", "shared": "shared"}
 
 
+def share_of_localize(setup: Setup, out: Path) -> None:
+    """One task's shards. Embedding the held-out images for Deja Vu depends on them, and is left to the last command."""
+    with engines.alone(out):
+        begin(out, _work(setup))
+    for name, images in setup.sets.items():
+        run_share(ScoringJob(name, setup.subjects, images, setup.settings), out, f"Scoring {_TITLES[name]}")
+
+
+def _work(setup: Setup) -> Work:
+    return Work("vision localize", setup.settings.deciding(), setup.fingerprints, setup.names())
+
+
 def run_localize(setup: Setup, out: Path) -> Run:
-    work = Work("vision localize", setup.settings.deciding(), setup.fingerprints, setup.names())
     with locked(out):
-        begin(out, work)
+        begin(out, _work(setup))
         scored = {}
         for name, images in setup.sets.items():
             job = ScoringJob(name, setup.subjects, images, setup.settings)

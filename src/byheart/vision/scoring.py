@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from byheart.data.images import Images, Picture
 from byheart.errors import InputError
 from byheart.nets.devices import evaluating
+from byheart.nets.memory import Halving
 from byheart.progress import Advance
 from byheart.runs.shards import Shards
 from byheart.runs.tables import read_pieces
@@ -63,10 +65,11 @@ class ScoringJob:
         subject, ids = self.subjects[0], [self.images.ids[place] for place in self.shards[shard]]
         step = self.settings.batch_size or max(1, subject.batch_views // self._views)
         rows: list[dict[str, Any]] = []
+        halving = Halving()
         with evaluating(subject.encoder, subject.device):
             for start in range(0, len(ids), step):
                 pictures = [self.images.picture(image, max(subject.shape[1:])) for image in ids[start : start + step]]
-                rows += self._rows(pictures)
+                rows += chain.from_iterable(halving(pictures, lambda some: list(self._rows(some))))
                 advance(len(pictures))
         arrays = dict.fromkeys(name for row in rows for name in row if name not in _ABOUT.names)
         return pa.Table.from_pylist(rows, pa.schema([*_ABOUT, *((name, pa.large_binary()) for name in arrays)]))

@@ -25,7 +25,7 @@ _DISAGREEMENT = 1e-3  # of a tap's largest value; rounding stays far below it
 class Subject:
     def __init__(self, given: Any, found: Shape, settings: ScoreSettings) -> None:
         """`found` is the shape of the images, which counts where neither the settings nor the encoder give one."""
-        self.device = choose_device(settings.device)
+        self.device, self._device_name = choose_device(settings.device), settings.device
         self.encoder = open_encoder(given).to(self.device)
         self.channels_last = False
         self.shape = self._settle_intake(found, settings)
@@ -96,6 +96,11 @@ class Subject:
             f"{self.encoder.name} cannot take images of {size[1]} x {size[0]} pixels ({first_line(failures[0])}). "
             "Check --size, the channels of the images, and that it needs no other input."
         ) from failures[0]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """On a worker, which has a device of its own."""
+        vars(self).update(state, device=choose_device(state["_device_name"]))
+        self.encoder.to(self.device)
 
     def _check_steady(self, probe: Tensor) -> None:
         """An image must get one answer, whatever shares its batch. Then try the faster memory layout."""

@@ -22,16 +22,16 @@ from byheart.lm.explaining.selection import Selection, select
 from byheart.lm.reopening import audited_corpus, audited_model
 from byheart.lm.settings import ExplainSettings
 from byheart.nets.causal import CausalModel
-from byheart.runs.folder import locked
+from byheart.runs import engines
 from byheart.runs.run import EXPLANATION, Run
-from byheart.runs.shards import Job, run_job
+from byheart.runs.shards import Job, run_job, run_share
 from byheart.runs.tables import publish_table, read_whole
 from byheart.stats import grouped_interval
 
 NEAR_VERBATIM = 0.75  # similarity, after Ippolito et al. (arXiv 2210.17546), who put it on BLEU
 
 
-def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: ExplainSettings) -> Run:
+def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: ExplainSettings) -> Run | None:
     if not run.summary["windows"]["tested"]:
         raise InputError(
             f"{run.path} has no windows to explain. Audit with fewer --prompt-tokens and --continuation-tokens."
@@ -48,8 +48,13 @@ def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: Expl
     selection = Selection(
         corpus, positions, audit["prompt_tokens"], audit["continuation_tokens"], tokenizer, run.summary["bos"]
     )
-    with locked(run.path):
-        for name, column in _features(selection, table, model, counts, run.path, settings).items():
+    with engines.working(run.path):
+        jobs = _jobs(selection, table, model, counts, run.path, settings)
+        if engines.is_slice():
+            for title, job in jobs.items():
+                run_share(job, run.path, title)
+            return None
+        for name, column in _features(jobs, selection, run.path).items():
             table = table.append_column(name, column)
         columns, copies = Columns.of(table), audit["recitation_duplicates"]
         with progress.step("Analysing"):
@@ -75,46 +80,51 @@ def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: Expl
     return Run.open(run.path)
 
 
-def _features(
+def _jobs(
     selection: Selection,
     table: pa.Table,
     model: CausalModel,
     counts: measures.Array,
     folder: Path,
     settings: ExplainSettings,
-) -> dict[str, Any]:
+) -> dict[str, Job]:
+    """By title. Matching needs every embedding, so those are computed here."""
     classifier = CodeClassifier(settings.classifier, settings.code_label, settings.device)
     embedder = None if settings.embedder is None else Embedder(str(settings.embedder), settings.device)
     with progress.step("Loading the other models"):
         text = tokenizer_fingerprint(selection.tokenizer)
         reading, embedding = (text, classifier.fingerprint()), (text, embedder and embedder.fingerprint())
-    named, columns = selection.job_name, dict[str, Any]()
-
-    def run(job: Job, title: str) -> None:
-        parts = read_whole(run_job(job, folder, title))
-        columns.update(zip(parts.column_names, parts.columns, strict=True))
-
-    run(
-        TextJob(named("text", reading, hashlib.sha256(counts.data).hexdigest()), selection, counts, classifier),
-        "Reading windows",
-    )
+    named, table_digest = selection.job_name, hashlib.sha256(counts.data).hexdigest()
+    jobs: dict[str, Job] = {
+        "Reading windows": TextJob(named("text", reading, table_digest), selection, counts, classifier)
+    }
     if embedder:
         vectors = run_job(
             EmbeddingJob(named("embeddings", embedding), selection, embedder), folder, "Embedding windows"
         )
         sampled = table["sampled"].to_numpy()
         name = named("matches", embedding, settings.cosine, sampled.tobytes())
-        run(MatchJob(name, selection, vectors, sampled, settings.cosine, settings.device), "Matching windows")
-    else:
-        columns |= dict.fromkeys(MATCHES, pa.nulls(len(table), pa.int64()))
-    run(PerplexityJob(named("perplexity"), selection, model, settings.batch_size), "Measuring perplexity")
+        jobs["Matching windows"] = MatchJob(name, selection, vectors, sampled, settings.cosine, settings.device)
+    jobs["Measuring perplexity"] = PerplexityJob(named("perplexity"), selection, model, settings.batch_size)
     if settings.free_running:
         extracted = table["extracted"].to_numpy()
-        run(FreeRunningJob(named("free-running", text), selection, model, settings.batch_size, extracted), "Generating")
+        jobs["Generating"] = FreeRunningJob(
+            named("free-running", text), selection, model, settings.batch_size, extracted
+        )
+    return jobs
+
+
+def _features(jobs: dict[str, Job], selection: Selection, folder: Path) -> dict[str, Any]:
+    rows = len(selection.positions)
+    columns = dict.fromkeys(MATCHES, pa.nulls(rows, pa.int64()))
+    for title, job in jobs.items():
+        parts = read_whole(run_job(job, folder, title))
+        columns.update(zip(parts.column_names, parts.columns, strict=True))
+    if "output_ids" in columns:
         outputs = columns.pop("output_ids").combine_chunks().flatten().to_numpy()
         length, corpus = selection.continuation_tokens, selection.corpus
         pool = outputs.astype(corpus.tokens.dtype)
-        found = count_sequences(corpus.tokens, corpus.ends, pool, np.arange(len(table)) * length, length)
+        found = count_sequences(corpus.tokens, corpus.ends, pool, np.arange(rows) * length, length)
         columns["output_duplicates"] = pa.array(found * (pool == outputs).reshape(-1, length).all(1))
     return columns
 

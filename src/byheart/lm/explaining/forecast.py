@@ -14,7 +14,6 @@ import pyarrow as pa
 from byheart import progress
 from byheart.data.corpus import inputs_of
 from byheart.data.paths import anchored
-from byheart.data.store import StoredCorpus, write_store
 from byheart.data.tokenizing import decode, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, first_line
 from byheart.files import check_version, publish_json
@@ -24,6 +23,7 @@ from byheart.lm.explaining.regression import Cut, Predictor
 from byheart.lm.jobs import CountingJob, join_spans, window_shards
 from byheart.lm.passages import DOCUMENTS, document_pieces
 from byheart.lm.settings import AuditSettings, ForecastSettings
+from byheart.lm.storing import stored
 from byheart.lm.summary import describe_corpus
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.templates import detect_template
@@ -128,14 +128,8 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
     with locked(out):
         fingerprints = key | {"predictor": hashlib.sha256(json.dumps(saved).encode()).hexdigest()}
         begin(out, Work("forecast", deciding, fingerprints, {"predictor": str(given)}))
-        write_store(
-            out / "corpus",
-            inputs,
-            tokenizer,
-            key=key | vars(settings.reading),
-            vocabulary=max(tokenizer.get_vocab().values()) + 1,
-        )
-        windows = Windows(StoredCorpus(out / "corpus"), settings)
+        options: Any = {"key": key | vars(settings.reading), "vocabulary": max(tokenizer.get_vocab().values()) + 1}
+        windows = Windows(stored(out, "corpus", inputs, tokenizer, settings.training, **options), settings)
         check_testable(windows, "the corpus")
         tokens = windows.corpus.tokens
         counts = measures.count_tokens(tokens) if saved["token_counts"] is None else np.array(saved["token_counts"])
@@ -144,7 +138,7 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
         spans = join_spans(
             parts,
             run_job(CountingJob("duplicates", windows, windows.corpus), out, "Counting duplicates"),
-            settings.recitation_duplicates,
+            settings,
         )
         totals = _Totals(len(windows.corpus.ends))
         publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(counts.sum())))

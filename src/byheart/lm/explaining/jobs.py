@@ -15,6 +15,7 @@ from byheart.lm.explaining.selection import Selection
 from byheart.lm.jobs import with_bos
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import Forcing, greedy
+from byheart.nets.memory import Halving
 from byheart.progress import Advance
 from byheart.runs.shards import Described, Shards
 
@@ -32,6 +33,10 @@ class WindowJob(Described):
     def shards(self) -> Shards:
         return self.selection.shards
 
+    @cached_property
+    def _halving(self) -> Halving:
+        return Halving()
+
 
 @dataclass
 class PerplexityJob(WindowJob):
@@ -48,7 +53,9 @@ class PerplexityJob(WindowJob):
         losses = np.full(unique.shape, np.nan)  # a first token without a BOS before it has none
         for rows, shown in with_bos(unique, self.selection.bos):
             batches = torch.from_numpy(shown).split(self.batch_size or max(1, _BATCH_TOKENS // shown.shape[1]))
-            losses[rows, 1 - shown.shape[1] :] = np.concatenate([self._losses(batch) for batch in batches])
+            losses[rows, 1 - shown.shape[1] :] = np.concatenate(
+                [each for batch in batches for each in self._halving(batch, self._losses)]
+            )
         losses = losses[copy_of.ravel()]
         advance(len(losses))
         parts = losses[:, :-continuation], losses[:, -continuation:], losses
@@ -94,7 +101,10 @@ class FreeRunningJob(WindowJob):
         truth, outputs = windows[:, -count:], windows[:, -count:].copy()
         for rows, shown in with_bos(windows[missed, :-count], selection.bos):
             step = self.batch_size or max(1, 2 * _BATCH_TOKENS // windows.shape[1])
-            made = [greedy(self.model, shown[start : start + step], count) for start in range(0, len(shown), step)]
+            batches = np.split(shown, range(step, len(shown), step))
+            made = [
+                each for batch in batches for each in self._halving(batch, lambda some: greedy(self.model, some, count))
+            ]
             outputs[missed[rows]] = np.concatenate(made)
         advance(len(windows))
         texts = selection.texts(outputs)

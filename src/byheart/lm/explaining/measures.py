@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from byheart.data.joined import Tokens, chunks_of, largest_id
 from byheart.errors import InputError, first_line
 
 Array = NDArray[Any]
 
 FREQUENCIES = [f"token_frequency_{name}" for name in ("min", "p25", "median", "mean", "p75", "max")]
 
-_COUNT_TOKENS = 1 << 22
 _LARGEST_ID = 1 << 24
 
 
@@ -37,10 +37,10 @@ def frequency_columns(windows: Array, counts: Array) -> dict[str, Array]:
     return dict(zip(FREQUENCIES, [least, low, median, found.mean(1), high, most], strict=True))
 
 
-def count_tokens(tokens: Array) -> Array:
-    counts = np.zeros(int(tokens.max(initial=0)) + 1, np.int64)
-    for start in range(0, len(tokens), _COUNT_TOKENS):
-        counts += np.bincount(tokens[start : start + _COUNT_TOKENS], minlength=len(counts))
+def count_tokens(tokens: Tokens) -> Array:
+    counts = np.zeros(largest_id(tokens) + 1, np.int64)
+    for _, chunk in chunks_of(tokens):
+        counts += np.bincount(chunk.astype(np.int64), minlength=len(counts))
     return counts
 
 
@@ -66,8 +66,8 @@ def read_token_counts(given: Any) -> Array:
     return counts
 
 
-def check_covers(counts: Array, tokens: Array) -> None:
-    if (largest := int(tokens.max(initial=0))) >= len(counts):
+def check_covers(counts: Array, tokens: Tokens) -> None:
+    if (largest := largest_id(tokens)) >= len(counts):
         raise InputError(
             f"The token counts end at id {len(counts) - 1}, and the corpus has the id {largest}. "
             "Give counts for this tokenizer."

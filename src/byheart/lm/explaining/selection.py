@@ -48,7 +48,9 @@ class Selection:
 
     def tokens(self, rows: Any = slice(None)) -> NDArray[np.int64]:
         places = self.positions[rows, None] + np.arange(self.prompt_tokens + self.continuation_tokens)
-        return self.corpus.tokens[places].astype(np.int64)
+        tokens = self.corpus.tokens[places].astype(np.int64)
+        self.corpus.check_unchanged()
+        return tokens
 
     def texts(self, windows: NDArray[np.int64]) -> list[str]:
         return [decode(self.tokenizer, window) for window in windows]

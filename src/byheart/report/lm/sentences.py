@@ -9,7 +9,9 @@ from byheart.report.story import Table
 from byheart.report.words import count, listed, percent
 from byheart.runs.run import Run
 
-_FORMATS = {"text": "plain text", "memory": "Python objects", "parquet": "Parquet"}
+_FORMATS = {"text": "plain text", "memory": "Python objects", "parquet": "Parquet", "arrow": "Arrow"}
+_FORMATS |= {"megatron": "Megatron tokens", "llm.c": "llm.c tokens", "datatrove": "datatrove tokens"}
+_FORMATS |= {"dolma": "Dolma tokens", "numpy": "NumPy tokens", "bare": "bare tokens"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def answer(run: Run, redact: bool) -> Answer:
     )
     return Answer(
         controlled or plain,
-        tests.warnings(summary),
+        tests.warnings(summary, settings),
         finding,
         coverage + corpus_notes(summary["corpus"], redact),
         _limits(summary, settings),
@@ -158,6 +160,10 @@ def _limits(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
             "No control was run: a model can also reproduce predictable text that it never saw. See --base and "
             "--heldout."
         )
+    if settings.get("epochs"):
+        limits.append(f"Copies are those that training met: the corpus's own, times {settings['epochs']:g} epochs.")
+    if settings.get("preset"):
+        limits.append("As in the paper, only the first 64 tokens of each row were tested.")
     if not summary["decoded"]:
         limits.append("There was no tokenizer, so no BOS was added and counting templates went undetected.")
     return limits

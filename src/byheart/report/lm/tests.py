@@ -123,12 +123,18 @@ def coverage_sentences(summary: dict[str, Any]) -> list[str]:
     return said
 
 
-def warnings(summary: dict[str, Any]) -> list[str]:
+def warnings(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     said, heldout, gate = [], summary.get("heldout"), summary.get("fail_above")
     if heldout and heldout["in_training"]:
         said.append(
             f"Warning: {heldout['in_training']:,} of the {count(heldout['documents'], 'held-out record')} occur in the "
             "training data too, which understates the difference."
+        )
+    if ties := summary.get("near_ties"):
+        said.append(
+            f"Warning: the model ran in {settings['dtype']}, and float32 may give other verdicts. {ties['close']:,} of "
+            "the "
+            f"{ties['verdicts']:,} are near-ties, with a margin under {ties['margin']:.2g}."
         )
     if gate and gate["exceeded"]:
         said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")

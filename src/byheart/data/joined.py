@@ -1,0 +1,83 @@
+"""Memory-mapped pieces of token files, read as one array without being copied into one."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_CHUNK_TOKENS = 1 << 22
+
+
+class Joined:
+    """Takes slices and arrays of positions, as an array does."""
+
+    def __init__(self, pieces: Sequence[Array]) -> None:
+        self.pieces = pieces
+        self.edges = np.cumsum([0, *map(len, pieces)])
+        common = np.result_type(*{piece.dtype for piece in pieces})
+        self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def __getitem__(self, where: Any) -> Array:
+        if isinstance(where, slice):
+            start, stop, _ = where.indices(len(self))
+            first, last = np.searchsorted(self.edges, [start, stop - 1], "right") - 1
+            numbers = range(first, last + 1) if stop > start else ()
+            parts = [self.pieces[at][max(start - self.edges[at], 0) : stop - self.edges[at]] for at in numbers]
+            if len(parts) == 1:
+                return parts[0].astype(self.dtype, copy=False)
+            return np.concatenate([np.empty(0, self.dtype), *parts], dtype=self.dtype, casting="unsafe")
+        flat = np.ravel(where)
+        owners, result = np.searchsorted(self.edges, flat, "right") - 1, np.empty(len(flat), self.dtype)
+        order = np.argsort(owners, kind="stable")
+        for places in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(flat) else ():
+            result[places] = self.pieces[owners[places[0]]][flat[places] - self.edges[owners[places[0]]]]
+        return result.reshape(np.shape(where))
+
+
+Tokens = Array | Joined
+
+
+def join(pieces: Sequence[Array]) -> Tokens:
+    filled = [piece for piece in pieces if len(piece)]
+    return Joined(filled) if len(filled) > 1 else filled[0] if filled else np.empty(0, np.uint16)
+
+
+def pieces_of(tokens: Tokens) -> Iterator[tuple[int, Array]]:
+    """Each piece, after the position of its first token."""
+    yield from zip(tokens.edges.tolist(), tokens.pieces, strict=False) if isinstance(tokens, Joined) else [(0, tokens)]
+
+
+def chunks_of(tokens: Tokens) -> Iterator[tuple[int, Array]]:
+    """The same, in sizes that can be computed on."""
+    for first, piece in pieces_of(tokens):
+        for start in range(0, len(piece), _CHUNK_TOKENS):
+            yield first + start, piece[start : start + _CHUNK_TOKENS]
+
+
+def largest_id(tokens: Tokens) -> int:
+    return max((int(chunk.max()) for _, chunk in chunks_of(tokens)), default=0)
+
+
+def map_bytes(ranges: Sequence[tuple[str, int, int]], dtype: str) -> list[Array]:
+    """The tokens in these ranges of files (path, offset, bytes), joined as plain bytes: one may lie across two."""
+    files, pieces, width = dict[str, Array](), [], np.dtype(dtype).itemsize
+    left = b""
+    for path, offset, size in (each for each in ranges if each[2]):
+        if path not in files:
+            files[path] = np.asarray(np.memmap(path, np.uint8, "r"))
+        raw = files[path][offset : offset + size]
+        if left:
+            left, raw = left + raw[: width - len(left)].tobytes(), raw[width - len(left) :]
+            if len(left) < width:
+                continue
+            pieces.append(np.frombuffer(left, dtype))
+        whole = len(raw) - len(raw) % width
+        pieces.append(raw[:whole].view(dtype))
+        left = raw[whole:].tobytes()
+    return pieces

@@ -1,0 +1,66 @@
+"""Batches that fit: sized by a device's free memory, and halved when it runs out all the same."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from byheart.errors import InputError
+
+Result = TypeVar("Result")
+
+_log = logging.getLogger(__name__)
+
+_FREE_SHARE = 0.25  # a batch's cache or logits; activations need the rest
+_UNKNOWN_BYTES = 2 << 30
+
+
+def batch_bytes(device: torch.device) -> int:
+    """What one batch may take on an accelerator."""
+    return int(_FREE_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _UNKNOWN_BYTES
+
+
+def ran_out(error: BaseException) -> bool:
+    """Only CUDA has an error class for it."""
+    return isinstance(error, torch.OutOfMemoryError) or any(
+        each in str(error) for each in ("out of memory", "can't allocate memory")
+    )
+
+
+def too_large(what: str) -> InputError:
+    return InputError(
+        f"The device ran out of memory on {what}. Free it, or choose another --device; an audit can also halve the "
+        "model with --dtype bfloat16."
+    )
+
+
+def halved(size: int) -> int:
+    """Call this outside the `except` block, whose traceback holds the failed batch's tensors."""
+    if size <= 1:
+        raise too_large("a batch of one")
+    torch.cuda.empty_cache()
+    _log.warning("Out of memory with a batch of %d. Going on with %d.", size, size // 2)
+    return size // 2
+
+
+class Halving:
+    """Does work on a batch in pieces small enough to fit, and remembers their size."""
+
+    def __init__(self) -> None:
+        self._most: float = float("inf")
+
+    def __call__(self, batch: Any, work: Callable[[Any], Result], cost: int = 1) -> list[Result]:
+        """`cost` is that of one item, such as its tokens, so that short items keep their larger batches."""
+        results, start = [], 0
+        while start < len(batch):
+            size = int(max(1, min(len(batch) - start, self._most / cost)))
+            try:
+                results.append(work(batch[start : start + size]))
+                start += size
+                continue
+            except RuntimeError as error:
+                if not ran_out(error):
+                    raise
+            self._most = halved(size) * cost
+        return results

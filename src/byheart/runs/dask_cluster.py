@@ -1,0 +1,131 @@
+"""Shards on a Dask cluster. Workers write their own parts to a folder that all of them share."""
+
+import contextlib
+import importlib
+import logging
+import os
+import pickle
+import threading
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from byheart.errors import InputError, WorkerLostError, first_line
+from byheart.progress import Advance, ignore
+from byheart.runs.parts import compute_part
+
+_log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 20
+_MOST_CPU_WORKERS = 8  # each holds a copy of the model
+# Any other setting makes Dask look up this machine's address through an outside host.
+_LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp",
+    "dashboard_address": "127.0.0.1:0",
+    "worker_dashboard_address": "127.0.0.1:0",
+}
+
+_turn = threading.Lock()  # a job holds one model and its buffers, so a worker's threads take turns
+_loaded: dict[str, Any] = {}
+
+
+class Cluster:
+    """`address` is a scheduler's, a live client, "local" or "local:N"."""
+
+    def __init__(self, address: Any, gpus: int) -> None:
+        try:
+            self._dask: Any = importlib.import_module("distributed")
+        except ImportError as error:
+            raise InputError(
+                "--cluster needs Dask. Install byheart with its cluster extra: pip install '.[cluster]' in its folder."
+            ) from error
+        self._address, self._gpus, self._stack = address, gpus, ExitStack()
+
+    def __enter__(self) -> Self:
+        with self._stack:
+            self._client = self._connect()
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._stack.close()
+
+    def _connect(self) -> Any:
+        address = self._address
+        if isinstance(address, self._dask.Client):
+            return address
+        if isinstance(address, str) and address.partition(":")[0] == "local":
+            address = self._start_local(address.partition(":")[2])
+        try:
+            return self._stack.enter_context(self._dask.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot reach a Dask scheduler at {address} ({first_line(error)}). Give its address, such as "
+                "tcp://head:8786, or local."
+            ) from error
+
+    def _start_local(self, wanted: str) -> Any:
+        if wanted and not (wanted.isdecimal() and int(wanted)):
+            raise InputError(f"--cluster is {self._address!r}. Give local, or local:N for N workers.")
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = int(wanted) if wanted else self._gpus or min(cores, _MOST_CPU_WORKERS)
+        options = {
+            "n_workers": 0,
+            "threads_per_worker": 1,
+            "processes": True,
+            "memory_limit": 0,
+            "silence_logs": logging.CRITICAL,
+        }
+        cluster = self._stack.enter_context(self._dask.LocalCluster(**options, **_LOOPBACK, scheduler_port=0))
+        for number, variables in enumerate(worker_environments(count, cores, self._gpus)):
+            cluster.worker_spec[number] = cluster.new_spec | {
+                "options": cluster.new_spec["options"] | {"env": variables}
+            }
+        cluster.scale(count)
+        return cluster
+
+    def compute(self, job: Any, parts: dict[int, Path], folder: Path, work: str, advance: Advance) -> None:
+        client, key = self._client, uuid.uuid4().hex
+        if not client.nthreads():
+            _log.info("Waiting for the cluster's first worker.")
+        # As a task and not scattered data, the job can be sent again when the worker that held it dies.
+        packed = client.submit(bytes, importlib.import_module("cloudpickle").dumps(job), key=f"byheart-job-{key}")
+        futures = {
+            client.submit(
+                _compute, key, packed, shard, part, folder, work, os.getcwd(), key=f"byheart-{key}-{shard}"
+            ): shard
+            for shard, part in parts.items()
+        }
+        try:
+            for future in self._dask.as_completed(futures, loop=client.loop):
+                future.result()
+                advance(len(job.shards[futures[future]]))
+        except (self._dask.KilledWorker, self._dask.client.FutureCancelledError) as error:
+            raise WorkerLostError(
+                "Workers kept dying on one shard, or the scheduler went away. If they ran out of memory, lower "
+                "--batch-size."
+            ) from error
+        finally:
+            with contextlib.suppress(OSError):
+                client.cancel([packed, *futures])
+
+
+def worker_environments(count: int, cores: int, gpus: int) -> list[dict[str, str]]:
+    """Dask itself assigns no GPUs, and gives every worker one thread."""
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(max(1, cores // count)))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    return [threads | ({"CUDA_VISIBLE_DEVICES": visible[number % gpus]} if gpus else {}) for number in range(count)]
+
+
+def _compute(key: str, packed: bytes, shard: int, part: Path, folder: Path, work: str, directory: str) -> None:
+    with _turn, contextlib.chdir(directory if os.path.isdir(directory) else "."):  # relative paths are the driver's
+        if not part.parent.is_dir():
+            raise InputError(
+                f"A worker cannot see {folder}. Choose an --out on a disk that all machines share, at one path."
+            )
+        if key not in _loaded:
+            _loaded.clear()
+            _loaded[key] = pickle.loads(packed)  # the driver's own job; Dask sends every task this way
+        compute_part(_loaded[key], shard, part, folder, work, ignore)

@@ -1,0 +1,40 @@
+"""One shard's part file: computed, published by rename, and trusted only if it reads back whole."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from byheart.errors import InputError, RunMismatchError
+from byheart.progress import Advance
+from byheart.runs.run import read_manifest
+from byheart.runs.tables import publish_table, read_pieces
+
+_log = logging.getLogger(__name__)
+
+
+def work_of(folder: Path) -> str:
+    manifest = read_manifest(folder) or {}
+    return json.dumps([manifest.get(name) for name in ("command", "settings", "fingerprints")], sort_keys=True)
+
+
+def compute_part(job: Any, shard: int, part: Path, folder: Path, work: str, advance: Advance) -> None:
+    """A worker can outlive its driver, so it makes sure that the folder still holds the `work` that it was given."""
+    table = job(shard, advance)
+    if work_of(folder) != work:
+        raise RunMismatchError(
+            f"{folder} was taken for other settings or inputs meanwhile. Give every task the same command."
+        )
+    publish_table(part, table.schema, [table], locked=False)
+
+
+def is_sound(part: Path, rows: int) -> bool:
+    if not part.exists():
+        return False
+    try:
+        if sum(len(piece) for piece in read_pieces(part)) == rows:
+            return True
+    except InputError:
+        pass
+    _log.warning("%s is damaged and will be computed again.", part)
+    return False
