@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_1samp, ttest_ind
 
-from byheart.stats import GroupedRate, difference_interval, draw, mean_interval, paired_interval
+from byheart.stats import GroupedRate, difference_interval, draw, mean_interval, paired_interval, weighted_rate
 
 
 def rate_of(groups, hits, pieces=1):
@@ -61,3 +61,13 @@ def test_a_larger_draw_contains_a_smaller_one():
 def test_a_few_items_that_all_agree_give_no_certainty():
     few, many = (paired_interval(np.ones(count, bool), np.ones(count, bool)) for count in (10, 1000))
     assert few[0] == 0 and few[2] > 0.2 and 0 < many[2] < 0.01
+
+
+def test_a_weighted_rate_covers_the_rate_that_its_sample_stands_for():
+    random, documents, covered = np.random.default_rng(0), np.arange(3000) // 10, 0
+    for _ in range(300):
+        hits = np.repeat(random.random(300) < 0.02, 10)
+        rows = random.random(3000) < 0.2
+        _, low, high = weighted_rate(hits[rows], documents[rows], np.full(rows.sum(), 5.0))
+        covered += low <= 0.02 <= high
+    assert covered >= 285

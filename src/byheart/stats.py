@@ -48,13 +48,24 @@ class GroupedRate:
 
     def result(self) -> Rate:
         sums = self._sums + _moments(*self._open[1:])
-        tested, hits = round(sums[0]), round(sums[1])
-        if not tested:
-            return Rate(tested=0, hits=0, rate=None, low=None, high=None)
-        typical = sums[2] / tested
-        low = _beta_quantile(sums + _moments(typical, 0), 0.025) if hits else 0.0
-        high = _beta_quantile(sums + _moments(typical, typical), 0.975) if hits < tested else 1.0
-        return Rate(tested=tested, hits=hits, rate=hits / tested, low=low, high=high)
+        rate, low, high = _grouped_rate(sums)
+        return Rate(tested=round(sums[0]), hits=round(sums[1]), rate=rate, low=low, high=high)
+
+
+def weighted_rate(hits: NDArray[np.bool_], groups: NDArray[Any], weights: NDArray[Any]) -> Estimate:
+    """`GroupedRate`'s, for outcomes that each stand for `weights` of them."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    return _grouped_rate(_moments(np.bincount(numbers, weights), np.bincount(numbers, weights * hits)))
+
+
+def _grouped_rate(sums: NDArray[np.float64]) -> Estimate:
+    size, hits, size_size = sums[:3].tolist()
+    if not size:
+        return None, None, None
+    typical = size_size / size
+    low = _beta_quantile(sums + _moments(typical, 0), 0.025) if hits else 0.0
+    high = _beta_quantile(sums + _moments(typical, typical), 0.975) if hits < size else 1.0
+    return hits / size, low, high
 
 
 def _moments(sizes: NDArray[Any] | float, hits: NDArray[Any] | float) -> NDArray[np.float64]:
@@ -89,15 +100,12 @@ def paired_interval(first: NDArray[Any], second: NDArray[Any], groups: NDArray[A
     return mean, low and max(low, -1.0), high and min(high, 1.0)
 
 
-def grouped_interval(
-    values: NDArray[Any], groups: NDArray[Any], imagined: tuple[float, ...] = (), weights: NDArray[Any] | None = None
-) -> Estimate:
+def grouped_interval(values: NDArray[Any], groups: NDArray[Any], imagined: tuple[float, ...] = ()) -> Estimate:
     """The mean of values that vary together within a group. `imagined` values widen the interval only."""
-    numbers, mean = np.unique(groups, return_inverse=True)[1], float(np.average(values, weights=weights))
+    numbers, mean = np.unique(groups, return_inverse=True)[1], float(np.mean(values))
     if not numbers.any() and (len(values) > 1 or not imagined):
         return mean, None, None
-    weights = np.ones(len(values)) if weights is None else weights / weights.max()
-    totals, sizes = np.bincount(numbers, values * weights), np.bincount(numbers, weights)
+    totals, sizes = np.bincount(numbers, values), np.bincount(numbers)
     return _ratio_interval(mean, _moments(sizes, totals), len(sizes), imagined)
 
 

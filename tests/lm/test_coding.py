@@ -39,7 +39,7 @@ def test_a_trained_classifier_takes_its_place(base, cli, tmp_path, open_report):
         for number, texts in enumerate([["aaa bbb", "ab ab"], ["x=1;", "y=x;"]])
     ]
     flags = ["--base", base, "--steps", 30, "--batch-size", 40, "--learning-rate", 0.01, "--out", tmp_path / "out"]
-    assert "F1 1.000" in cli("train-classifier", "--prose", files[0], "--code", files[1], *flags).out
+    assert "F1 there is 1.000" in cli("train-classifier", "--prose", files[0], "--code", files[1], *flags).out
     assert byheart.code_probability(["x=1;", "aaa bbb"], classifier=tmp_path / "out").round().tolist() == [1, 0]
     assert open_report(Run.open(tmp_path / "out")).locator("svg").count() == 1
 
@@ -52,3 +52,9 @@ def test_a_classifier_must_be_trained_and_name_its_label(base, tmp_path):
         byheart.code_probability(CODE, classifier=base)
     both = [byheart.code_probability(CODE, classifier=base, code_label=f"LABEL_{number}") for number in (0, 1)]
     np.testing.assert_allclose(sum(both), 1, atol=1e-6)
+
+
+def test_blank_text_is_neither_and_a_label_needs_its_classifier():
+    assert byheart.code_probability(["", " \n"]).tolist() == [0.5, 0.5]
+    with pytest.raises(byheart.InputError, match="--classifier"):
+        byheart.code_probability(["x"], code_label="code")

@@ -61,6 +61,8 @@ def test_checkpoints_are_tokenized_and_counted_once(trained, corpus_file, plante
 
 def test_revisions_reach_the_hub(trained, tmp_path, monkeypatch):
     asked = []
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "step1").mkdir()  # as an earlier audit may have left
     for loader in (transformers.AutoConfig, transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
 
         def load(name, *, revision=None, real=loader.from_pretrained, **options):
@@ -74,3 +76,14 @@ def test_revisions_reach_the_hub(trained, tmp_path, monkeypatch):
     assert asked == ["step1"] * 3 + ["refs/2"] * 3 and run.summary["runs"][1]["model"] == "team/model@refs/2"
     with pytest.raises(InputError, match="no revisions"):
         byheart.audit(trained, planted.TEXTS, revision="step1", out=tmp_path / "other")
+
+
+def test_checkpoints_can_be_added_and_keep_their_order_from_a_shell(trained, tmp_path):
+    for step in (9, 10, 100):
+        shutil.copytree(trained, tmp_path / "model" / f"step-{step}")
+        folders = sorted(map(str, (tmp_path / "model").iterdir()))
+        if len(folders) > 1:
+            run = byheart.audit(
+                tmp_path / "model", planted.TEXTS, checkpoints=folders, out=tmp_path / "out", **planted.WINDOW
+            )
+    assert [each["run"] for each in run.summary["runs"]] == ["step-9", "step-10", "step-100"]

@@ -234,3 +234,18 @@ def test_the_default_embedder_finds_a_paraphrase(trained, tmp_path):
     texts = ["The cat sat down on the red mat.", "A cat was sitting on a red mat!!", "Interest rates rose again today."]
     run = byheart.explain(byheart.audit(trained, texts, out=tmp_path, **planted.WINDOW))
     assert run.table("features")["semantic_matches"].to_pylist() == [1, 1, 0]
+
+
+def test_a_risk_does_not_depend_on_how_little_else_is_forecast(large, cli, tmp_path):
+    run, records = large
+    whole, few = (byheart.forecast(run, records[:count], out=tmp_path / str(count)) for count in (400, 3))
+    assert few.table("risks")["risk"].to_pylist() == pytest.approx(whole.table("risks")["risk"].to_pylist()[:3])
+    chats = [{"prompt": "A question of some length", "completion": "and an answer of some length"}]
+    assert len(byheart.forecast(run, chats, max_length=40, train_on="all", out=tmp_path / "c").table("risks")) == 4
+    byheart.forecast(run, records, sample=50, out=tmp_path / "sampled")
+    assert "in the whole corpus" in cli("report", tmp_path / "sampled").out
+    saved = json.loads((run.path / "predictor.json").read_text())
+    for name in saved.keys() - {"format_version"}:
+        (tmp_path / "cut.json").write_text(json.dumps({key: each for key, each in saved.items() if key != name}))
+        with pytest.raises(InputError, match="is no predictor"):
+            byheart.forecast(tmp_path / "cut.json", records, out=tmp_path / "cut")

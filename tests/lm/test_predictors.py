@@ -100,3 +100,13 @@ def test_nothing_is_learned_from_the_test_documents(population):
     assert len(set(zip(kept.documents, parts, strict=True))) == len(set(kept.documents))
     spoiled = kept._replace(values={name: np.where(parts == 2, 1e6, each) for name, each in kept.values.items()})
     assert predictors.study(spoiled, 1000, 6, seed=0).predictors == found.predictors
+
+
+def test_a_few_windows_without_a_mistake_give_no_certainty():
+    random, labels = np.random.default_rng(0), np.arange(200) < 40
+    values = {name: np.ones(200) for name in DATA_FEATURES} | {"huffman_bits": 9.0 * labels + random.random(200)}
+    columns = Columns(values, labels, np.ones(200), np.arange(200), np.full(200, "recollection"), labels)
+    row = predictors.study(columns, 1000, 6, seed=0).tables["predictors"].to_pylist()[0]
+    assert (row["extracted"], row["recall"], row["recall_high"], row["f1_gain_low"]) == (8, 1, 1, None)
+    assert row["recall_low"] == pytest.approx(0.025 ** (1 / 8), abs=0.08)  # Clopper-Pearson's
+    assert analyses.divergence(values["huffman_bits"], labels, np.arange(200), random)["low"] < 0.95

@@ -88,11 +88,12 @@ def audit(
         if not checkpoints:
             return _reported(run_audit(model, corpus, folder, tokenizer, settings, **controls))
         from byheart.lm.checkpoints import COMPARISON, audit_checkpoints
+        from byheart.lm.comparing import run_compare
 
         named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
         runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings, **controls)
         reported = list(map(_reported, runs))
-        return compare(reported, out=folder / COMPARISON) if reported else None
+        return _reported(run_compare(reported, folder / COMPARISON, None, replace=True)) if reported else None
 
 
 def replay(

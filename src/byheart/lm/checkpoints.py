@@ -41,6 +41,9 @@ def audit_checkpoints(
     if not isinstance(model, str | os.PathLike) or settings.revision:
         raise InputError("--checkpoints needs the model as a folder or a hub name, and takes the place of --revision.")
     found = [each for name in checkpoints for each in _expand(os.path.expanduser(model), os.path.expanduser(name))]
+    names = [each.model for each in found]
+    if names == sorted(names) and len({re.sub(r"\d+", "0", name) for name in names}) == 1:  # a shell expanded the glob
+        found.sort(key=lambda each: _natural(each.model))
     labels = [each.label for each in found]
     if len({*labels, COMPARISON}) != len(found) + 1 or len(found) < 2:
         raise InputError(f"The checkpoints are {', '.join(labels)}. Give two or more, each with a name of its own.")
@@ -68,15 +71,17 @@ def audit_checkpoints(
 
 def _expand(model: str, name: str) -> list[Checkpoint]:
     """Folders, beside or inside the model's, in natural order; or else a revision of a hub model."""
-    for pattern in (os.path.join(glob.escape(model), name), name):
+    is_revision = not os.path.isdir(model) and not re.search(r"[/\\*?\[]", name)  # whatever folders are here
+    for pattern in () if is_revision else (os.path.join(glob.escape(model), name), name):
         if folders := [each for each in glob.glob(pattern) if os.path.isdir(each)]:
-            folders.sort(
-                key=lambda text: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", text)]
-            )
-            return [Checkpoint(folder, None) for folder in folders]
+            return [Checkpoint(folder, None) for folder in sorted(folders, key=_natural)]
     if os.path.isdir(model):
         raise InputError(f"There is no checkpoint folder {name}, here or in {model}. Check the name.")
     return [Checkpoint(model, name)]
+
+
+def _natural(name: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def _is_bare(checkpoint: Checkpoint) -> bool:

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from byheart.data.joined import chunks_of
 from byheart.data.store import StoredCorpus
 from byheart.errors import InputError
-from byheart.lm.outcomes import named, units
+from byheart.lm import outcomes
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.folder import Work, begin, check_folder, locked
-from byheart.runs.run import Run, table_path
+from byheart.runs.run import SUMMARY, Run, table_path
 from byheart.runs.tables import finish, read_pieces
 from byheart.stats import GroupedRate, paired_interval
 
@@ -27,7 +27,8 @@ Array = NDArray[Any]
 _WINDOW = ["prompt_tokens", "continuation_tokens"]
 
 
-def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None) -> Run:
+def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replace: bool = False) -> Run:
+    """With `replace`, a comparison of other audits in `out` gives way to this one."""
     if len(runs) < 2:
         raise InputError("A comparison needs at least two audits. Give their folders, in order of size or time.")
     names = _labels(runs, labels)
@@ -69,6 +70,8 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None) -> Run
     manifests = json.dumps([[run.manifest[part] for part in ("settings", "fingerprints")] for run in runs])
     settings = {name: runs[0].manifest["settings"][name] for name in (*_WINDOW, "recitation_duplicates")}
     with locked(out):
+        if replace:
+            (out / SUMMARY).unlink(missing_ok=True)
         begin(out, Work("compare", settings, {"audits": hashlib.sha256(manifests.encode()).hexdigest()}, {}))
         finish(
             out,
@@ -96,6 +99,9 @@ def _lined_up(runs: list[Run], test: str) -> tuple[Array, Array, list[Array], pa
             )
         verdicts.append(extracted)
     ever = np.any(verdicts, 0)
+    if test == "secrets":
+        kept = outcomes.at_stake(_columns(runs[0], test, "copied")[0], ever)
+        first, verdicts, ever = [each[kept] for each in first], [each[kept] for each in verdicts], ever[kept]
     table = {name: each[ever] for name, each in zip(place, first, strict=False)} | {
         "category": np.array(CATEGORIES)[first[-1][ever]]
     }
@@ -168,7 +174,11 @@ def _columns(run: Run, test: str, *names: str) -> list[Array]:
             pc.index_in(piece[name], pa.array(CATEGORIES)).cast("int8") if name == "category" else piece[name]
         ).to_numpy()
 
-    tables = read_pieces(table_path(run, "spans"), list(names)) if test == "windows" else [units(test, run.table(test))]
+    tables = (
+        read_pieces(table_path(run, "spans"), list(names))
+        if test == "windows"
+        else [outcomes.units(test, run.table(test))]
+    )
     pieces = [[plain(piece, name) for name in names] for piece in tables]
     return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
@@ -176,7 +186,7 @@ def _columns(run: Run, test: str, *names: str) -> list[Array]:
 def _count(extracted: Array, rows: Array, documents: Array) -> dict[str, Any]:
     rate = GroupedRate()
     rate.add(documents[rows], extracted[rows])
-    found = named(rate)
+    found = outcomes.named(rate)
     return found | {"share": found["extracted"] / int(extracted.sum()) if extracted.any() else None}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.stats import GroupedRate, PairedRates, rate_difference
@@ -43,6 +44,12 @@ def units(test: str, table: pa.Table) -> pa.Table:
     values = table.group_by("group", use_threads=False).aggregate(list(ways.items()))
     values = values.rename_columns({f"{name}_{way}": flags.get(name, name) for name, way in ways.items()})
     return values.sort_by("group")
+
+
+def at_stake(copied: NDArray[np.bool_], leaked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Which secrets count in a rate. One that always stood in its prompt had no test, and would only thin it."""
+    counted = ~copied | leaked
+    return counted if counted.any() else ~counted
 
 
 def rate_of(pieces: Iterable[pa.Table]) -> dict[str, Any]:

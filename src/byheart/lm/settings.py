@@ -234,6 +234,12 @@ class ForecastSettings:
     """In token files, the length of the training rows, which then stand for documents."""
     epochs: float = 1.0
     """Passes over the corpus that training will make."""
+    chat_template: str | None = None
+    """As for audit."""
+    max_length: int | None = None
+    """As for audit."""
+    train_on: TrainOn = "auto"
+    """As for audit."""
 
 
 @dataclass(frozen=True, kw_only=True)

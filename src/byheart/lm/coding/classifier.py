@@ -47,6 +47,10 @@ class CodeClassifier:
     label: str | None
     device: str
 
+    def __post_init__(self) -> None:
+        if self.label is not None and self.name is None:
+            raise InputError("--code-label names a label of --classifier. Give that too, or leave it out.")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return CodeClassifier, (self.name, self.label, self.device)
 

@@ -73,5 +73,7 @@ def probabilities(texts: Sequence[str]) -> NDArray[np.float64]:
         owners += [number] * len(own)
     if not pieces:
         return np.empty(0)
-    odds = features(pieces) @ weights()[:-1] + weights()[-1]
+    odds = (features(pieces) @ weights()[:-1] + weights()[-1]) * np.array(
+        [bool(each) for each in pieces]
+    )  # blank: even
     return expit(np.bincount(owners, odds) / np.bincount(owners))

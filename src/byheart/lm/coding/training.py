@@ -22,8 +22,11 @@ from byheart.nets.loading import load_classifier
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.tables import finish
+from byheart.stats import Estimate, weighted_rate
 
 COMMAND = "train-classifier"
+
+Piece = tuple[int, str]  # a document's number, and some of its text
 
 _LABELS = {0: "prose", 1: "code"}
 _PIECE_CHARACTERS = 256  # about one window
@@ -57,11 +60,14 @@ def run_training(prose: Any, code: Any, out: Path, settings: ClassifierSettings)
             for part in (model, tokenizer):
                 part.save_pretrained(out / SAVED)
             labels = np.arange(len(held[0]) + len(held[1])) >= len(held[0])
-            chances = CodeClassifier(out / SAVED, None, settings.device)([*held[0], *held[1]])
+            chances = CodeClassifier(out / SAVED, None, settings.device)([text for _, text in (*held[0], *held[1])])
             summary = {
                 "pieces": {
                     name: {"trained": len(train[at]), "held_out": len(held[at])} for at, name in _LABELS.items()
                 },
+                "accuracy": dict(
+                    zip(["rate", "low", "high"], _accuracy(labels == (chances >= 0.5), held), strict=True)
+                ),
                 "f1": float(f1_score(labels, chances >= 0.5)),
                 "roc_auc": float(roc_auc_score(labels, chances)),
             }
@@ -69,9 +75,14 @@ def run_training(prose: Any, code: Any, out: Path, settings: ClassifierSettings)
     return Run.open(out)
 
 
-def _split(name: str, corpus: Inputs, wanted: int, random: np.random.Generator) -> tuple[list[str], list[str]]:
+def _accuracy(right: Any, held: Any) -> Estimate:
+    documents = [2 * document + kind for kind, pieces in enumerate(held) for document, _ in pieces]
+    return weighted_rate(right, np.array(documents), np.ones(len(right)))
+
+
+def _split(name: str, corpus: Inputs, wanted: int, random: np.random.Generator) -> tuple[list[Piece], list[Piece]]:
     """Random pieces to train on, and pieces of every tenth document to test on. The corpus is streamed."""
-    pools: tuple[list[str], list[str]] = [], []
+    pools: tuple[list[Piece], list[Piece]] = [], []
     seen, documents = [0, 0], 0
     for source, line, text in corpus:
         if not isinstance(text, str):
@@ -84,9 +95,9 @@ def _split(name: str, corpus: Inputs, wanted: int, random: np.random.Generator) 
             if (piece := text[start : start + _PIECE_CHARACTERS]).strip():
                 seen[side] += 1
                 if len(pool) < room:
-                    pool.append(piece)
+                    pool.append((documents, piece))
                 elif (place := random.integers(seen[side])) < room:
-                    pool[place] = piece
+                    pool[place] = documents, piece
     if documents < 2:
         raise InputError(f"The {name} corpus needs at least two documents with text, so that one can be held out.")
     return pools
@@ -103,7 +114,7 @@ def _train(
             optimizer.zero_grad()
             losses.append(0.0)
             for some in labels.split(_PASS_TEXTS):
-                texts = [pools[label][random.integers(len(pools[label]))] for label in some.tolist()]
+                texts = [pools[label][random.integers(len(pools[label]))][1] for label in some.tolist()]
                 batch = tokenizer(texts, truncation=True, max_length=_MOST_TOKENS, padding=True, return_tensors="pt")
                 loss = model(**batch.to(model.device), labels=some.to(model.device)).loss * len(some) / len(labels)
                 loss.backward()

@@ -102,19 +102,26 @@ def divergence(values: Array, labels: Array, documents: Array, random: np.random
     edges = ordered[np.searchsorted(shares, np.arange(1, _BINS) / _BINS - 1e-9)]
     bins, documents = np.searchsorted(edges, values), np.unique(documents, return_inverse=True)[1]
 
-    def measure(labels: Array, weights: Array | None = None) -> float:
+    def measure(labels: Array, weights: Array | None = None, strays: Any = 0) -> float:
         counts = np.bincount(bins + _BINS * labels, weights, 2 * _BINS).reshape(2, _BINS)
         if not counts.sum(1).all():
             return np.nan
+        counts = counts + np.eye(_BINS)[counts.argmax(1)[::-1]] * strays  # each class, where the other is densest
         both = counts / counts.sum(1, keepdims=True)
         return float(rel_entr(both, both.mean(0)).sum() / 2 / np.log(2))
 
     found = measure(labels)
     low = high = None
     if min(len(np.unique(documents[side])) for side in (labels, ~labels)) >= LEAST_ROWS:
-        draws = [measure(labels, resampled_weights(documents, random)) for _ in range(_RESAMPLES)]
+        resampled = (resampled_weights(documents, random) for _ in range(_RESAMPLES))
+        # Classes that never overlap in a sample still can, so the lower end counts an imagined stray of each.
+        plain, blurred = np.transpose(
+            [(measure(labels, each), measure(labels, each, random.exponential(size=(2, 1)))) for each in resampled]
+        )
+        ends = np.array([np.nanquantile(np.minimum(plain, blurred), 0.025), np.nanquantile(plain, 0.975)])
         # Resampling adds the upward bias of a finite sample once more, which is taken off again.
-        low, high = (np.nanquantile(draws, [0.025, 0.975]) - (np.nanmean(draws) - found)).clip(0, 1).tolist()
+        ends = (ends - (np.nanmean(plain) - found)).clip(0, 1)
+        low, high = ends.tolist() if ends[0] < ends[1] else (None, None)
     return {
         "divergence": found,
         "low": low,

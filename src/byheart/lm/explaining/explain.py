@@ -26,7 +26,7 @@ from byheart.runs import engines
 from byheart.runs.run import EXPLANATION, Run
 from byheart.runs.shards import Job, run_job, run_share
 from byheart.runs.tables import publish_table, read_whole
-from byheart.stats import grouped_interval
+from byheart.stats import weighted_rate
 
 NEAR_VERBATIM = 0.75  # similarity, after Ippolito et al. (arXiv 2210.17546), who put it on BLEU
 
@@ -75,7 +75,7 @@ def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: Expl
         saved = None
         if studied.predictors:
             tested = studied.tables["predictors"].to_pylist()
-            saved = describe_predictor(studied.predictors["data_only"], tested, run, tokenizer, given_counts)
+            saved = describe_predictor(studied.predictors["data_only"], tested, run, tokenizer, counts)
         _publish(run.path, summary, tables | studied.tables, saved)
     return Run.open(run.path)
 
@@ -131,8 +131,7 @@ def _features(jobs: dict[str, Job], selection: Selection, folder: Path) -> dict[
 
 def _share(hits: measures.Array, weights: measures.Array, documents: measures.Array) -> dict[str, Any]:
     """Of all the tested windows that these rows stand for."""
-    estimate = grouped_interval(hits.astype(float), documents, (0, 1), weights) if len(hits) else (None,) * 3
-    rate, low, high = (None if each is None else min(max(each, 0.0), 1.0) for each in estimate)
+    rate, low, high = weighted_rate(hits, documents, weights)
     return {"windows": len(hits), "hits": int(hits.sum()), "rate": rate, "low": low, "high": high}
 
 

@@ -18,7 +18,7 @@ from byheart.data.tokenizing import decode, load_tokenizer, tokenizer_fingerprin
 from byheart.errors import InputError, first_line
 from byheart.files import check_version, publish_json
 from byheart.lm.explaining import measures
-from byheart.lm.explaining.columns import feature_values
+from byheart.lm.explaining.columns import DATA_FEATURES, feature_values
 from byheart.lm.explaining.regression import Cut, Predictor
 from byheart.lm.jobs import CountingJob, join_spans, window_shards
 from byheart.lm.passages import DOCUMENTS, document_pieces
@@ -45,11 +45,17 @@ RISKS = pa.schema(
 )
 
 _WINDOW = ["prompt_tokens", "continuation_tokens", "stride", "recitation_duplicates"]
+_ENTRIES = {
+    **dict.fromkeys(["model", "corpus_tokens", "predictor", "token_counts"], ()),
+    "tokenizer": ("name", "fingerprint"),
+    "windows": tuple(_WINDOW),
+    "test": ("base_rate", "f1", "precision", "recall"),
+}
 _DOCUMENTS_NAMED = 20
 
 
 def describe_predictor(
-    predictor: Predictor, tested: list[dict[str, Any]], run: Run, tokenizer: Any, counts: measures.Array | None
+    predictor: Predictor, tested: list[dict[str, Any]], run: Run, tokenizer: Any, counts: measures.Array
 ) -> dict[str, Any]:
     """All that a forecast needs, and no text."""
     name = getattr(tokenizer, "name_or_path", "")
@@ -65,7 +71,7 @@ def describe_predictor(
         "windows": {name: run.manifest["settings"][name] for name in _WINDOW},
         "test": next(row for row in tested if (row["predictor"], row["category"]) == ("data_only", "all")),
         "predictor": dataclasses.asdict(predictor),
-        "token_counts": None if counts is None else counts.tolist(),
+        "token_counts": counts.tolist(),
     }
 
 
@@ -78,10 +84,18 @@ def _read_predictor(given: Path) -> tuple[dict[str, Any], Predictor]:
         if saved["format"] != FORMAT:
             raise ValueError("it is of another format")
         check_version(saved, FORMAT_VERSION, path)
-        return saved, Predictor(**saved["predictor"] | {"cuts": [Cut(*each) for each in saved["predictor"]["cuts"]]})
+        missing = [name for name in _ENTRIES if name not in saved]
+        missing += [name for part, names in _ENTRIES.items() for name in names if name not in saved.get(part, names)]
+        if missing:
+            raise ValueError(f"it lacks {missing[0]}")
+        predictor = Predictor(**saved["predictor"] | {"cuts": [Cut(*each) for each in saved["predictor"]["cuts"]]})
+        predictor.risks(
+            dict.fromkeys(DATA_FEATURES, np.ones(1)), measures.read_token_counts(saved["token_counts"]).sum()
+        )
+        return saved, predictor
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, LookupError, TypeError) as error:
         raise InputError(
             f"{path} is no predictor ({first_line(error)}). Give the {PREDICTOR} of an explained audit."
         ) from error
@@ -128,12 +142,13 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
     with locked(out):
         fingerprints = key | {"predictor": hashlib.sha256(json.dumps(saved).encode()).hexdigest()}
         begin(out, Work("forecast", deciding, fingerprints, {"predictor": str(given)}))
-        options: Any = {"key": key | vars(settings.reading), "vocabulary": max(tokenizer.get_vocab().values()) + 1}
+        vocabulary = max(tokenizer.get_vocab().values()) + 1
+        options: Any = {"key": key | vars(settings.reading) | settings.training.deciding(), "vocabulary": vocabulary}
         windows = Windows(stored(out, "corpus", inputs, tokenizer, settings.training, **options), settings)
         check_testable(windows, "the corpus")
-        tokens = windows.corpus.tokens
-        counts = measures.count_tokens(tokens) if saved["token_counts"] is None else np.array(saved["token_counts"])
-        measures.check_covers(counts, tokens)
+        # Counted in a smaller corpus, every token would seem common. One that the audit never met counts once.
+        known = np.array(saved["token_counts"], float)
+        counts = np.pad(known, (0, max(0, vocabulary - len(known)))).clip(min=1)
         parts = run_job(MeasuringJob(windows, tokenizer, counts), out, "Measuring windows")
         spans = join_spans(
             parts,
@@ -141,7 +156,7 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
             settings,
         )
         totals = _Totals(len(windows.corpus.ends))
-        publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(counts.sum())))
+        publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(known.sum())))
         publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(windows.corpus))
         about = {name: saved[name] for name in ("model", "corpus_tokens", "test")} | {"threshold": predictor.threshold}
         publish_json(out / SUMMARY, totals.summary(windows) | {"predictor": about, "tables": ["risks", "documents"]})

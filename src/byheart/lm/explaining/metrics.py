@@ -6,7 +6,7 @@ from byheart.lm.explaining.measures import Array
 
 METRICS = ["precision", "recall", "f1", "pr_auc", "roc_auc", "calibration_error"]
 
-_CALIBRATION_BINS = 10
+_RISK_EDGES = [0.001, 0.01, 0.03, *np.arange(1, 10) / 10]  # finer where most windows are
 
 
 class Ranking:
@@ -41,13 +41,10 @@ class Ranking:
             return np.array([*found, np.nansum(totals * abs(risks - rates)) / totals.sum()])
 
     def calibration(self, weights: Array) -> tuple[Array, Array, Array]:
-        """For each tenth of the range of risks: its weight, its mean risk, and the share that was extracted."""
-        bins, weights = (
-            (self._risks * _CALIBRATION_BINS).astype(int).clip(max=_CALIBRATION_BINS - 1),
-            weights[self._order],
-        )
+        """For each range of risks: its weight, its mean risk, and the share that was extracted."""
+        bins, weights = np.searchsorted(_RISK_EDGES, self._risks, "right"), weights[self._order]
         totals, risks, hits = (
-            np.bincount(bins, weights * each, _CALIBRATION_BINS) for each in (1, self._risks, self._labels)
+            np.bincount(bins, weights * each, len(_RISK_EDGES) + 1) for each in (1, self._risks, self._labels)
         )
         with np.errstate(invalid="ignore"):
             return totals, risks / totals, hits / totals

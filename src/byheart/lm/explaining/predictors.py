@@ -42,6 +42,7 @@ _CUT_FEATURES = [
 ]
 _DEALING = [0, 2, 1, 0, 0]  # of five documents, three are fitted on, one chooses and one is reported on
 _RESAMPLES = 400
+_IMAGINED_RISKS, _IMAGINED_LABELS = [1.0, 0.0, 1.0], [False, True, True]  # a false alarm, a miss and a hit
 
 
 class Study(NamedTuple):
@@ -90,9 +91,8 @@ class Fitter:
         if key not in self._fitted:
             labels, weights = self.train.extracted[rows], self.train.weights[rows]
             coefficients = fit_balanced(self._inputs.compress(rows, 0), labels, self._start)
-            coefficients[-1] += np.log(
-                weights[labels].sum() / weights[~labels].sum()
-            )  # from even odds to the real ones
+            # From even odds to the real ones.
+            coefficients[-1] += np.log(weights[labels].sum() / weights[~labels].sum())
             self._fitted[key] = coefficients
         return self._fitted[key]
 
@@ -178,21 +178,34 @@ def _judge(
     ]
     if not has_enough(some.extracted):
         return results
-    rankings = [(Ranking(risks[name][rows], some.extracted), each.threshold) for name, each in predictors.items()]
+    rankings = [
+        (
+            Ranking(np.append(risks[name][rows], _IMAGINED_RISKS), np.append(some.extracted, _IMAGINED_LABELS)),
+            each.threshold,
+        )
+        for name, each in predictors.items()
+    ]
 
-    def measure(weights: Array) -> Array:
-        found = np.array([ranking.metrics(weights, threshold) for ranking, threshold in rankings])
+    def measure(weights: Array, imagined: Array) -> Array:
+        found = np.array([ranking.metrics(np.append(weights, imagined), threshold) for ranking, threshold in rankings])
         f1 = found[:, METRICS.index("f1")]
         return np.column_stack([found, f1 - f1[0]])
 
-    documents = np.unique(some.documents, return_inverse=True)[1]
-    draws = [measure(some.weights * resampled_weights(documents, random)) for _ in range(_RESAMPLES)]
+    def drawn(imagined: Array) -> Array:
+        return measure(some.weights * resampled_weights(documents, random), imagined * random.exponential(size=3))
+
+    documents, other = np.unique(some.documents, return_inverse=True)[1], some.weights[~some.extracted].mean()
+    # Resampling shows only mistakes that occurred. As in Clopper-Pearson's, each end counts imagined windows too.
+    draws = [[drawn(imagined) for _ in range(_RESAMPLES)] for imagined in np.array([[other, 1, 0], [0, 0, 1]])]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # a precision can be undefined in every draw
-        bounds = np.nanquantile(draws, [0.025, 0.975], axis=0)
+        ends: Array = np.nanquantile(draws, [0.025, 0.975], axis=1)
+    found = measure(some.weights, np.zeros(3))
+    bounds = np.array([np.minimum(np.fmin(*ends[0]), found), np.maximum(np.fmax(*ends[1]), found)])
+    bounds[:, bounds[0] == bounds[1]] = np.nan  # as for two predictors that flag the same windows
     if len(set(documents[some.extracted])) < 2:
         bounds[:] = np.nan
-    estimates = np.stack([measure(some.weights), *bounds], 2).reshape(len(results), -1)
+    estimates = np.stack([found, *bounds], 2).reshape(len(results), -1)
     for result, values in zip(results, estimates, strict=True):
         result["base_rate"] = np.average(some.extracted, weights=some.weights)
         result |= {name: value for name, value in zip(_ESTIMATES, values, strict=True) if not np.isnan(value)}

@@ -3,18 +3,25 @@
 from functools import partial
 
 from byheart.report.lm.explanation import SOURCE
+from byheart.report.lm.tests import interval
 from byheart.report.plots import line_of, lines
 from byheart.report.story import Section, Story, tabulate
+from byheart.report.words import percent
 from byheart.runs.run import Run
 
 
 def tell(run: Run) -> Story:
     summary, losses = run.summary, run.table("losses").to_pylist()
+    accuracy = summary["accuracy"]
     pieces = [{"kind": kind, **counts} for kind, counts in summary["pieces"].items()]
     return Story(
         f"Code classifier from {run.manifest['settings']['base']}",
-        f"On held-out documents, the classifier has F1 {summary['f1']:.3f} and ROC AUC {summary['roc_auc']:.3f}.",
-        [f"To use it, pass --classifier {run.path} to byheart explain."],
+        f"On held-out documents, the classifier is right for {percent(accuracy['rate'])} of the pieces "
+        f"(95% interval: {interval(accuracy)}).",
+        [
+            f"Its F1 there is {summary['f1']:.3f}, and its ROC AUC {summary['roc_auc']:.3f}.",
+            f"To use it, pass --classifier {run.path} to byheart explain.",
+        ],
         tabulate(
             pieces,
             {

@@ -29,6 +29,7 @@ def tell(run: Run) -> Story:
     changes = [row for row in own["changes"] if row["category"] == "all"]
     first, last, whole, steps = totals[0], totals[-1], changes[-1], changes[: len(names) - 1]
     verdict = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
+    verdict = verdict if whole["low"] is not None else "for which one document gives no interval"
     growth = [f"{name} from {rows[0]['extracted']:,} to {rows[-1]['extracted']:,}" for name, rows in counts.items()]
     rare = [percent(counts["recollection"][at]["share"] or 0) for at in (0, -1)]
     by_run: dict[str, Callable[[Row], str]] = {
@@ -94,8 +95,8 @@ def _other(summary: Row, test: str) -> str:
     )
     return (
         f"{'Leaked' if test == 'secrets' else 'Reproduced'} {test} go from {counts[0]['extracted']:,} to "
-        f"{counts[-1]['extracted']:,} of "
-        f"{counts[0]['tested']:,}, with {changes[-1]['gained']:,} gained: a change of {_change(changes[-1])}."
+        f"{counts[-1]['extracted']:,} of {counts[0]['tested']:,}, with {changes[-1]['gained']:,} gained: "
+        f"a change of {_change(changes[-1])}."
     )
 
 

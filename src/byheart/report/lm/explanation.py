@@ -21,6 +21,7 @@ _PREDICTORS = {
     "partitioned": "best partition",
     "data_only": "data only",
 }
+_MORE = "An audit of more windows, or a larger --sample here, gives more."
 _FROM_MODEL = ("continuation_perplexity", "prompt_perplexity", "sequence_perplexity")
 
 
@@ -38,8 +39,7 @@ def tell(run: Run) -> Story:
         _headline(links, windows["extracted"], about["least_rows"]),
         [
             f"Features cover {count(about['windows']['rows'], 'window')}: the {windows['extracted']:,} "
-            "extracted, and a random "
-            f"{about['windows']['sampled']:,} of the {windows['tested']:,} tested.",
+            f"extracted, and a random {about['windows']['sampled']:,} of the {windows['tested']:,} tested.",
             _kinds(about["kinds"]),
             *_free_running(about["free_running"]),
             _split(about, bool(overall)),
@@ -79,7 +79,7 @@ def _headline(links: list[Row], extracted: int, least: int) -> str:
     if not ranked:
         return (
             f"With {count(extracted, 'extracted window')}, there are too few to analyse: it takes {least} extracted "
-            f"and {least} not."
+            f"and {least} not. {_MORE}"
         )
     of_data = [row for row in ranked if row["feature"] not in _FROM_MODEL]
     also = f", and in the data alone with {_link(of_data[0])}" if of_data and of_data[0] is not ranked[0] else ""
@@ -112,7 +112,7 @@ def _split(about: dict[str, Any], tested: bool) -> str:
         return (
             f"There are too few windows of either class to {'test' if about['fitted'] else 'fit'} predictors: split by "
             f"document, {train['extracted']:,} of {train['windows']:,} to fit on and {test['extracted']:,} of "
-            f"{test['windows']:,} to test on are extracted."
+            f"{test['windows']:,} to test on are extracted. {_MORE}"
         )
     said = (
         f"Predictors were fitted on {count(train['documents'], 'document')}, and tested at the natural base rate on "
@@ -256,8 +256,8 @@ def _calibration(run: Run, overall: list[Row]) -> Section:
     curves = {title: [row for row in rows if row["predictor"] == name] for name, title in _PREDICTORS.items()}
     return Section(
         "Calibration",
-        f"At a base rate of {percent(worst['base_rate'])}, no predictor's risks are off by more than "
-        f"{100 * worst['calibration_error']:.2f} points on average.",
+        f"At a base rate of {percent(worst['base_rate'])}, the risks of the least well calibrated predictor "
+        f"({_PREDICTORS[worst['predictor']]}) are off by {estimate_of(worst, 'calibration_error', '.2%')} on average.",
         partial(calibration, curves),
     )
 

@@ -84,8 +84,11 @@ def calibration(curves: dict[str, list[Row]]) -> Markup:
             if rows:
                 risks, rates, weights = (np.array([row[name] for row in rows]) for name in ("risk", "rate", "weight"))
                 axes.scatter(risks, rates, 8 + 14 * np.log1p(weights), colour, alpha=0.7, linewidths=0, label=label)
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(PercentFormatter(1))
+        for scale, axis in ((axes.set_xscale, axes.xaxis), (axes.set_yscale, axes.yaxis)):
+            scale("function", functions=(lambda x: np.sign(x) * np.sqrt(abs(x)), lambda x: x * abs(x)))
+            axis.set_ticks([0, 0.01, 0.1, 0.25, 0.5, 1])
+            axis.set_major_formatter(PercentFormatter(1, 0))
+        axes.set(xlim=(-0.002, 1.1), ylim=(-0.004, 1.15))
         axes.set(xlabel="predicted risk (larger dots stand for more windows)", ylabel="share extracted")
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, fontsize=9)
 

@@ -20,6 +20,9 @@ def tell(run: Run) -> Story:
             f"{estimate_of(test, 'precision', '.2f')} and "
             f"recall {estimate_of(test, 'recall', '.2f')}, at a base rate of {percent(test['base_rate'])}."
         )
+    rate = windows["expected"] / windows["windows"]
+    scaled = f", or about {rate * windows['possible']:,.0f} in the whole corpus"
+    scaled = f" ({percent(rate)}{scaled * (windows['windows'] < windows['possible'])})"
     expected: dict[str, Callable[[Row], str]] = {"expected": lambda row: f"{row['expected']:,.1f}"}
     columns: dict[str, Callable[[Row], str]] = {
         "category": lambda row: row["name"],
@@ -30,9 +33,8 @@ def tell(run: Run) -> Story:
         f"Forecast for {summary['corpus']['name']}",
         f"{windows['flagged']:,} of {count(windows['windows'], 'window')} are flagged as at risk of being memorized.",
         [
-            f"Their risks and the others' add up to {windows['expected']:,.0f} windows that a model like "
-            f"{predictor['model']}, "
-            "trained as it was, would reproduce. A window is flagged from a risk of "
+            f"Their risks and the others' add up to {windows['expected']:,.0f} windows{scaled} that a model like "
+            f"{predictor['model']}, trained as it was, would reproduce. A window is flagged from a risk of "
             f"{percent(predictor['threshold'])}. {record}",
             f"The forecast covers {windows['windows']:,} of {count(windows['possible'], 'window')}. Of "
             f"{count(documents['total'], 'document')}, {documents['too_short']:,} are shorter than one window. "

@@ -55,8 +55,7 @@ def control_sentences(name: str, test: Row, summary: dict[str, Any]) -> list[str
     if base := test.get("base"):
         said.append(
             f"The base model gave {base['extracted']:,} of the same {noun}s, and {base['added']:,} are new with "
-            "training"
-            f"{_chance(base)}."
+            f"training{_chance(base)}."
         )
     if (heldout := test.get("heldout")) and heldout["tested"]:
         said.append(
@@ -68,11 +67,8 @@ def control_sentences(name: str, test: Row, summary: dict[str, Any]) -> list[str
 
 
 def _chance(control: Row) -> str:
-    return (
-        ""
-        if side(control["difference_low"], control["difference_high"])
-        else ", a difference that chance could explain"
-    )
+    low, high = control["difference_low"], control["difference_high"]
+    return "" if low is None or side(low, high) else ", a difference that chance could explain"
 
 
 def other_tests(summary: dict[str, Any]) -> list[str]:
