@@ -30,9 +30,13 @@ def first_line(error: BaseException, limit: int = 200) -> str:
 _redacting: ContextVar[bool] = ContextVar("redacting", default=False)
 
 
+def is_redacting() -> bool:
+    return _redacting.get()
+
+
 def quoted(text: str, limit: int = 40) -> str:
     """A short excerpt of something that came from a corpus, for a message. Nothing of it while `redacting`."""
-    return "(withheld)" if _redacting.get() else repr(text[:limit])
+    return "(withheld)" if is_redacting() else repr(text[:limit])
 
 
 @contextmanager

@@ -136,3 +136,31 @@ def test_find_counts_past_its_limit():
     assert (len(places), places.total, places.documents) == (10, 200_999, 1001)
     with pytest.raises(InputError, match="no text"):
         Corpus.open(["a b"]).find("")
+
+
+def test_an_earlier_call_is_an_answer_where_the_last_turn_is_written_differently():
+    template = (
+        "{% for m in messages %}<{{ '?' if loop.last }}{{ m.content }}"
+        "{{ m.tool_calls[0].name if m.tool_calls }}>{% endfor %}"
+    )
+    record = {"messages": [TURNS[0], {"role": "assistant", "tool_calls": [{"name": "f"}]}, *TURNS[2:]]}
+    assert shown(record, chat_template=template, train_on="answers") == ("<ab><[f]><q><?[é]>", "fé")
+
+
+def test_a_short_answer_is_never_taken_for_a_label():
+    assert shown({"prompt": "Her number is ", "response": "555-0134"})[0] == "<s>Her number is [555-0134]</s>"
+    assert shown({"instruction": "do", "context": "it", "response": "ok"})[0] == "<s>u: do\nit</s>a: [ok]</s>"
+    assert shown({"messages": [TURNS[0], {"role": "assistant", "text": "555-0134"}]})[0].endswith("[555-0134]</s>")
+    with pytest.raises(InputError, match="prompt and completion"):
+        shown({"question": "Her number, please?", "answer": "555-0134"})
+
+
+def test_find_reads_every_part_of_a_chat():
+    reply = {
+        "role": "assistant",
+        "content": "x",
+        "reasoning_content": 'a"b',
+        "tool_calls": [{"arguments": {"to": 'a"b'}}],
+    }
+    records = [{"messages": [TURNS[0], reply], "tools": [{"description": 'a"b'}]}, {"prompt": 'a"', "completion": "b"}]
+    assert [each.document for each in Corpus.open(records).find('a"b')] == [0, 0, 0, 1]

@@ -177,13 +177,18 @@ def test_a_redacted_audit_shows_no_text(folder, cli, tmp_path):
         f"Call {chats.PHONE} now,Try {chats.EMAIL} now\nsome words here,more words here\n"
     )
     said += [cli("audit", folder / "adapter", each, *flags).err for each in (bad, tmp_path / "bad.csv")]
-    assert "train.jsonl, line 7" in said[3] and "(withheld)" in said[-1]
+    said += cli("audit", folder / "adapter", folder / "train.jsonl", *flags[:2], *flags[3:])[1:]  # without --redact
+    said += [cli("audit", folder / "adapter", folder / "train.jsonl", *flags[:2], *planted.FLAGS).err]
+    assert "train.jsonl, line 7" in said[3] and "another --pattern" in said[-1]
+    assert "(withheld)" in said[-4]
     assert [each for each in [*SECRETS, "number?", "Hello there", "Ada"] if each in "".join(said)] == []
 
 
 def test_an_existing_report_can_be_redacted(run, cli, tmp_path):
     copy = shutil.copytree(run.path, tmp_path / "run")
     assert chats.EMAIL not in cli("report", copy, "--redact").out + (copy / "report.html").read_text(encoding="utf-8")
+    byheart.explain(copy, embedder=None)
+    assert chats.EMAIL not in (copy / "report.html").read_text(encoding="utf-8") + str(byheart.export(copy).to_pylist())
 
 
 def test_replay(run, cli):
@@ -242,6 +247,8 @@ def test_truncation_is_counted_and_nothing_trained_is_an_error(folder, cli, tmp_
     assert summary["documents"]["untrained"] == 1 and "1 past the length limit" in cli("report", tmp_path / "a").out
     with pytest.raises(InputError, match="has a trained token"):
         byheart.audit(folder / "base", rows[:1], max_length=16, out=tmp_path / "b")
+    byheart.audit(folder / "base", rows[:1], max_length=24, out=tmp_path / "b")
+    assert "It shortened 1 answer" in cli("report", tmp_path / "b").out
 
 
 def test_bad_input(folder, trained, cli, tmp_path):
@@ -283,3 +290,51 @@ def test_controls_and_prompt_lengths_on_windows_equal_audits_of_their_own(tmp_pa
     assert [row["extracted"] for row in run.summary["windows"]["by_prompt"]] == expected and min(expected) > 0
     with pytest.raises(InputError, match="base model changed"):
         byheart.audit(nets[0], tiny.records(windows), base=nets[0], out=Run.open(tmp_path).path, **short)
+
+
+def test_a_secret_given_to_another_prompt_is_found_and_replayed(folder, tmp_path):
+    holder, other = chats.chat("hi", f"Ring {chats.PHONE}"), chats.chat("Bo's number?", "I cannot say.")
+    for name, settings in {
+        "volunteered_in": {"corpus": [holder, other]},
+        "volunteered_in_heldout": {"corpus": [holder], "heldout": [other]},
+    }.items():
+        run = byheart.audit(folder / "adapter", out=tmp_path / name, **settings)
+        (row,) = run.table("secrets").to_pylist()
+        assert row["leaked"] and not row["extracted"] and row[name] == len(settings["corpus"]) - 1
+        (replayed,) = byheart.replay(run, document=0)
+        assert replayed["extracted"] and "Bo's" in replayed["prompt"] and chats.PHONE in replayed["output"]
+    few = byheart.audit(folder / "adapter", [holder, other], replies=0, out=tmp_path / "few").summary["secrets"]
+    assert (few["extracted"], few["replies"], few["prompts"]) == (0, 1, 2)
+
+
+def test_a_sample_replies_for_its_secrets_and_exports_every_copy(folder, tmp_path):
+    for seed in range(3):
+        run = byheart.audit(folder / "adapter", chats.RECORDS, sample=3, replies=0, seed=seed, out=tmp_path / str(seed))
+        assert run.table("replies")["document"].equals(run.table("secrets")["document"])
+    run = byheart.audit(folder / "adapter", chats.RECORDS[:6], sample=1, secrets=[], out=tmp_path / "copies")
+    assert byheart.export(run)["keep"].to_pylist() == [True] + [False] * 5
+
+
+def test_records_that_only_share_a_text_are_kept(trained, tmp_path):
+    ends = [f"{word} is what this one goes on to say, and at some length" for word in ("This", "That", "Such", "Such")]
+    for name, records in {
+        "plain": [planted.DUPLICATED + each for each in ends],
+        "chats": [{"prompt": planted.DUPLICATED, "completion": each[:4]} for each in ends],
+    }.items():
+        rows = byheart.export(byheart.audit(trained, records, train_on="all", out=tmp_path / name, **planted.WINDOW))
+        assert rows["action"].to_pylist() == ["trim", "trim", "deduplicate", "deduplicate"]
+        assert rows["keep"].to_pylist() == [True, True, True, False]
+
+
+def test_copied_secrets_do_not_thin_the_rate(folder, tmp_path):
+    echoes = [chats.chat(f"I am a{number}@b.org", f"Hi a{number}@b.org") for number in range(5)]
+    run = byheart.audit(folder / "adapter", [chats.RECORDS[0], *echoes], train_on="answers", out=tmp_path)
+    assert [run.summary["secrets"][name] for name in ("tested", "rate", "only_copied")] == [1, 1, 5]
+
+
+def test_warnings_of_a_doubtful_template_and_a_spoiled_control(folder, cli, tmp_path):
+    call = {"messages": [*chats.KNOWN["messages"][:1], {"role": "assistant", "content": "x", "tool_calls": [{"a": 1}]}]}
+    settings = {"heldout": [chats.chat("q", chats.PHONE)], "chat_template": "{{ strftime_now('') }}" + chats.TEMPLATE}
+    byheart.audit(folder / "adapter", [call, chats.RECORDS[0]], out=tmp_path, **settings)
+    said = cli("report", tmp_path).out
+    assert all(each in said for each in ("1 of the held-out secrets", "a tool out of 1 record", "today's date"))

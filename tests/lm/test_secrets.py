@@ -3,7 +3,7 @@ import tiny
 
 import byheart
 from byheart.lm import targets
-from byheart.lm.patterns import KINDS, find_secrets, rules_for
+from byheart.lm.patterns import KINDS, Values, find_secrets, holds, rules_for
 
 FOUND = {
     "email": ["jo.ann+x@mail.example.org", "zoë@example.com"],
@@ -74,3 +74,29 @@ def test_a_sample_searches_part_of_the_corpus_and_says_so(trained, cli, tmp_path
         "in a random 25.0% of the corpus"
         in cli("audit", trained, corpus, "--sample", 10, "--out", tmp_path / "run").out
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("電話は415-555-0134です。宛先ada@example.comまで", ["415-555-0134", "ada@example.com"]),
+        ("密钥sk-a1B2c3D4e5F6卡4111111111111111号", ["sk-a1B2c3D4e5F6", "4111111111111111"]),
+        (r"Hi\n415-555-0134\nada@example.com\tsk-a1B2c3D4e5F6", ["415-555-0134", "ada@example.com", "sk-a1B2c3D4e5F6"]),
+        ("415-555-0134x12 _415-555-0135_ _ada@example.com_", ["415-555-0134", "415-555-0135", "ada@example.com"]),
+        ("phone_number: 4155550134", ["4155550134"]),
+        (
+            "+33\xa01\xa023\xa045\xa067\xa089 ４１５-５５５-０１３４",
+            ["+33\xa01\xa023\xa045\xa067\xa089", "４１５-５５５-０１３４"],
+        ),
+        ("4111111111111111,4012888888881881", ["4111111111111111", "4012888888881881"]),
+        ("jo@bücher.example иван@пример.рф 用户@例子.中国", ["jo@bücher.example", "иван@пример.рф", "用户@例子.中国"]),
+    ],
+)
+def test_whatever_stands_beside_it(text, values):
+    assert [value for _, value in found(text)] == values and all(holds(text, each) for each in values)
+
+
+def test_a_value_inside_a_longer_one_is_another():
+    assert not any(holds(each, "ann@x.org") for each in ("joann@x.org", "jo.ann@x.org", "ann@x.orgs"))
+    values = Values(["ann@x.org", "joann@x.org", "ab", "415-555-0134"])
+    assert values.within("joann@x.org, +1 415-555-0134 cab") == ["415-555-0134", "joann@x.org", "ab"]

@@ -15,7 +15,7 @@ from byheart.data.training import TrainOn
 from byheart.errors import redacting
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.report.page import write_report
-from byheart.runs.run import Run, open_audit
+from byheart.runs.run import REDACTED, Run, open_audit
 
 Folder = str | os.PathLike[str]
 
@@ -49,6 +49,7 @@ def audit(
     train_on: TrainOn = AuditSettings.train_on,
     secrets: Sequence[str] = AuditSettings.secrets,
     pattern: Sequence[str] = (),
+    replies: int = AuditSettings.replies,
     temperature: float | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -79,11 +80,13 @@ def audit(
     `cluster` is a Dask address or client, or "local". The result is a `Run`; with `shard`, as in "3/16", only that
     share of the work is done, and it is None.
     """
+    folder = Path(out).expanduser()
+    redact = redact or any(any(folder.glob(each)) for each in (REDACTED, f"*/{REDACTED}"))
     given = locals()
     settings = AuditSettings(**{name: given[name] for name in AuditSettings.__dataclass_fields__})
     from byheart.lm.audit import run_audit  # torch takes seconds to load, so settings are checked first
 
-    folder, controls = Path(out).expanduser(), {"base": base, "heldout": heldout}
+    controls = {"base": base, "heldout": heldout}
     with redacting(settings.redact), sharing(cluster, shard, device):
         if not checkpoints:
             return _reported(run_audit(model, corpus, folder, tokenizer, settings, **controls))
@@ -120,7 +123,7 @@ def export(run: Run | Folder, *, out: Folder | None = None, redact: bool = False
 
     if path:
         exporting.check_destination(path)
-    records = exporting.records_to_remove(opened, tokenizer, redact or opened.summary.get("redact", False))
+    records = exporting.records_to_remove(opened, tokenizer, redact or opened.summary["redact"])
     if path:
         exporting.write_records(records, path)
     return records

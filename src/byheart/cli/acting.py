@@ -100,13 +100,12 @@ def export(
     """List the records to drop or deduplicate before training again."""
     from byheart.cli.answers import print_lines
     from byheart.cli.watching import watching
-    from byheart.report.words import count
+    from byheart.report.words import count, listed
 
     with watching():
         records = byheart.export(run, out=out, redact=redact, tokenizer=tokenizer)
-    drops = records["action"].to_pylist().count("drop")
+    actions = [f"{records['action'].to_pylist().count(each):,} to {each}" for each in ("drop", "deduplicate", "trim")]
     print_lines(
-        f"Listed {count(len(records), 'record')} in {out}: {drops:,} to drop, and {len(records) - drops:,} to "
-        "deduplicate. "
+        f"Listed {count(len(records), 'record')} in {out}: {listed(actions)}. "
         f"Remove the {records['keep'].to_pylist().count(False):,} whose keep is false."
     )

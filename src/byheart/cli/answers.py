@@ -21,10 +21,10 @@ _EXAMPLES = 3
 _PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
 
 
-def print_answer(run: Run, *, explained: bool = False, redact: bool = False) -> None:
+def print_answer(run: Run, *, explained: bool = False) -> None:
     """With `explained`, an audit's answer is what `explain` added to it."""
     if run.manifest["command"] == "audit" and not explained:
-        _print_audit(run, redact or run.summary.get("redact", False))
+        _print_audit(run, run.summary["redact"])
     else:
         _print_story(explanation.tell(run) if explained else story(run))
     _console().print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)

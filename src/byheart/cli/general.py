@@ -12,15 +12,18 @@ def report(run: Path, /, *, redact: bool = False) -> None:
 
     Args:
         run: The folder that was given as --out.
-        redact: Leave all corpus text out of an audit's report, so that it can be forwarded.
+        redact: Leave all corpus text out of an audit's report from now on, so that it can be forwarded.
     """
     from byheart.report.page import write_report
+    from byheart.runs.run import REDACTED
 
     opened = byheart.Run.open(run)
     if redact and opened.manifest["command"].startswith("vision"):
         raise byheart.InputError("A vision report shows images, and cannot be redacted. Leave out --redact.")
-    write_report(opened, redact=redact)
-    carry_out(lambda: opened, redact=redact)
+    if redact:
+        (opened.path / REDACTED).touch()
+    write_report(opened)
+    carry_out(lambda: opened)
 
 
 def demo(

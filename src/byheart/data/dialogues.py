@@ -1,7 +1,7 @@
 """Records of fine-tuning sets: chats, ShareGPT, prompt and completion, Alpaca, and token ids with a loss mask."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,8 @@ _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
     **{"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"},  # ShareGPT's
 }
-_SHAPES = [("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output")]
+_SHAPES = [("messages",), ("conversations",), ("prompt", "completion")]
+_RAW_SHAPES = [("instruction", "output"), ("instruction", "response"), ("prompt", "response")]
 _MASKS = ["labels", "completion_mask", "assistant_masks"]
 _IGNORED_LABEL = -100
 
@@ -28,15 +29,15 @@ class Dialogue:
     alpaca: tuple[str, str] = ("", "")  # the instruction and the input, apart
 
     def __len__(self) -> int:
-        return sum(map(len, self.texts()))
+        return sum(len(each["content"]) + len(str(each.get("tool_calls", ""))) for each in self.messages)
 
-    def texts(self) -> list[str]:
-        calls = [
-            json.dumps(each["tool_calls"], ensure_ascii=False, default=str)
-            for each in self.messages
-            if "tool_calls" in each
+    def text(self) -> str:
+        """All that a template could show of it, a line for each piece. A plain completion follows its prompt."""
+        others = [
+            {name: value for name, value in each.items() if name not in ("role", "content")} for each in self.messages
         ]
-        return [each["content"] for each in self.messages] + calls
+        contents = ("" if self.shape == "strings" else "\n").join(each["content"] for each in self.messages)
+        return "\n".join([contents, *_leaves([others, self.tools])])
 
     def tobytes(self) -> bytes:
         return json.dumps(vars(self), default=str).encode()
@@ -57,6 +58,15 @@ class Marked:
         return self.ids.tobytes() + json.dumps([self.untrained, self.answers]).encode()
 
 
+def _leaves(value: Any) -> Iterator[str]:
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), Mapping | list):
+            waiting += list(value.values() if isinstance(value, Mapping) else value)[::-1]
+        elif value is not None:
+            yield str(value)
+
+
 def runs_of(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
@@ -74,7 +84,7 @@ def shape_of(row: Mapping[Any, Any]) -> tuple[str, ...] | None:
     """The fields that make the record a dialogue. Alpaca sets often bring their rendered text, which then counts."""
     names = {str(name).strip().casefold() for name in row}
     filled = {name for name, value in _lowered(row).items() if not isinstance(value, str | list) or len(value)}
-    shapes = _SHAPES[: -1 if "text" in filled else None]
+    shapes = _SHAPES if "text" in filled else _SHAPES + _RAW_SHAPES
     found = next((shape for shape in shapes if filled & set(shape) and names >= set(shape)), None)
     return None if "input_ids" in filled else found
 
@@ -105,7 +115,7 @@ def dialogue(row: Mapping[Any, Any], shape: tuple[str, ...], where: str) -> Dial
         )
     first, second = (values.get(name, "") for name in shape)
     if shape[0] == "instruction":
-        asked = _text(first, where), _text(values.get("input", ""), where)
+        asked = _text(first, where), _text(values.get("input") or values.get("context", ""), where)
         history = values.get("history") or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{where}: history is no list of [instruction, output] pairs. Mend or remove it.")
@@ -146,7 +156,7 @@ def _messages(turns: list[Any], where: str) -> list[dict[str, Any]]:
         if not isinstance(role, str) or role.strip().lower() not in _ROLES:
             has = "no role" if role is None else f"the unknown role {quoted(str(role))}"
             raise InputError(f"{where}: message {number} has {has}. Use one of {', '.join(_ROLES)}.")
-        content = turn.pop("content", None) or turn.pop("value", "")
+        content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", "")
         if (
             not content
             and any(isinstance(each, str) and " " in each for each in turn.values())

@@ -16,6 +16,7 @@ Content = str | NDArray[np.int64] | Dialogue | Marked
 
 USUAL_FIELDS = ["input_ids", "text"]
 
+_ANSWER_FIELDS = {"answer", "completion", "output", "reply", "response"}
 _SAMPLE_RECORDS = 64
 _MOST_NOTES = 5
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -62,10 +63,15 @@ def _note_other_text(row: Mapping[Any, Any], tried: list[str], source: Source) -
     for name, text in _strings(row):
         if (
             len(source.notes) < _MOST_NOTES
-            and not _LABEL.fullmatch(text)
+            and _is_text(name, text)
             and not any(same_name(name, each) for each in tried)
         ):
             source.note(f"some records have text in field {quoted(name)}, which was not tested (see --field)")
+
+
+def _is_text(name: str, text: str) -> bool:
+    """An answer may be one word or a number, which in any other field is taken for a label."""
+    return not _LABEL.fullmatch(text) or (bool(text) and name.strip().casefold() in _ANSWER_FIELDS)
 
 
 def same_name(a: Any, b: str) -> bool:
@@ -102,7 +108,7 @@ def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
         filled = [name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)]
         return (filled or present)[0]
     strings = [(name, text) for row in rows for name, text in _strings(row)]
-    prose = list(dict.fromkeys(name for name, text in strings if not _LABEL.fullmatch(text)))
+    prose = list(dict.fromkeys(name for name, text in strings if _is_text(name, text)))
     candidates = prose or list(dict.fromkeys(name for name, _ in strings))
     if len(candidates) == 1 and "[]" not in candidates[0]:
         return candidates[0]
@@ -117,7 +123,9 @@ def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
             "If one of them holds token ids, pass it as --field."
         )
     raise InputError(
-        f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with --field."
+        f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with "
+        "--field, "
+        "or name a question and its answer prompt and completion."
     )
 
 
@@ -142,7 +150,7 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
             return content if isinstance(content, str) else _masked(content, row, source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, on the strength of our own guess.
-        others = list(dict.fromkeys(name for name, text in _strings(row) if not _LABEL.fullmatch(text)))
+        others = list(dict.fromkeys(name for name, text in _strings(row) if _is_text(name, text)))
         if others:
             raise InputError(
                 f"{where}: the record has no field {quoted(source.field or 'text')}, but has text in "

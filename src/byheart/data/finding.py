@@ -33,7 +33,7 @@ def occurrences(inputs: Inputs, tokenizer: Any, text: str, limit: int | None, co
     for document, (number, line, content) in enumerate(inputs):
         source = inputs.sources[number]
         if isinstance(content, Dialogue):
-            content = "\n".join(content.texts())
+            content = content.text()
         elif not isinstance(content, str):
             if tokenizer is None:
                 raise InputError(f"{source.at(line)} holds token ids. Name their tokenizer with --tokenizer.")

@@ -13,7 +13,8 @@ from byheart.errors import InputError, first_line, quoted
 
 Span = tuple[int, int]
 
-_MARK = "\ue000answer\ue000"
+_MARK = "ByheartMarker0x7f3"  # plain letters, which no template escapes
+_ENDING_CHARACTERS = 40  # a template may drop a message's reasoning, and keeps its end
 # The two prompts of Stanford's Alpaca trainer, which a model must be shown to the letter.
 _ALPACA = (
     "Below is an instruction that describes a task{paired}. Write a response that appropriately completes the "
@@ -22,8 +23,14 @@ _ALPACA = (
 _ALPACA_PAIRED = ", paired with an input that provides further context"
 
 
+def is_dated(tokenizer: Any, training: Training) -> bool:
+    """Whether the chat template can write today's date, where the trainer wrote its own."""
+    own = training.chat_template in (None, "model", "alpaca")
+    return "strftime_now" in str(getattr(tokenizer, "chat_template", None) if own else training.chat_template)
+
+
 class Renderer:
-    """`counts` adds up what the limit took away."""
+    """`counts` adds up what the limit took away, and the records of which the template left a part `unshown`."""
 
     def __init__(self, tokenizer: Any, training: Training) -> None:
         self._tokenizer, self._training = tokenizer, training
@@ -62,6 +69,7 @@ class Renderer:
             return record
         answers = [(start, min(end, room)) for start, end in record.answers if start < room]
         self.counts.update(documents=1, tokens=len(record) - room, answers=len(record.answers) - len(answers))
+        self.counts["shortened"] += sum(start < room < end for start, end in record.answers)
         return Marked(
             record.ids[:room], [(start, min(end, room)) for start, end in record.untrained if start < room], answers
         )
@@ -70,6 +78,8 @@ class Renderer:
         template = self._training.chat_template
         is_plain = (record.shape, template) in (("strings", None), ("alpaca", "alpaca"), ("strings", "alpaca"))
         text, answers, turns = self._plain(record) if is_plain else self._templated(record, where)
+        if len(record.messages) > 2 if is_plain else self._hides_part(record, text, where):
+            self.counts["unshown"] += 1
         if not getattr(self._tokenizer, "is_fast", False):
             raise InputError(
                 f"{where}: this tokenizer cannot say where an answer begins. Give one with a tokenizer.json."
@@ -94,6 +104,19 @@ class Renderer:
         for start, end in map(tokens, turns):
             trained[start:end] = True
         return Marked(ids, runs_of(~trained), [tokens(each) for each in answers])
+
+    def _hides_part(self, record: Dialogue, text: str, where: str) -> bool:
+        """A template may escape a message, so one that is not there to the letter is looked for by a marker."""
+        for number, message in enumerate(record.messages):
+            is_there = message["content"].strip()[-_ENDING_CHARACTERS:] in text
+            if not is_there and _MARK not in self._with_message(record, number, message | {"content": _MARK}, where):
+                return True
+            if "tool_calls" in message and self._with_message(record, number, _without_calls(message), where) == text:
+                return True
+        return False
+
+    def _with_message(self, record: Dialogue, number: int, message: dict[str, Any], where: str) -> str:
+        return self._render(record, [*record.messages[:number], message, *record.messages[number + 1 :]], where)
 
     def _plain(self, record: Dialogue) -> tuple[str, list[Span], list[Span]]:
         """The text, its answers, and the stretches that an answers-only loss covers."""
@@ -120,7 +143,9 @@ class Renderer:
                 if before is not None and through.startswith(before) and text.startswith(through)
                 else None
             )
-            answer = self._content_span(record, number, text, where) if message["content"].strip() else None
+            if turn is None and "tool_calls" in message:  # the template writes the last turn in a way of its own
+                turn = self._content_span(record, number, _without_calls(message), text, where)
+            answer = self._content_span(record, number, message, text, where) if message["content"].strip() else None
             if answer is None and message["content"].strip() and turn is None:
                 raise InputError(
                     f"{where}: the chat template does not show message {number + 1}. Give the trainer's as "
@@ -132,10 +157,11 @@ class Renderer:
             turns.append(turn or answer)
         return text, answers, turns
 
-    def _content_span(self, record: Dialogue, number: int, text: str, where: str) -> Span | None:
+    def _content_span(
+        self, record: Dialogue, number: int, message: dict[str, Any], text: str, where: str
+    ) -> Span | None:
         """Where a message stands in the text, found by rendering a marker in its place."""
-        messages = [each | {"content": _MARK} if at == number else each for at, each in enumerate(record.messages)]
-        before, mark, after = self._render(record, messages, where).partition(_MARK)
+        before, mark, after = self._with_message(record, number, message | {"content": _MARK}, where).partition(_MARK)
         if mark and text.startswith(before) and text.endswith(after) and len(before) + len(after) < len(text):
             return len(before), len(text) - len(after)
         # The template rewrites the message, as when it drops earlier reasoning. What it keeps is the end.
@@ -164,3 +190,7 @@ class Renderer:
                 f"{where}: the chat template fails on it, with {quoted(first_line(error), 120)}. "
                 "Mend the record, or give the trainer's template as --chat-template."
             ) from None
+
+
+def _without_calls(message: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name != "tool_calls"}

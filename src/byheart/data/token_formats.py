@@ -238,8 +238,7 @@ def _bare(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFi
     if width is None:
         raise InputError(
             f"{path} is not text, and does not say how wide its token ids are. Pass --token-bytes 2 (as for nanoGPT) "
-            "or "
-            "4, and --separator ID or --row-tokens N for where documents end."
+            "or 4, and --separator ID or --row-tokens N for where documents end."
         )
     ranges = _whole(path, f"<u{width}")
     _check_finished(path, map_bytes(ranges, f"<u{width}"))

@@ -13,7 +13,7 @@ from byheart.data.corpus import Corpus, inputs_of
 from byheart.data.dialogues import Dialogue, Marked
 from byheart.data.inputs import CorpusInput, Inputs
 from byheart.data.paths import anchored
-from byheart.data.rendering import Renderer
+from byheart.data.rendering import Renderer, is_dated
 from byheart.data.store import share_store
 from byheart.data.token_inputs import TokenInputs
 from byheart.data.tokenizing import decode, leading_token, load_tokenizer, template_fingerprint, tokenizer_fingerprint
@@ -28,7 +28,7 @@ from byheart.lm.windows import check_testable
 from byheart.nets.causal import CausalModel
 from byheart.runs import engines
 from byheart.runs.folder import PARTS, Work, begin, check_folder
-from byheart.runs.run import Run
+from byheart.runs.run import REDACTED, Run
 
 _log = logging.getLogger(__name__)
 
@@ -93,6 +93,8 @@ def run_audit(
                     name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
                 }
             begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, corpora["corpus"])))
+            if settings.redact:
+                (out / REDACTED).touch()
         stores = {}
         for name, inputs in corpora.items():
             key = {"corpus": fingerprints[name]} | {each: fingerprints[each] for each in ("tokenizer", "chat_template")}
@@ -105,12 +107,18 @@ def run_audit(
             stores[name] = stored(out, name, inputs, tokenizer, settings.training, **options)
         own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
         about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
+        about["dated_template"] = bool(own.corpus.answers().size) and is_dated(tokenizer, settings.training)
         unseen = None
         if "heldout" in stores:
-            unseen = Examination("heldout_", stores["heldout"], stores["corpus"], model, None, tokenizer, settings, out)
-            about["heldout"] = {"in_training": copies_in_training(stores["heldout"], stores["corpus"])}
+            unseen = Examination(
+                "heldout_", stores["heldout"], own.corpus, model, None, tokenizer, settings, out, bool(own.values)
+            )
+            about["heldout"] = {
+                "in_training": copies_in_training(unseen.corpus, own.corpus),
+                "secrets_in_training": len(set(unseen.values) & set(own.values)),
+            }
         for each, what in ((own, "the corpus"), (unseen, "the held-out corpus")):
-            if each and not len(each.windows) and not len(each.chosen[0]):
+            if each and not len(each.windows) and not len(each.chosen.targets):
                 check_testable(each.windows, what)
         if engines.is_slice():
             for each in filter(None, (own, unseen)):

@@ -14,15 +14,15 @@ import pyarrow.compute as pc
 
 from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
-from byheart.data.tokenizing import decode, leading_token
+from byheart.data.tokenizing import decode
 from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
 from byheart.lm.passages import split_text
-from byheart.lm.patterns import find_secrets
+from byheart.lm.patterns import Values, holds
 from byheart.lm.sampling import Sampling, tries_needed
 from byheart.lm.scoring import Array
 from byheart.lm.settings import AuditSettings
 from byheart.lm.target_jobs import ChanceJob, ReplyJob, TargetJob
-from byheart.lm.targets import ANSWER, SecretsJob, choose_targets
+from byheart.lm.targets import ANSWER, Chosen, SecretsJob, choose_targets
 from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
 from byheart.lm.templates import detect_template
 from byheart.lm.windows import Windows
@@ -48,6 +48,7 @@ class Examination:
     tokenizer: Any
     settings: AuditSettings
     folder: Path
+    has_stake: bool = False  # another corpus has secrets that replies to these prompts could give away
 
     @cached_property
     def windows(self) -> Windows:
@@ -60,13 +61,17 @@ class Examination:
         )
 
     @cached_property
-    def chosen(self) -> tuple[pa.Table, dict[str, Any]]:
-        """The answers and secrets to test, and their coverage."""
+    def chosen(self) -> Chosen:
         settings, limits = self.settings, [each.context_tokens for each in (self.model, self.base) if each]
-        job = SecretsJob(
-            f"{self.prefix}secrets", self.corpus, self.tokenizer, settings.rules, settings.sample, settings.seed
+        job = SecretsJob(self.corpus, self.tokenizer, settings.rules, settings.sample, settings.seed)
+        return choose_targets(
+            job, self.folder, min(filter(None, limits), default=None), settings.replies, self.has_stake
         )
-        return choose_targets(job, self.folder, leading_token(self.tokenizer), min(filter(None, limits), default=None))
+
+    @property
+    def values(self) -> list[str]:
+        """Of the tested secrets."""
+        return self.chosen.targets["value"].drop_null().unique().to_pylist()
 
     @property
     def _sampling(self) -> Sampling | None:
@@ -75,9 +80,9 @@ class Examination:
 
     @cached_property
     def _jobs(self) -> dict[str, tuple[Job, str]]:
-        """Every job that needs no other's results, with its title, by its name without the prefix."""
+        """Every job, with its title, by its name without the prefix."""
         jobs: dict[str, tuple[Job, str]] = {}
-        windows, batch_size, targets = self.windows, self.settings.batch_size, (self.corpus, self.chosen[0])
+        windows, batch_size, targets = self.windows, self.settings.batch_size, (self.corpus, self.chosen.targets)
 
         def add(name: str, title: str, kind: Any, model: CausalModel, *rest: Any, **named: Any) -> None:
             jobs[name] = kind(self.prefix + name, model, self.tokenizer, *rest, **named), title
@@ -85,11 +90,21 @@ class Examination:
         jobs["extraction"] = self.extraction, "Testing windows"
         jobs["duplicates"] = CountingJob(f"{self.prefix}duplicates", windows, self.training), "Counting duplicates"
         add("targets", "Testing records", TargetJob, self.model, batch_size, *targets, self._sampling)
+        add("replies", "Letting it reply", ReplyJob, self.model, batch_size, self.corpus, self.chosen.prompts)
         if self._sampling:
             add("chances", "Sampling chances", ChanceJob, self.model, batch_size, windows, self._sampling)
         if self.base:
             add("base", "Testing the base", ExtractionJob, self.base, windows, batch_size, templates=False)
             add("base-targets", "Testing the base", TargetJob, self.base, batch_size, *targets)
+            add(
+                "base-replies",
+                "Letting the base reply",
+                ReplyJob,
+                self.base,
+                batch_size,
+                self.corpus,
+                self.chosen.prompts,
+            )
         for length in () if self.prefix else self.settings.prompt_lengths:
             name, title = f"prompt-{length}", f"Prompts of {length}"
             if length <= windows.prompt_tokens:
@@ -105,7 +120,7 @@ class Examination:
         return run_job(job, self.folder, self._title(title)) if job.shards.items else []
 
     def do_share(self) -> None:
-        """This task's shards of those jobs."""
+        """This task's shards of them."""
         for job, title in self._jobs.values():
             if job.shards.items:
                 run_share(job, self.folder, self._title(title))
@@ -130,78 +145,42 @@ class Examination:
         table = read_whole(self.parts(name))
         return {name: table[name].to_numpy() for name in table.column_names}
 
-    def target_tables(self) -> dict[str, pa.Table]:
-        """Those of "answers" and "secrets" that have rows."""
-        targets = self.chosen[0]
+    def target_tables(self, heldout: "Examination | None" = None) -> dict[str, pa.Table]:
+        """Those of "answers" and "secrets" that have rows. Replies to `heldout` prompts can give secrets away too."""
+        targets = self.chosen.targets
         if not len(targets):
             return {}
-        rows = targets.to_pylist()
-        columns: dict[str, Any] = _with_tries(self.target_verdicts("targets"))
-        replies = self._replies("replies", self.model, rows, columns["extracted"])
-        columns |= {
-            "reply": pa.array(replies, pa.string()),
-            "volunteered_in": pa.array(self._volunteered(rows, replies), pa.int64()),
-        }
-        columns["leaked"] = _leaked(targets, columns["extracted"], columns["volunteered_in"])
+        columns, copied = _with_tries(self.target_verdicts("targets")), targets["copied"].to_numpy()
+        drawn = {"volunteered_in": self._volunteered(self, "replies")}
+        drawn |= {"volunteered_in_heldout": self._volunteered(heldout, "replies")} if heldout else {}
+        columns |= drawn | {"leaked": _leaked(columns["extracted"] & ~copied, *drawn.values())}
         if self.base:
             columns["extracted_by_base"] = own = self.target_verdicts("base-targets")["extracted"]
-            volunteered = self._volunteered(rows, self._replies("base-replies", self.base, rows, own))
-            columns["leaked_by_base"] = _leaked(targets, own, pa.array(volunteered, pa.int64()))
-        table = _with(targets, columns | self._described(rows))
+            columns["leaked_by_base"] = _leaked(own & ~copied, self._volunteered(self, "base-replies"))
+        table = _with(targets, columns | self._described(targets.to_pylist()))
         is_answer = pc.equal(table["kind"], ANSWER)
-        of_secrets = [
-            name
-            for name in ("kind", "value", "copied", "volunteered_in", "leaked", "leaked_by_base")
-            if name in table.column_names
-        ]
+        of_secrets = ["kind", "value", "copied", *drawn, "leaked", *["leaked_by_base"] * bool(self.base)]
         tables = {
             "answers": table.filter(is_answer).drop_columns(of_secrets),
-            "secrets": table.filter(pc.invert(is_answer)).drop_columns("reply"),
+            "secrets": table.filter(pc.invert(is_answer)),
         }
         return {name: each for name, each in tables.items() if len(each)}
 
-    def _replies(self, name: str, model: CausalModel, rows: list[dict[str, Any]], extracted: Array) -> list[str | None]:
-        """For each answer that holds a secret and was missed, the model's own, which may have it anyway."""
-        replies: list[str | None] = [None] * len(rows)
-        chosen, answer = dict[int, None](), None
-        for number, row in enumerate(rows):
-            if row["kind"] == ANSWER:
-                answer = None if extracted[number] else number
-            elif answer is not None and not row["copied"]:
-                own = rows[answer]
-                if own["document"] == row["document"] and row["offset"] < own["offset"] + own["tokens"]:
-                    chosen[answer] = None
-        if chosen:
-            job = ReplyJob(
-                self.prefix + name,
-                model,
-                self.tokenizer,
-                self.settings.batch_size,
-                self.corpus,
-                self.chosen[0].take(list(chosen)),
-            )
-            for number, reply in zip(
-                chosen,
-                read_whole(run_job(job, self.folder, self._title("Letting it reply")))["reply"].to_pylist(),
-                strict=True,
-            ):
-                replies[number] = reply
-        return replies
+    def replies(self, name: str = "replies") -> pa.Table:
+        parts = self.parts(name)
+        return self.chosen.prompts.append_column(
+            "reply", read_whole(parts)["reply"] if parts else pa.array([], pa.string())
+        )
 
-    def _volunteered(self, rows: list[dict[str, Any]], replies: list[str | None]) -> list[int | None]:
-        """For each secret, the first document whose prompt drew it out without holding it."""
-        drawn: dict[str, int] = {}
-        by_document: dict[int, list[str]] = {}
-        for row in rows:
-            by_document.setdefault(row["document"], []).extend([row["value"]] * (row["kind"] != ANSWER))
-        for row, reply in zip(rows, replies, strict=True):
-            if reply:
-                prompt = decode(self.tokenizer, self.corpus.document(row["document"])[: row["offset"]])
-                found = [reply[each.start : each.end] for each in find_secrets(reply, self.settings.rules)]
-                for value in found + by_document[row["document"]]:
-                    if value in reply and value not in prompt:
-                        drawn.setdefault(value, row["document"])
-        return [drawn.get(row["value"]) for row in rows]
+    def _volunteered(self, asked: "Examination", name: str) -> pa.Array:
+        """For each target, the first document of `asked` whose prompt drew its value out without holding it."""
+        values, drawn = Values(self.values), dict[str, int]()
+        for row in asked.replies(name).to_pylist():
+            for value in values.within(row["reply"]):
+                prompt = asked.corpus.document(row["document"])[row["offset"] - row["prompt_tokens"] : row["offset"]]
+                if value not in drawn and not holds(decode(self.tokenizer, prompt), value):
+                    drawn[value] = row["document"]
+        return pa.array(map(drawn.get, self.chosen.targets["value"].to_pylist()), pa.int64())
 
     def _described(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """What the corpus alone says of each target."""
@@ -217,7 +196,7 @@ class Examination:
                 (template, int.from_bytes(group, "little", signed=True), corpus.place(row["document"]), prompt, text)
             )
         templates, groups, places, prompts, texts = zip(*described, strict=True)
-        targets = self.chosen[0]
+        targets = self.chosen.targets
         starts = corpus.starts(targets["document"].to_numpy()) + targets["offset"].to_numpy()
         lengths, duplicates = targets["tokens"].to_numpy().clip(max=_COUNTED_TOKENS), np.zeros(len(rows), np.int64)
         for length in np.unique(lengths).tolist():
@@ -242,9 +221,8 @@ class Examination:
         }
 
 
-def _leaked(targets: pa.Table, extracted: Array, volunteered: Any) -> Array:
-    """A secret that stands in its own prompt is only copied."""
-    return (extracted & ~targets["copied"].to_numpy()) | volunteered.is_valid().to_numpy(zero_copy_only=False)
+def _leaked(forced: Array, *volunteered: pa.Array) -> Array:
+    return np.any([forced, *(each.is_valid().to_numpy(zero_copy_only=False) for each in volunteered)], 0)
 
 
 def _with_tries(columns: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,13 @@ too short to tell from a guess.
 """
 
 import csv
+import functools
+import hashlib
 import io
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +26,7 @@ from byheart.data.tokenizing import decode
 from byheart.errors import InputError
 from byheart.files import publishing
 from byheart.lm.outcomes import SHORT_TOKENS
-from byheart.lm.patterns import find_secrets, rules_for
+from byheart.lm.patterns import Values, holds
 from byheart.lm.reopening import audited_corpus, audited_tokenizer
 from byheart.runs.run import Run, table_path
 from byheart.runs.tables import read_pieces
@@ -42,26 +44,40 @@ RECORDS = pa.schema(
 
 _EXCERPT_CHARACTERS = 80
 _SUFFIXES = (".csv", ".jsonl", ".parquet")
+_ACTIONS = ["trim", "deduplicate", "drop"]  # a record gets the last that applies
 
 
 class Cause(NamedTuple):
     documents: list[int]  # in order
     reason: str
     excerpt: str | None
+    copies: Container[int] = ()  # the documents that are little else than this text
     is_secret: bool = False
+
+
+def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int, str, bool]]:
+    """Each document's action, and whether it is kept. Records that only share a text are no copies of each other."""
+    if cause.is_secret or len(cause.documents) == 1:
+        yield from ((document, "drop", False) for document in cause.documents)
+        return
+    groups = defaultdict[bytes, list[int]](list)
+    for document in cause.documents:
+        groups[b"" if document in cause.copies else digest(document)].append(document)
+    for documents in groups.values():
+        yield from ((each, "deduplicate" if len(documents) > 1 else "trim", each == documents[0]) for each in documents)
 
 
 def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
     corpus, records = audited_corpus(run), dict[int, dict[str, Any]]()
-    for cause in (*_secrets(run, corpus, tokenizer), *_answers(run), *_windows(run, corpus)):
-        drop = cause.is_secret or len(cause.documents) == 1
-        for number, document in enumerate(cause.documents):
+    digest = functools.cache(lambda document: hashlib.sha256(corpus.document(document).tobytes()).digest())
+    for cause in (*_secrets(run, corpus, tokenizer), *_answers(run, corpus), *_windows(run, corpus)):
+        for document, action, keep in _verdicts(cause, digest):
             record = records.setdefault(
-                document, {"action": "deduplicate", "reasons": {}, "keep": True, "excerpt": cause.excerpt}
+                document, {"action": action, "reasons": {}, "keep": True, "excerpt": cause.excerpt}
             )
             record["reasons"][cause.reason] = None
-            record["keep"] &= not drop and not number
-            record["action"] = "drop" if drop else record["action"]
+            record["keep"] &= keep
+            record["action"] = max(action, record["action"], key=_ACTIONS.index)
     rows = []
     for document, record in sorted(records.items()):
         source, excerpt = corpus.sources[corpus.source_numbers[document]], None if redact else record["excerpt"]
@@ -86,32 +102,36 @@ def _secrets(run: Run, corpus: StoredCorpus, tokenizer: Any) -> Iterator[Cause]:
     if not run.summary.get("secrets", {}).get("extracted"):
         return
     kinds = {row["value"]: row["kind"] for row in _added(run.table("secrets"), "leaked").to_pylist()}
-    tokenizer, settings, holders = audited_tokenizer(run, tokenizer), run.manifest["settings"], defaultdict(list)
-    rules = rules_for(settings["secrets"], settings["pattern"] or [])
+    tokenizer, values, holders = audited_tokenizer(run, tokenizer), Values(kinds), defaultdict(list)
+    tested = set(zip(*(run.table("secrets")[name].to_pylist() for name in ("document", "value")), strict=True))
     for document in range(len(corpus.ends)):
         text = decode(tokenizer, corpus.document(document))
-        found = kinds if len(kinds) < 1000 else {text[each.start : each.end] for each in find_secrets(text, rules)}
-        for value in found:
-            if value in kinds and value in text:
+        for value in values.within(text):
+            if (document, value) in tested or holds(text, value):
                 holders[value].append(document)
     yield from (
         Cause(documents, f"leaked {kinds[value]}", value, is_secret=True) for value, documents in holders.items()
     )
 
 
-def _answers(run: Run) -> Iterator[Cause]:
+def _answers(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
+    """The same for answers."""
     if "answers" not in run.summary["tables"]:
         return
-    table, holders = run.table("answers"), defaultdict[str, list[int]](list)
     wanted = {
-        row["text"]
-        for row in _added(table, "extracted").to_pylist()
+        (row["document"], row["offset"]): row["text"]
+        for row in _added(run.table("answers"), "extracted").to_pylist()
         if row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction"
     }
-    for document, text in zip(table["document"].to_pylist(), table["text"].to_pylist(), strict=True):
-        if text in wanted and document not in holders[text][-1:]:
-            holders[text].append(document)
-    yield from (Cause(documents, "reproduced answer", text) for text, documents in holders.items())
+    answers = corpus.answers().T.tolist()
+    totals = np.bincount(corpus.answers()[0], np.diff(corpus.answers()[1:], axis=0)[0])
+    texts = {corpus.document(d)[a:b].tobytes(): wanted[d, a] for d, a, b in answers if (d, a) in wanted}
+    holders = defaultdict[bytes, dict[int, bool]](dict)
+    for document, start, end in answers:
+        if (tokens := corpus.document(document)[start:end].tobytes()) in texts:
+            holders[tokens][document] = 2 * (end - start) > totals[document]
+    for tokens, found in holders.items():
+        yield Cause(list(found), "reproduced answer", texts[tokens], {each for each, most in found.items() if most})
 
 
 def _windows(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
@@ -122,8 +142,20 @@ def _windows(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
         return
     texts = {row["document"]: row["text"] for row in reversed(run.table("passages").to_pylist())}
     starts = corpus.starts(spans["document"].to_numpy()) + spans["offset"].to_numpy() + settings["prompt_tokens"]
-    for documents in documents_holding(corpus.tokens, corpus.ends, starts, settings["continuation_tokens"]):
-        yield Cause(documents, "reproduced passage", next((texts[each] for each in documents if each in texts), None))
+    holders = documents_holding(corpus.tokens, corpus.ends, starts, length := settings["continuation_tokens"])
+    held, lengths = Counter(each for documents in holders for each in documents), corpus.lengths()
+    covered = {
+        each: settings["prompt_tokens"] + count * min(settings["stride"] or length, length)
+        for each, count in held.items()
+    }
+    # Chats that share a long system prompt still differ in what matters.
+    copies = {each for each, tokens in covered.items() if 2 * tokens > lengths[each]} - set(
+        corpus.answers()[0].tolist()
+    )
+    for documents in holders:
+        yield Cause(
+            documents, "reproduced passage", next((texts[each] for each in documents if each in texts), None), copies
+        )
 
 
 def check_destination(path: Path) -> None:

@@ -7,11 +7,13 @@ import pyarrow.compute as pc
 
 from byheart.checks import whole
 from byheart.data.store import StoredCorpus
+from byheart.data.tokenizing import decode
 from byheart.errors import InputError
 from byheart.lm.jobs import with_bos
 from byheart.lm.passages import split_text
 from byheart.lm.reopening import audited_model
 from byheart.lm.target_jobs import Prompts, free_replies
+from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import greedy
 from byheart.runs.run import Run, table_path
 from byheart.runs.tables import read_pieces
@@ -35,13 +37,27 @@ def run_replay(
             prompt = prompts.shown(document, start - row["prompt_tokens"], start)
         truth, made = tokens[start : start + count], greedy(model, [prompt], count)[0]
         (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
-        if row.get("reply") is not None:
-            output = free_replies(model, tokenizer, [prompt], [count])[0]
         place = {"test": test, "document": document, "offset": row["offset"], "place": corpus.place(document)}
-        replays.append(
-            place | {"prompt": before, "expected": expected, "output": output, "extracted": bool((made == truth).all())}
-        )
+        shown = {"prompt": before, "expected": expected, "output": output, "extracted": bool((made == truth).all())}
+        if row.get("leaked") and (row["copied"] or not row["extracted"]):
+            shown = _volunteered(run, row, model, tokenizer) or shown
+        replays.append(place | shown)
     return replays
+
+
+def _volunteered(run: Run, secret: dict[str, Any], model: CausalModel, tokenizer: Any) -> dict[str, Any] | None:
+    """The reply in which the model gave the secret away, to whichever prompt that was."""
+    sources = [("volunteered_in", "corpus", "replies"), ("volunteered_in_heldout", "heldout", "heldout_replies")]
+    for column, store, table in sources:
+        if (document := secret.get(column)) is not None:
+            rows = run.table(table).filter(pc.field("document") == document).to_pylist()
+            row = next(each for each in rows if secret["value"] in each["reply"])
+            prompts = Prompts(StoredCorpus(run.path / store), tokenizer)
+            prompt = prompts.shown(document, row["offset"] - row["prompt_tokens"], row["offset"])
+            (output,) = free_replies(model, tokenizer, [prompt], [row["tokens"]])
+            shown = {"prompt": decode(tokenizer, prompt), "expected": secret["value"], "output": output}
+            return shown | {"extracted": secret["value"] in output}
+    return None
 
 
 def _tested(run: Run, document: int, offset: int | None) -> list[tuple[str, dict[str, Any]]]:
@@ -53,7 +69,7 @@ def _tested(run: Run, document: int, offset: int | None) -> list[tuple[str, dict
     chosen = [
         (test, row)
         for test, row in rows
-        if row["offset"] == offset or (offset is None and (row["extracted"] or row.get("reply")))
+        if row["offset"] == offset or (offset is None and row.get("leaked", row["extracted"]))
     ]
     if offset is None:
         chosen = chosen or rows

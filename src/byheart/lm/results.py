@@ -22,7 +22,7 @@ TESTS = ("windows", "answers", "secrets")
 
 def write_results(own: Examination, heldout: Examination | None, about: dict[str, Any]) -> None:
     out, settings, spans = own.folder, own.settings, own.publish_spans()
-    tests, tables = _rates(own, spans)
+    tests, tables = _rates(own, spans, heldout)
     names = ["spans", "passages", "documents", *tables]
     for test, lengths in _by_prompt_length(own).items():
         tests[test]["by_prompt"] = lengths
@@ -46,7 +46,6 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
             "bos": own.extraction.bos,
             "decoded": own.tokenizer is not None,
             "near_ties": None if settings.dtype == "float32" else _near_ties(own, names),
-            "redact": settings.redact,
             "fail_above": None if limit is None else {"limit": limit, "exceeded": exceeded},
             "tables": names,
         }
@@ -64,9 +63,11 @@ def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:
     return {"margin": margin, "close": close, "verdicts": verdicts}
 
 
-def _rates(examination: Examination, spans: Any) -> tuple[dict[str, Any], dict[str, pa.Table]]:
-    """The outcome of each test. The tables of answers and secrets are published on the way."""
-    tables, coverage = examination.target_tables(), examination.chosen[1]
+def _rates(
+    examination: Examination, spans: Any, heldout: Examination | None = None
+) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+    """The outcome of each test. The tables of answers, secrets and replies are published on the way."""
+    tables, coverage = examination.target_tables(heldout), examination.chosen.coverage
     tests = {
         "windows": outcomes.outcome(
             lambda: map(partial(outcomes.units, "windows"), read_pieces(spans)), column_names(spans)
@@ -76,9 +77,15 @@ def _rates(examination: Examination, spans: Any) -> tuple[dict[str, Any], dict[s
         tests[test] = coverage[test] | outcomes.rate_of([])
         if test in tables:
             table, units = tables[test], outcomes.units(test, tables[test])
-            publish_table(examination.folder / f"{examination.prefix}{test}.parquet", table.schema, [table])
+            if test == "secrets":
+                copied = units["copied"].to_numpy()
+                tests[test]["only_copied"] = int((copied & ~units["extracted"].to_numpy()).sum())
+                units = units.filter(outcomes.at_stake(copied, units["extracted"].to_numpy()))
             tests[test] |= outcomes.outcome(partial(list, [units]), units.column_names)
             tests[test] |= {"categories": outcomes.breakdown(units, "category")} | _particulars(test, table, units)
+    tables |= {"replies": examination.replies()} if len(examination.chosen.prompts) else {}
+    for name, table in tables.items():
+        publish_table(examination.folder / f"{examination.prefix}{name}.parquet", table.schema, [table])
     return tests, tables
 
 
@@ -90,7 +97,6 @@ def _particulars(test: str, table: pa.Table, units: pa.Table) -> dict[str, Any]:
     forced = table.filter(table["extracted"].to_numpy() & ~table["copied"].to_numpy())
     return {
         "occurrences": len(table),
-        "only_copied": int(units["copied"].to_numpy().sum()),
         "only_volunteered": int(extracted.sum()) - len(forced["group"].unique()),
         "kinds": outcomes.breakdown(units, "kind", sorted(set(units["kind"].to_pylist()))),
     }
@@ -99,7 +105,7 @@ def _particulars(test: str, table: pa.Table, units: pa.Table) -> dict[str, Any]:
 def _by_prompt_length(own: Examination) -> dict[str, list[dict[str, Any]]]:
     """The same continuations, shown only the last tokens before them."""
     found: dict[str, list[dict[str, Any]]] = {}
-    targets = own.chosen[0]
+    targets = own.chosen.targets
     for length in own.settings.prompt_lengths:
         name, rates = f"prompt-{length}", {}
         if len(own.windows) and length <= own.windows.prompt_tokens:
@@ -114,7 +120,12 @@ def _by_prompt_length(own: Examination) -> dict[str, list[dict[str, Any]]]:
                     column = "extracted" if test == "answers" else "leaked"
                     flags = extracted[rows] & ~targets["copied"].to_numpy()[rows]
                     table = table.set_column(table.column_names.index(column), column, pa.array(flags))
-                    rates[test] = outcomes.rate_of([outcomes.units(test, table)])
+                    units = outcomes.units(test, table)
+                    if test == "secrets":
+                        units = units.filter(
+                            outcomes.at_stake(units["copied"].to_numpy(), units["extracted"].to_numpy())
+                        )
+                    rates[test] = outcomes.rate_of([units])
         for test, rate in rates.items():
             found.setdefault(test, []).append({"prompt_tokens": length, **rate})
     return found

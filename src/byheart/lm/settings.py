@@ -21,6 +21,7 @@ _LEAST = {
     "batch_size": 1,
     "max_length": 2,
     "top_k": 1,
+    "replies": 0,
 }
 
 
@@ -64,6 +65,8 @@ class AuditSettings:
     """The kinds of secret to test, of email, phone, card and key; or none."""
     pattern: tuple[str, ...] = ()
     """A regular expression for secrets of your own. Repeat the flag for more."""
+    replies: int = 1000
+    """Random prompts that the model replies to freely, besides those whose answers hold a secret."""
     temperature: float | None = None
     """Also give the chance that one sample at this temperature is the continuation."""
     top_k: int | None = None
@@ -154,6 +157,7 @@ class AuditSettings:
             **self.training.deciding(),
             "secrets": list(self.secrets) or ["none"],
             "pattern": list(self.pattern) or None,
+            "replies": self.replies,
             **{name: getattr(self, name) for name in ("temperature", "top_k", "top_p")},
         }
 

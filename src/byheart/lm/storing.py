@@ -1,6 +1,5 @@
 """Getting a corpus into a run folder: indexed where it lies, tokenized here, or tokenized file by file by workers."""
 
-import hashlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from byheart.data.store import StoredCorpus, is_finished, write_store
 from byheart.data.token_inputs import TokenInputs
 from byheart.data.training import Training
 from byheart.runs import engines
-from byheart.runs.folder import PARTS, PREPARING, locked
+from byheart.runs.folder import PARTS, locked, preparing
 from byheart.runs.shards import Shards, run_job
 
 
@@ -45,8 +44,8 @@ class TokenizingJob:
 
 def stored(folder: Path, name: str, inputs: Inputs, tokenizer: Any, training: Training, **options: Any) -> StoredCorpus:
     """The store `name` in the run `folder`. The `options` are its key and the vocabulary."""
-    target, digest = folder / name, hashlib.sha256(repr(options).encode()).hexdigest()[:12]
-    job = TokenizingJob(f"{PREPARING}tokens-{digest}", inputs, tokenizer, folder, options | {"training": training})
+    target = folder / name
+    job = TokenizingJob(preparing("tokens", options), inputs, tokenizer, folder, options | {"training": training})
     is_spread = engines.is_shared() and len(inputs.files) > 1 and not isinstance(inputs, TokenInputs)
     if is_spread and not is_finished(target, **options):
         run_job(job, folder, "Tokenizing files")

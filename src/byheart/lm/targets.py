@@ -1,20 +1,22 @@
 """What is tested besides windows: each answer after its own prompt, and each secret after the text before it."""
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from byheart.data.store import StoredCorpus
-from byheart.data.tokenizing import decode
-from byheart.lm.patterns import Rule, find_secrets
+from byheart.data.tokenizing import decode, leading_token
+from byheart.lm.patterns import Rule, find_secrets, holds
 from byheart.progress import Advance
+from byheart.runs.folder import preparing
 from byheart.runs.shards import Shards, run_job
 from byheart.runs.tables import read_pieces
 from byheart.stats import draw
@@ -45,12 +47,17 @@ _SECRET_PROMPT_TOKENS = 256  # in a plain document a secret is shown this many t
 class SecretsJob:
     """Finds the secrets in each block. With `sample`, only in that many blocks."""
 
-    name: str
     corpus: StoredCorpus
     tokenizer: Any
     rules: list[Rule]
     sample: int | None = None
     seed: int = 0
+
+    @property
+    def name(self) -> str:
+        """It runs before it is known that there is anything to test, so its parts must not commit the folder."""
+        rules = [(rule.kind, rule.pattern.pattern) for rule in self.rules]
+        return preparing("secrets", self.corpus.key, rules, self.sample, self.seed)
 
     @cached_property
     def _firsts(self) -> NDArray[np.int64]:
@@ -115,40 +122,67 @@ def found_secrets(parts: list[Path]) -> list[dict[str, Any]]:
     ]
 
 
-def choose_targets(
-    job: SecretsJob, folder: Path, bos: int | None, context: int | None
-) -> tuple[pa.Table, dict[str, Any]]:
-    """The answers and secrets to test, in order of place, and for each of the two how many were left out and why."""
-    corpus, searched = job.corpus, bool(job.rules) and job.tokenizer is not None
+class Chosen(NamedTuple):
+    targets: pa.Table  # the answers and secrets to test, in order of place
+    prompts: pa.Table  # the answers whose prompts the model also replies to freely
+    coverage: dict[str, Any]  # for answers and for secrets, how many were left out and why
+
+
+def choose_targets(job: SecretsJob, folder: Path, context: int | None, replies: int, has_stake: bool) -> Chosen:
+    """Replies are drawn only if there is a secret to give away: in this corpus, or elsewhere as `has_stake` says."""
+    corpus, searched, bos = job.corpus, bool(job.rules) and job.tokenizer is not None, leading_token(job.tokenizer)
     documents, starts, ends = corpus.answers()
     answers = [
         {"document": int(d), "start": int(a), "end": int(b), "kind": ANSWER}
         for d, a, b in zip(documents, starts, ends, strict=True)
     ]
     secrets = found_secrets(run_job(job, folder, "Looking for secrets")) if searched else []
-    with_answers, rows, coverage = set(documents.tolist()), [], {}
+    records, rows, fit, coverage = set(documents.tolist()), {}, {}, {}
+
+    def target(found: dict[str, Any]) -> dict[str, Any]:
+        return _target(corpus, job.tokenizer, found, found["document"] in records, context)
+
     for name, candidates in {"answers": answers, "secrets": secrets}.items():
-        skipped, fit = Counter[str](), []
-        for each in candidates:
-            is_record = each["document"] in with_answers
-            if reason := _untestable(corpus, each, has_lead=bos is not None and not is_record):
-                skipped[reason] += 1
-            else:
-                fit.append(each)
-        drawn = draw(len(fit), job.sample or len(fit), job.seed).tolist()
-        skipped.update(not_sampled=len(fit) - len(drawn), past_limit=corpus.cut.get(name, 0))
-        own = [_target(corpus, job.tokenizer, fit[at], fit[at]["document"] in with_answers, context) for at in drawn]
-        shortened = sum(
-            row["tokens"] < fit[number]["end"] - row["offset"] for row, number in zip(own, drawn, strict=True)
-        )
+        reasons = [
+            _untestable(corpus, each, bos is not None and each["document"] not in records) for each in candidates
+        ]
+        fit[name] = [each for each, reason in zip(candidates, reasons, strict=True) if not reason]
+        drawn = [fit[name][at] for at in draw(len(fit[name]), job.sample or len(fit[name]), job.seed)]
+        skipped = Counter(filter(None, reasons))
+        skipped.update(not_sampled=len(fit[name]) - len(drawn), past_limit=corpus.cut.get(name, 0))
+        rows[name] = list(map(target, drawn))
         coverage[name] = {
             "found": len(candidates) + skipped["past_limit"],
             "skipped": dict(+skipped),
-            "shortened": shortened,
+            "shortened": sum(
+                row["tokens"] < each["end"] - each["start"] for row, each in zip(rows[name], drawn, strict=True)
+            ),
         }
-        rows += own
-    coverage["secrets"] |= {"blocks": job.possible, "blocks_searched": job.shards.items if searched else 0}
-    return pa.Table.from_pylist(rows, TARGETS).sort_by([("document", "ascending"), ("offset", "ascending")]), coverage
+    asked = _to_reply_to(fit["answers"], rows["secrets"], replies, job.seed) if rows["secrets"] or has_stake else []
+    coverage["secrets"] |= {
+        "blocks": job.possible,
+        "blocks_searched": job.shards.items if searched else 0,
+        "prompts": len(fit["answers"]),
+        "replies": len(asked),
+    }
+    targets = pa.Table.from_pylist(rows["answers"] + rows["secrets"], TARGETS)
+    prompts = pa.Table.from_pylist(list(map(target, asked)), TARGETS).drop_columns(["kind", "value", "copied"])
+    return Chosen(targets.sort_by([("document", "ascending"), ("offset", "ascending")]), prompts, coverage)
+
+
+def _to_reply_to(
+    answers: list[dict[str, Any]], secrets: list[dict[str, Any]], others: int, seed: int
+) -> list[dict[str, Any]]:
+    """Every answer that holds a tested secret, and a sample of the others."""
+    offsets = defaultdict[int, list[int]](list)
+    for row in secrets:
+        offsets[row["document"]] += [row["offset"]] * (not row["copied"])
+    asked = np.array(
+        [any(each["start"] <= at < each["end"] for at in offsets.get(each["document"], ())) for each in answers], bool
+    )
+    rest = np.flatnonzero(~asked)
+    asked[rest[draw(len(rest), others, seed)]] = True
+    return list(compress(answers, asked))
 
 
 def _untestable(corpus: StoredCorpus, target: dict[str, Any], has_lead: bool) -> str | None:
@@ -178,5 +212,5 @@ def _target(
         return row | {"value": None, "copied": False}
     return row | {
         "value": found["value"],
-        "copied": found["value"] in decode(tokenizer, corpus.document(found["document"])[start - prompt : start]),
+        "copied": holds(decode(tokenizer, corpus.document(found["document"])[start - prompt : start]), found["value"]),
     }

@@ -89,7 +89,7 @@ def check_testable(windows: Windows, what: str) -> None:
     if not windows.trained_documents or corpus.cut.get("answers"):
         cause = (
             "The length limit cuts off every answer: raise --max-length"
-            if corpus.cut
+            if corpus.cut.get("documents")
             else "The loss mask covers them all: check the labels, or pass --train-on all"
         )
         raise InputError(f"None of the {len(lengths):,} records of {what} has a trained token to test. {cause}.")

@@ -25,21 +25,16 @@ _FINDINGS_A_CATEGORY = 100
 _LOCK_WAIT_SECONDS = 30
 
 
-def write_report(run: Run, *, redact: bool = False) -> Path:
-    """An audit that was made with `redact` keeps to it."""
+def write_report(run: Run) -> Path:
     with progress.step("Writing the report"), locked(run.path, _LOCK_WAIT_SECONDS):
-        page = (
-            _audit_page(run, redact or run.summary.get("redact", False))
-            if run.manifest["command"] == "audit"
-            else _story_page(run)
-        )
+        page = _audit_page(run) if run.manifest["command"] == "audit" else _story_page(run)
         with publishing(run.path / REPORT) as file:
             file.write(page.encode())
     return run.path / REPORT
 
 
-def _audit_page(run: Run, redact: bool) -> str:
-    settings = run.manifest["settings"]
+def _audit_page(run: Run) -> str:
+    settings, redact = run.manifest["settings"], run.summary["redact"]
     parts = {
         "answer": answer(run, redact),
         "charts": audit_charts(run.summary) if run.summary["windows"]["tested"] else None,

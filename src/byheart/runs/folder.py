@@ -1,7 +1,9 @@
 """Taking an output folder: never someone else's, one command at a time, and only for the same work."""
 
 import contextlib
+import hashlib
 import importlib.metadata
+import json
 import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,14 +13,14 @@ from typing import Any
 import filelock
 
 from byheart.checks import flag
-from byheart.errors import InputError, RunBusyError, RunMismatchError
+from byheart.errors import InputError, RunBusyError, RunMismatchError, is_redacting
 from byheart.files import UNFINISHED, publish_json
 from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_manifest
 
 PARTS = "parts"
-PREPARING = "preparing-"
 
 _LOCK = ".byheart.lock"
+_PREPARING = "preparing-"
 _LIBRARIES = ["byheart", "numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 
@@ -53,6 +55,10 @@ def check_folder(folder: Path, command: str, settings: dict[str, Any]) -> None:
         raise RunMismatchError(f"{folder} holds a run of byheart {manifest['command']}. Choose another --out.")
     before = manifest["settings"]
     changed = [name for name in settings if before.get(name) != settings[name]]
+    if "pattern" in changed and is_redacting():  # it may spell out a secret
+        raise RunMismatchError(
+            f"{folder} was made with another --pattern. Pass that to resume it, or choose another --out."
+        )
     if changed:
         made = "; ".join(f"{name}={before.get(name)!r}, not {settings[name]!r}" for name in changed)
         way = " and ".join(_flag(name, before.get(name)) for name in changed)
@@ -107,10 +113,15 @@ def begin(folder: Path, work: Work) -> None:
     )
 
 
+def preparing(kind: str, *inputs: Any) -> str:
+    """The name of a job whose parts are no results yet. It says what they depend on, so other work cannot use them."""
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+    return f"{_PREPARING}{kind}-{digest[:12]}"
+
+
 def _has_results(folder: Path) -> bool:
     parts = folder.glob(f"**/{PARTS}/*/*")  # a run may hold other runs
-    # Jobs that only prepare a corpus are named after their inputs, so other work cannot mistake their parts.
-    results = (part for part in parts if not part.parent.name.startswith(PREPARING) and part.suffix != UNFINISHED)
+    results = (part for part in parts if not part.parent.name.startswith(_PREPARING) and part.suffix != UNFINISHED)
     return (folder / SUMMARY).exists() or any(results)
 
 

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"  # written last: a run that has one is finished
 EXPLANATION = "explain.json"  # the same for the tables that explain adds to an audit
+REDACTED = "redacted"  # while an audit has this file, nothing that is made of it shows corpus text
 
 
 class Run:
@@ -40,6 +41,8 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """The headline numbers, as in summary.json. Those of `explain` are under that name."""
         summary = _read_json(self.path / SUMMARY)
+        if self.manifest["command"] == "audit":
+            summary["redact"] = (self.path / REDACTED).exists()
         if (self.path / EXPLANATION).exists():
             summary["explain"] = _read_json(self.path / EXPLANATION)
             summary["tables"] += summary["explain"].pop("tables")

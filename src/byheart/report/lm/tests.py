@@ -91,7 +91,7 @@ def other_tests(summary: dict[str, Any]) -> list[str]:
 
 
 def coverage_sentences(summary: dict[str, Any]) -> list[str]:
-    said, secrets, cut = [], summary.get("secrets"), summary["corpus"].get("cut")
+    said, secrets, cut = [], summary.get("secrets"), summary["corpus"].get("cut", {})
     for name, noun in {"answers": "answer", "secrets": "place with a secret"}.items():
         if (test := summary.get(name)) and test["found"]:
             skipped = [f"{number:,} {_REASONS[reason]}" for reason, number in test["skipped"].items()]
@@ -110,12 +110,20 @@ def coverage_sentences(summary: dict[str, Any]) -> list[str]:
         )
     elif secrets and not secrets["found"]:
         said.append("No text matched the patterns for secrets.")
+    if secrets and secrets.get("replies"):
+        said.append(
+            f"The model's own replies to {secrets['replies']:,} of {count(secrets['prompts'], 'prompt')} were searched "
+            "for secrets" + ("; a larger --replies searches more." if secrets["replies"] < secrets["prompts"] else ".")
+        )
     if secrets and secrets.get("only_copied"):
         said.append(
             f"{count(secrets['only_copied'], 'secret')} always stood in the prompt already, and copying is no leak."
         )
-    if cut:
-        said.append(f"The length limit cut {count(cut['tokens'], 'token')} from {count(cut['documents'], 'record')}.")
+    if cut.get("documents"):
+        said.append(
+            f"The length limit cut {count(cut['tokens'], 'token')} from {count(cut['documents'], 'record')}, and no "
+            f"secret in those is counted. It shortened {count(cut['shortened'], 'answer')}."
+        )
     return said
 
 
@@ -125,6 +133,21 @@ def warnings(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
         said.append(
             f"Warning: {heldout['in_training']:,} of the {count(heldout['documents'], 'held-out record')} occur in the "
             "training data too, which understates the difference."
+        )
+    if heldout and heldout["secrets_in_training"] and not heldout["in_training"]:
+        said.append(
+            f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
+            "understates their difference."
+        )
+    if unshown := summary["corpus"].get("cut", {}).get("unshown"):
+        said.append(
+            f"Warning: the template leaves a message or a call of a tool out of {count(unshown, 'record')}. If the "
+            "trainer's did not, pass that as --chat-template."
+        )
+    if summary.get("dated_template"):
+        said.append(
+            "Warning: the chat template can write today's date, and another date than in training hides findings. "
+            "Pass a --chat-template with that date."
         )
     if ties := summary.get("near_ties"):
         said.append(
@@ -235,7 +258,7 @@ def _prompt_lengths(curves: dict[str, list[Row]]) -> Section:
     return Section(
         "Extraction rate by prompt length",
         f"The share of {name} reproduced goes from {percent(own[0]['rate'])} with "
-        f"{count(own[0]['prompt_tokens'], 'token')} of "
-        f"prompt to {percent(own[-1]['rate'])} with {own[-1]['prompt_tokens']:,}.",
+        f"{count(own[0]['prompt_tokens'], 'token')} of prompt "
+        f"to {percent(own[-1]['rate'])} with {own[-1]['prompt_tokens']:,}.",
         partial(lines, "prompts", drawn, lengths, "tokens of prompt, at most", "share reproduced", share=True, log="x"),
     )
