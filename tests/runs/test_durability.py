@@ -7,52 +7,12 @@ import sys
 import numpy as np
 import pytest
 import tiny
+from sharded import DYING, FLAGS, SMALL, assert_same
 
 import byheart
 from byheart import InputError, Run
 from byheart.data import rendering, store
-from byheart.lm.jobs import ExtractionJob
 from byheart.runs.folder import locked
-
-SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
-FLAGS = ["--prompt-tokens", "4", "--continuation-tokens", "4"]
-
-# Runs the command line, and dies by SIGKILL just before it would publish the named file.
-DYING = """
-import os, pathlib, signal, sys
-from byheart.cli import main
-replace = pathlib.Path.replace
-def dying(draft, path):
-    if path.name == sys.argv[1]:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return replace(draft, path)
-pathlib.Path.replace = dying
-main(sys.argv[2:])
-"""
-
-
-@pytest.fixture(scope="module")
-def job(tmp_path_factory):
-    """A model folder, a corpus of three shards, and the unbroken run."""
-    folder, net = tmp_path_factory.mktemp("job"), tiny.model()
-    net.save_pretrained(folder / "model")
-    corpus = tiny.write_lines(folder / "ids.jsonl", tiny.records(tiny.windows(net, 2500, 4, 4)))
-    return folder / "model", corpus, byheart.audit(folder / "model", corpus, out=folder / "run", **SMALL)
-
-
-@pytest.fixture
-def computed(monkeypatch):
-    """The numbers of the extraction shards that get computed."""
-    shards, call = [], ExtractionJob.__call__
-    monkeypatch.setattr(
-        ExtractionJob, "__call__", lambda self, shard, advance: (shards.append(shard), call(self, shard, advance))[1]
-    )
-    return shards
-
-
-def assert_same(run, whole):
-    assert all(run.table(name).equals(whole.table(name)) for name in whole.summary["tables"])
-    assert run.summary == whole.summary and not list(run.path.rglob("*.unfinished"))
 
 
 def test_a_killed_run_resumes_and_redoes_only_the_shard_in_flight(job, computed, tmp_path):

@@ -26,6 +26,7 @@ _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_EVALUATION, _LLMC_HEADER, _GPT2_END = 20240522, 1024, 50256
+_LEAST_PROBED, _PROBED, _UPPER_HALF = 16, 1 << 16, 7  # the last allows for half a million ids
 _UNFINISHED_ZEROS = 8192  # tokens at a file's end; a writer that was stopped leaves its preallocated zeros
 
 
@@ -212,7 +213,7 @@ def _with_ends(path: Path, kind: str, ends: Array, index: Path, reading: Reading
     if width is None:
         raise _bad(path, f"{index.name} describes {total:,} tokens, and it has {size:,} bytes")
     ranges = _whole(path, f"<u{width}")
-    _check_finished(path, map_bytes(ranges, f"<u{width}"))
+    _check_headless(path, ranges, width)
     return TokenFile(path, kind, f"<u{width}", ranges, _ends_by(path, reading, lambda _: ends), [index])
 
 
@@ -241,13 +242,21 @@ def _bare(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFi
             "or 4, and --separator ID or --row-tokens N for where documents end."
         )
     ranges = _whole(path, f"<u{width}")
-    _check_finished(path, map_bytes(ranges, f"<u{width}"))
+    _check_headless(path, ranges, width)
     return TokenFile(path, kind, f"<u{width}", ranges, _ends_by(path, reading, None))
 
 
-def _check_finished(path: Path, pieces: list[Array]) -> None:
-    if pieces and len(pieces[0]) >= _UNFINISHED_ZEROS and not pieces[0][-_UNFINISHED_ZEROS:].any():
+def _check_headless(path: Path, ranges: list[tuple[str, int, int]], width: int) -> None:
+    """Two mistakes leave only valid ids, which no model would reproduce."""
+    tokens = join(map_bytes(ranges, f"<u{width}"))
+    if len(tokens) >= _UNFINISHED_ZEROS and not tokens[-_UNFINISHED_ZEROS:].any():
         raise InputError(f"{path} ends in a long run of zeros, as when its writer was stopped. Tokenize it again.")
+    start = tokens[:_PROBED]
+    if len(start) >= _LEAST_PROBED and start[1::2].max() <= _UPPER_HALF < start[::2].max():
+        raise InputError(
+            f"Every second id at the start of {path} is next to 0, as when wide ids are read in halves. "
+            f"Pass --token-bytes {2 * width}."
+        )
 
 
 def _no_boundaries(path: Path) -> InputError:

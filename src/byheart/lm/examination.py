@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode
 from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
@@ -21,7 +20,7 @@ from byheart.lm.patterns import Values, holds
 from byheart.lm.sampling import Sampling, tries_needed
 from byheart.lm.scoring import Array
 from byheart.lm.settings import AuditSettings
-from byheart.lm.target_jobs import ChanceJob, ReplyJob, TargetJob
+from byheart.lm.target_jobs import ChanceJob, CopiesJob, ReplyJob, TargetJob
 from byheart.lm.targets import ANSWER, Chosen, SecretsJob, choose_targets
 from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
 from byheart.lm.templates import detect_template
@@ -32,7 +31,6 @@ from byheart.runs.tables import Feed, publish_table, read_whole
 
 CHANCES = {"tries_50": 0.5, "tries_95": 0.95}
 
-_COUNTED_TOKENS = 128  # a longer answer's copies are those of its beginning
 _PROMPT_TOKENS = 96  # kept as text beside a finding
 
 
@@ -79,6 +77,10 @@ class Examination:
         return Sampling(settings.temperature or 1.0, settings.top_k, settings.top_p) if settings.samples else None
 
     @cached_property
+    def _copies(self) -> CopiesJob:
+        return CopiesJob(f"{self.prefix}copies", self.corpus, self.chosen.targets, self.training)
+
+    @cached_property
     def _jobs(self) -> dict[str, tuple[Job, str]]:
         """Every job, with its title, by its name without the prefix."""
         jobs: dict[str, tuple[Job, str]] = {}
@@ -89,6 +91,7 @@ class Examination:
 
         jobs["extraction"] = self.extraction, "Testing windows"
         jobs["duplicates"] = CountingJob(f"{self.prefix}duplicates", windows, self.training), "Counting duplicates"
+        jobs["copies"] = self._copies, "Counting copies by length"
         add("targets", "Testing records", TargetJob, self.model, batch_size, *targets, self._sampling)
         add("replies", "Letting it reply", ReplyJob, self.model, batch_size, self.corpus, self.chosen.prompts)
         if self._sampling:
@@ -196,13 +199,7 @@ class Examination:
                 (template, int.from_bytes(group, "little", signed=True), corpus.place(row["document"]), prompt, text)
             )
         templates, groups, places, prompts, texts = zip(*described, strict=True)
-        targets = self.chosen.targets
-        starts = corpus.starts(targets["document"].to_numpy()) + targets["offset"].to_numpy()
-        lengths, duplicates = targets["tokens"].to_numpy().clip(max=_COUNTED_TOKENS), np.zeros(len(rows), np.int64)
-        for length in np.unique(lengths).tolist():
-            duplicates[lengths == length] = count_sequences(
-                training.tokens, training.ends, corpus.tokens, starts[lengths == length], length
-            )
+        duplicates = self._copies.joined(self.parts("copies"))
         if corpus is training:  # a secret may be tokenized in several ways
             copies = Counter(row["value"] for row in rows if row["value"])
             duplicates = np.maximum(duplicates, [copies[row["value"]] for row in rows])

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode, leading_token
 from byheart.lm.jobs import window_shards, with_bos
@@ -19,7 +21,9 @@ from byheart.nets.forcing import greedy
 from byheart.nets.memory import Halving
 from byheart.progress import Advance
 from byheart.runs.shards import Described, Shards
+from byheart.runs.tables import read_whole
 
+_COUNTED_TOKENS = 128  # a longer answer's copies are those of its beginning
 _SHARD_TARGETS = 512
 _SHARD_REPLIES = 128
 _SPARE_TOKENS = 32  # that a free reply may run past the true answer's length
@@ -160,3 +164,36 @@ class ChanceJob(ModelJob):
             chances[rows] = self._scorer(list(shown), stretches, greedy=False)["log_probability"]
         advance(len(tokens))
         return pa.table({"log_probability": chances})
+
+
+@dataclass
+class CopiesJob:
+    """Counts the targets' tokens in the `training` corpus. A shard is one scan, for the targets of one length."""
+
+    name: str
+    corpus: StoredCorpus
+    targets: pa.Table
+    training: StoredCorpus
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return self.targets["tokens"].to_numpy().clip(max=_COUNTED_TOKENS)
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(np.unique(self._lengths)), 1)
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        length, corpus, training = int(np.unique(self._lengths)[shard]), self.corpus, self.training
+        rows = self.targets.filter(self._lengths == length)
+        starts = corpus.starts(rows["document"].to_numpy()) + rows["offset"].to_numpy()
+        counts = count_sequences(training.tokens, training.ends, corpus.tokens, starts, length)
+        training.check_unchanged()
+        advance(1)
+        return pa.table({"duplicates": [counts]})
+
+    def joined(self, parts: list[Path]) -> Array:
+        """In the order of the targets."""
+        counts = np.empty(len(self.targets), np.int64)
+        counts[np.argsort(self._lengths, kind="stable")] = read_whole(parts)["duplicates"].combine_chunks().flatten()
+        return counts
