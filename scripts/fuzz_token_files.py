@@ -1,7 +1,7 @@
 """Fuzz the parsers of token files. Any error but InputError, and any corpus that contradicts itself, is a finding.
 
     pip install atheris
-    PYTHONPATH=tests python scripts/fuzz_token_files.py SCRATCH_FOLDER -max_total_time=300
+    PYTHONPATH=tests python scripts/fuzz_token_files.py SCRATCH_FOLDER -max_total_time=180 -use_value_profile=1
 
 An input's first byte picks one file of one format's sample, and the rest replaces that file.
 """

@@ -18,5 +18,5 @@ main(sys.argv[2:])
 
 
 def assert_same(run, whole):
-    assert all(run.table(name).equals(whole.table(name)) for name in whole.summary["tables"])
+    assert [name for name in whole.summary["tables"] if run.table(name) != whole.table(name)] == []
     assert run.summary == whole.summary and not list(run.path.rglob("*.unfinished"))

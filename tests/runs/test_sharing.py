@@ -11,6 +11,7 @@ import pictures
 import planted
 import pytest
 import tiny
+import torch
 from distributed import Client, LocalCluster
 from sharded import DYING, FLAGS, SMALL, assert_same
 
@@ -32,7 +33,10 @@ LOOPBACK = {
 def client():
     options = {"n_workers": 2, "threads_per_worker": 1, "processes": True, "scheduler_kwargs": {"allowed_failures": 1}}
     with LocalCluster(**options, **LOOPBACK) as cluster, Client(cluster, set_as_default=False) as connected:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as the workers have, so that sums round alike
         yield connected
+        torch.set_num_threads(threads)
 
 
 @pytest.fixture
