@@ -2,7 +2,15 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_1samp, ttest_ind
 
-from byheart.stats import GroupedRate, difference_interval, draw, mean_interval, paired_interval, weighted_rate
+from byheart.stats import (
+    GroupedRate,
+    PairedRates,
+    difference_interval,
+    draw,
+    mean_interval,
+    paired_interval,
+    weighted_rate,
+)
 
 
 def rate_of(groups, hits, pieces=1):
@@ -71,3 +79,15 @@ def test_a_weighted_rate_covers_the_rate_that_its_sample_stands_for():
         _, low, high = weighted_rate(hits[rows], documents[rows], np.full(rows.sum(), 5.0))
         covered += low <= 0.02 <= high
     assert covered >= 285
+
+
+@pytest.mark.parametrize("hit", [0.03, 0.3, 0.9])
+def test_a_paired_interval_covers_when_a_few_groups_are_large(hit):
+    random, covered = np.random.default_rng(0), 0
+    groups = np.repeat(np.arange(44), [16] * 4 + [4] * 8 + [1] * 32)
+    for _ in range(400):
+        paired = PairedRates()
+        paired.add_pairs(groups, (random.random(44) < hit)[groups], np.zeros(len(groups), bool))
+        _, low, high = paired.difference()
+        covered += low <= hit <= high
+    assert covered >= 0.94 * 400

@@ -109,15 +109,21 @@ def grouped_interval(values: NDArray[Any], groups: NDArray[Any], imagined: tuple
     return _ratio_interval(mean, _moments(sizes, totals), len(sizes), imagined)
 
 
-def _ratio_interval(mean: float, sums: NDArray[np.float64], groups: int, imagined: tuple[float, ...]) -> Estimate:
-    size, total, size_size, size_total, total_total = sums + _moments(np.ones(len(imagined)), np.array(imagined))
+def _ratio_interval(
+    mean: float, sums: NDArray[np.float64], groups: int, imagined: tuple[float, ...], imagined_size: float = 1
+) -> Estimate:
+    sizes = np.full(len(imagined), imagined_size)
+    size, total, size_size, size_total, total_total = sums + _moments(sizes, sizes * imagined)
     groups, ratio = groups + len(imagined), total / size
     spread = max(total_total - 2 * ratio * size_total + ratio**2 * size_size, 0) * groups / (groups - 1)
     return _around(mean, spread / size**2, groups - 1)
 
 
 class PairedRates(GroupedRate):
-    """`paired_interval` in constant memory, from outcomes that arrive sorted by group."""
+    """The difference between two rates on the same items, from outcomes that arrive sorted by group.
+
+    Each side gets one imagined group of wins, as large as the one that `GroupedRate` imagines.
+    """
 
     only_first = 0
     _groups = 0
@@ -131,7 +137,7 @@ class PairedRates(GroupedRate):
         sums = self._sums + _moments(*self._open[1:])
         if not sums[0] or (self._groups < 2 and sums[0] > 1):
             return float(sums[1] / sums[0]) if sums[0] else None, None, None
-        mean, low, high = _ratio_interval(float(sums[1] / sums[0]), sums, self._groups, (1, -1))
+        mean, low, high = _ratio_interval(float(sums[1] / sums[0]), sums, self._groups, (1, -1), sums[2] / sums[0])
         return mean, low and max(low, -1.0), high and min(high, 1.0)
 
 

@@ -58,7 +58,7 @@ def _print_table(console: Console, content: story_parts.Table) -> None:
 def _print_audit(run: Run, redact: bool) -> None:
     console, said = _console(), answer(run, redact)
     console.print(" ".join([said.headline, *said.warnings]), style="bold")
-    console.print(" ".join(said.finding), end="\n\n")
+    console.print("\n\n".join(said.finding), end="\n\n")
     _print_table(console, said.overview)
     console.print(one_line(" ".join(said.coverage)), end="\n\n")
     table = Table("category", "the text is", box=None, pad_edge=False)

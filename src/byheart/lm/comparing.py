@@ -20,7 +20,7 @@ from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import SUMMARY, Run, table_path
 from byheart.runs.tables import finish, read_pieces
-from byheart.stats import GroupedRate, paired_interval
+from byheart.stats import GroupedRate, PairedRates
 
 Array = NDArray[Any]
 
@@ -192,7 +192,8 @@ def _count(extracted: Array, rows: Array, documents: Array) -> dict[str, Any]:
 
 def _change(before: Array, after: Array, documents: Array) -> dict[str, Any]:
     counts = {"gained": after & ~before, "kept": after & before, "forgotten": before & ~after}
-    estimate = paired_interval(after, before, documents) if len(before) else (None, None, None)
+    paired = PairedRates()
+    paired.add_pairs(documents, after, before)
     return {name: int(each.sum()) for name, each in counts.items()} | dict(
-        zip(["change", "low", "high"], estimate, strict=True)
+        zip(["change", "low", "high"], paired.difference(), strict=True)
     )

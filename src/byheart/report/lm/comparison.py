@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from byheart.report.lm.charts import COLOURS
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.tests import interval
+from byheart.report.lm.tests import difference, interval
 from byheart.report.plots import name_steps
-from byheart.report.story import Row, Section, Story, estimate, side, tabulate
+from byheart.report.story import Row, Section, Story, side, tabulate
 from byheart.report.svg import QUIET, chart
 from byheart.report.words import count, listed, percent
 from byheart.runs.run import Run
@@ -42,7 +42,7 @@ def tell(run: Run) -> Story:
         "from, to": lambda row: f"{row['before']} \N{RIGHTWARDS ARROW} {row['after']}",
         "of": lambda row: f"{row['test']}: {row['category']}",
         **{fate: partial(_number, fate) for fate in _FATES},
-        "change in rate": _change,
+        "change in points": _change,
     }
     tallies = {name: [row["extracted"] for row in rows] for name, rows in counts.items()}
     shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
@@ -52,7 +52,7 @@ def tell(run: Run) -> Story:
         f"From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
         f"{last['extracted']:,} of {first['tested']:,}.",
         [
-            f"The rate changes by {_change(whole)}, {verdict}: {whole['gained']:,} {test} were gained, "
+            f"The rate changes by {_change(whole)} points, {verdict}: {whole['gained']:,} {test} were gained, "
             f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),
             f"Every audit tested the same {first['tested']:,} {test}"
@@ -96,7 +96,7 @@ def _other(summary: Row, test: str) -> str:
     return (
         f"{'Leaked' if test == 'secrets' else 'Reproduced'} {test} go from {counts[0]['extracted']:,} to "
         f"{counts[-1]['extracted']:,} of {counts[0]['tested']:,}, with {changes[-1]['gained']:,} gained: "
-        f"a change of {_change(changes[-1])}."
+        f"a change of {_change(changes[-1])} points."
     )
 
 
@@ -105,7 +105,7 @@ def _number(name: str, row: Row) -> str:
 
 
 def _change(row: Row) -> str:
-    return estimate(row["change"], row["low"], row["high"], "+.2%")
+    return difference({"difference": row["change"], "difference_low": row["low"], "difference_high": row["high"]})
 
 
 def _of_category(by_run: dict[str, Row], total: Row) -> str:

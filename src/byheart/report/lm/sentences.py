@@ -18,7 +18,7 @@ _FORMATS |= {"dolma": "Dolma tokens", "numpy": "NumPy tokens", "bare": "bare tok
 class Answer:
     headline: str
     warnings: list[str]
-    finding: list[str]
+    finding: list[str]  # paragraphs
     coverage: list[str]
     limits: list[str]
     meanings: dict[str, str]  # of each category
@@ -39,7 +39,9 @@ def answer(run: Run, redact: bool) -> Answer:
         "recollection": f"rare: under {copies} copies, and no template",
     }
     finding = [plain] * bool(controlled) + _finding(name, summary) + tests.control_sentences(name, lead, summary)
-    finding += tests.other_tests(summary) + tests.sampling_sentence(summary, settings) + _definitions(summary, settings)
+    paragraphs = [finding, tests.other_tests(summary), tests.sampling_sentence(summary, settings)]
+    paragraphs = list(filter(None, paragraphs))
+    paragraphs[-1] += _definitions(summary, settings)
     coverage = tests.coverage_sentences(summary) if name != "windows" else []
     coverage += _window_coverage(summary, settings, name == "windows") + tests.coverage_sentences(summary) * (
         name == "windows"
@@ -47,7 +49,7 @@ def answer(run: Run, redact: bool) -> Answer:
     return Answer(
         controlled or plain,
         tests.warnings(summary, settings),
-        finding,
+        [" ".join(each) for each in paragraphs],
         coverage + corpus_notes(summary["corpus"], redact),
         _limits(summary, settings),
         meanings,
