@@ -1,8 +1,11 @@
+import re
 import runpy
 import sys
 from pathlib import Path
 
+import chats
 import pytest
+import tiny
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -34,3 +37,13 @@ def test_resmem(run_example):
 def test_checkpoints(run_example):
     said = run_example("checkpoints.py", "2")
     assert "637 of 637 categories are right" in said and "epoch-2 all" in said
+
+
+def test_fine_tune(run_example, tmp_path_factory):
+    base, tokenizer = tmp_path_factory.mktemp("base"), chats.tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    for part in (tiny.model("llama", initializer_range=0.1, max_position_embeddings=256), tokenizer):
+        part.save_pretrained(base)
+    said = run_example("fine_tune.py", str(base), "1")
+    found = re.findall(r"generate leaks (\d+) of \d+, and the audit found (\d+)", said)
+    assert len(found) == 6 and all(leaked == caught for leaked, caught in found) and "change/report.html" in said

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from pictures import values
 
 import byheart
 from byheart import Corpus, InputError, Run
 from byheart.data.store import StoredCorpus
+from byheart.data.token_inputs import stamp
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -28,6 +30,41 @@ def test_an_audit_of_version_1_opens_whole(cli, tmp_path):
     assert corpus.count([corpus[0]]).tolist() == [6]
     assert "10 of 12 tested windows" in cli("report", run.path).out
     assert "Fen Road" in (run.path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "tables", "table", "rows"),
+    [
+        ("fine-tune", 10, "secrets", 9),
+        ("explain", 9, "features", 231),
+        ("compare", 5, "changes", 12),
+        ("forecast", 2, "risks", 7),
+        ("classifier", 1, "losses", 30),
+    ],
+)
+def test_a_language_run_of_version_1_opens_whole(name, tables, table, rows, cli, tmp_path):
+    run = Run.open(shutil.copytree(SAMPLES / "lm-v1" / name, tmp_path / "run"))
+    sizes = {each: len(run.table(each)) for each in run.summary["tables"]}
+    assert (len(sizes), sizes[table]) == (tables, rows) and all(sizes.values())
+    assert cli("report", run.path).status == 0 and (run.path / "report.html").exists()
+
+
+def test_corpora_of_version_1_keep_their_answers_and_token_files(tmp_path):
+    assert StoredCorpus(SAMPLES / "lm-v1" / "fine-tune" / "corpus").answers().shape == (3, 10)
+    index = shutil.copytree(SAMPLES / "lm-v1" / "explain" / "corpus", tmp_path / "corpus") / "corpus.json"
+    saved = json.loads(index.read_text().replace("/srv/sample", (SAMPLES / "lm-v1").as_posix()))
+    index.write_text(json.dumps(saved | {"stamps": {path: stamp(path) for path in saved["stamps"]}}))
+    corpus = Corpus(StoredCorpus(index.parent))
+    assert len(corpus) == 338 and corpus.count([corpus[8]]).tolist() == [7]
+
+
+def test_a_predictor_and_a_classifier_of_version_1_answer_as_they_did(tmp_path):
+    folder = SAMPLES / "lm-v1"
+    corpus = Corpus.open(folder / "data.idx")
+    records = tiny.records([corpus[0], *[corpus[8]] * 6])
+    now = byheart.forecast(folder / "explain" / "predictor.json", records, tokenizer=folder / "tokenizer", out=tmp_path)
+    np.testing.assert_allclose(now.table("risks")["risk"], Run.open(folder / "forecast").table("risks")["risk"])
+    assert byheart.code_probability(["x=1;", "aaa bbb"], classifier=folder / "classifier").round().tolist() == [1, 0]
 
 
 def test_a_later_version_is_refused(tmp_path):
