@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from byheart.errors import InputError
@@ -50,9 +51,9 @@ def _plain(text: str) -> str:
 
 
 def _is_card(text: str) -> bool:
-    """Digits in a card's groups count as they are. A bare run must pass Luhn's check."""
+    """Digits in a card's groups count unless they count up, as years do. A bare run must pass Luhn's check."""
     if not text.isdigit():
-        return True
+        return any(int(after) - int(before) != 1 for before, after in pairwise(re.split("[ -]", text)))
     return sum(sum(divmod(int(digit) * (1 + place % 2), 10)) for place, digit in enumerate(reversed(text))) % 10 == 0
 
 

@@ -26,19 +26,7 @@ _LEAST = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditSettings:
-    prompt_tokens: int = 32
-    """Tokens that the model is shown."""
-    continuation_tokens: int = 32
-    """Tokens that it must then reproduce."""
-    stride: int | None = None
-    """Tokens from one window's start to the next. By default, the continuation length."""
-    sample: int | None = None
-    """Test this many windows, drawn at random, instead of all."""
-    seed: int = 0
-    """Decides which windows are drawn."""
-    recitation_duplicates: int = 6
-    """Copies in the corpus from which text counts as recitation."""
+class CorpusSettings:
     field: str | None = None
     """The field or column that holds the text, such as body or meta.text."""
     format: Format | None = None
@@ -53,14 +41,38 @@ class AuditSettings:
     """In token files, the length of the training rows, which then stand for documents."""
     epochs: float = 1.0
     """Passes over the corpus in training. Duplicate counts are multiplied by it."""
-    preset: Literal["pythia"] | None = None
-    """pythia tests only the first 64 tokens of each row, as the paper does."""
     chat_template: str | None = None
     """The trainer's Jinja file, if the tokenizer has another or none; alpaca; or model, to use it on plain prompts."""
     max_length: int | None = None
     """The trainer's length limit in tokens. What lay past it was not trained on."""
     train_on: TrainOn = "auto"
     """The trainer's loss mask. auto is all of a chat, the answer of any other record, and what labels mark."""
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self.field, self.format, self.encoding, self.token_bytes, self.separator, self.row_tokens)
+
+    @property
+    def training(self) -> Training:
+        return Training(self.chat_template, self.max_length, self.train_on)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings(CorpusSettings):
+    prompt_tokens: int = 32
+    """Tokens that the model is shown."""
+    continuation_tokens: int = 32
+    """Tokens that it must then reproduce."""
+    stride: int | None = None
+    """Tokens from one window's start to the next. By default, the continuation length."""
+    sample: int | None = None
+    """Test this many windows, drawn at random, instead of all."""
+    seed: int = 0
+    """Decides which windows are drawn."""
+    recitation_duplicates: int = 6
+    """Copies in the corpus from which text counts as recitation."""
+    preset: Literal["pythia"] | None = None
+    """pythia tests only the first 64 tokens of each row, as the paper does."""
     secrets: tuple[str, ...] = KINDS
     """The kinds of secret to test, of email, phone, card and key; or none."""
     pattern: tuple[str, ...] = ()
@@ -122,20 +134,12 @@ class AuditSettings:
         rules_for(self.secrets, self.pattern)
 
     @property
-    def training(self) -> Training:
-        return Training(self.chat_template, self.max_length, self.train_on)
-
-    @property
     def rules(self) -> list[Rule]:
         return rules_for(self.secrets, self.pattern)
 
     @property
     def samples(self) -> bool:
         return any((self.temperature, self.top_k, self.top_p))
-
-    @property
-    def reading(self) -> Reading:
-        return Reading(self.field, self.format, self.encoding, self.token_bytes, self.separator, self.row_tokens)
 
     @property
     def stride_tokens(self) -> int:
@@ -219,31 +223,11 @@ class ExplainSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForecastSettings:
+class ForecastSettings(CorpusSettings):
     sample: int | None = None
     """Score this many windows, drawn at random, instead of all."""
     seed: int = 0
     """Decides which windows are drawn."""
-    field: str | None = None
-    """The field or column that holds the text."""
-    format: Format | None = None
-    """The kind of the corpus files. By default, told from each name."""
-    encoding: str | None = None
-    """The encoding of corpus files that have no byte-order mark. By default, UTF-8."""
-    token_bytes: int | None = None
-    """The width of an id in token files that do not say it: 2 or 4."""
-    separator: int | Literal["none"] | None = None
-    """In token files, the id that ends a document, such as 50256; or none if each file is one."""
-    row_tokens: int | None = None
-    """In token files, the length of the training rows, which then stand for documents."""
-    epochs: float = 1.0
-    """Passes over the corpus that training will make."""
-    chat_template: str | None = None
-    """As for audit."""
-    max_length: int | None = None
-    """As for audit."""
-    train_on: TrainOn = "auto"
-    """As for audit."""
 
 
 @dataclass(frozen=True, kw_only=True)
