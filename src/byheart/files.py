@@ -4,14 +4,17 @@ import json
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from byheart.errors import InputError
 
 UNFINISHED = ".unfinished"
+
+_OPENED_AT_MOST, _SPARE_FILES = 8, 64  # times that one corpus is open in a process; files for everything else
 
 
 @contextmanager
@@ -55,3 +58,23 @@ def check_version(stored: dict[str, Any], newest: int, folder: Path) -> None:
     """Refuse an index or manifest of a format that this release does not know yet."""
     if stored["format_version"] > newest:
         raise InputError(f"{folder} was written by a newer byheart. Upgrade byheart to open it.")
+
+
+def allow_open_files(count: int) -> None:
+    """Each mapped file stays open, and a process often starts with room for only 1,024, or 256."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or count * _OPENED_AT_MOST <= soft:
+        return
+    for wanted in (hard, count * _OPENED_AT_MOST, count + _SPARE_FILES):  # macOS grants less than its hard limit
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
+            if resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= count + _SPARE_FILES:
+                return
+    raise InputError(
+        f"The corpus has {count:,} token files, and this process may open only {soft:,}. Raise `ulimit -n`, or join "
+        "the files into fewer."
+    )

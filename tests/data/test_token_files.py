@@ -1,6 +1,8 @@
 import contextlib
 import os
 import struct
+import subprocess
+import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
@@ -257,3 +259,20 @@ def test_token_files_that_change_are_refused_and_those_only_touched_are_not(from
     monkeypatch.setattr(jobs, "count_sequences", lambda *given: (os.utime(path, ns=(2, 2)), count_sequences(*given))[1])
     with pytest.raises(InputError, match="has changed"):
         audit("meanwhile")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_more_files_than_a_process_starts_with_room_for(tmp_path):
+    for number in range(300):
+        np.save(tmp_path / f"{number}.npy", np.array([[1, 2, 3], [4, 5, number]]))
+    program = """
+import gc, resource as r, sys, byheart
+r.setrlimit(r.RLIMIT_NOFILE, (128, 1024))
+print(byheart.Corpus.open(sys.argv[1]).count([[2, 3]]))
+gc.collect()
+r.setrlimit(r.RLIMIT_NOFILE, (128, 128))
+byheart.Corpus.open(sys.argv[1])
+"""
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, check=False)
+    assert done.stdout == "[300]\n"
+    assert "has 300 token files, and this process may open only 128" in done.stderr

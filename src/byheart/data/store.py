@@ -25,7 +25,7 @@ from byheart.data.rendering import Renderer
 from byheart.data.token_inputs import stamp
 from byheart.data.training import Training
 from byheart.errors import InputError
-from byheart.files import check_version, publish_json, share_files
+from byheart.files import allow_open_files, check_version, publish_json, share_files
 
 FORMAT_VERSION = 1
 INDEX = "corpus.json"
@@ -51,6 +51,7 @@ class StoredCorpus:
         self.folder, self.key = folder, index["key"]
         self._stamps: dict[str, list[int]] = index.get("stamps", {})
         self.check_unchanged()
+        allow_open_files(len(self._stamps))
         pieces = [piece for each in index.get("token_files", []) for piece in map_bytes(each["ranges"], each["dtype"])]
         self.tokens = join(pieces) if "token_files" in index else _map(folder / TOKENS, index["dtype"])
         self.ends, self.source_numbers, self.lines = (

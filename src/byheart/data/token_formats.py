@@ -10,6 +10,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tokenize import TokenError
 
@@ -229,7 +230,7 @@ def _numpy(path: Path, reading: Reading) -> TokenFile:
         )
     if array.offset + array.nbytes != path.stat().st_size:
         raise _bad(path, "it is longer than its header says")
-    rows = (lambda tokens: _in_rows(tokens, array.shape[1])) if array.ndim == 2 else None
+    rows = partial(_in_rows, length=array.shape[1]) if array.ndim == 2 else None
     return TokenFile(
         path, "numpy", array.dtype.str, [(str(path), array.offset, array.nbytes)], _ends_by(path, reading, rows)
     )

@@ -17,7 +17,7 @@ from byheart.data.tokenizing import decode, leading_token
 from byheart.lm.patterns import Rule, find_secrets, holds
 from byheart.progress import Advance
 from byheart.runs.folder import preparing
-from byheart.runs.shards import Shards, run_job
+from byheart.runs.shards import Described, Shards, run_job
 from byheart.runs.tables import read_pieces
 from byheart.stats import draw
 
@@ -44,7 +44,7 @@ _SECRET_PROMPT_TOKENS = 256  # in a plain document a secret is shown this many t
 
 
 @dataclass
-class SecretsJob:
+class SecretsJob(Described):
     """Finds the secrets in each block. With `sample`, only in that many blocks."""
 
     corpus: StoredCorpus
