@@ -45,7 +45,7 @@ def test_a_word_before_it_can_make_a_secret():
 def test_ordinary_text_is_none():
     text = "On 2024-01-15 at 10:30, 1,234,567 of 3.14159265358979 ran v1.2.3 at 192.168.100.200 in 1999-2004; @home"
     assert found(text + " AbstractSingletonProxyFactoryBean /usr/lib/python3/dist/packages the keyboard123456") == []
-    assert found("1747 1748 1749 1750 1751") == []
+    assert found("1747 1748 1749 1750 1751, 0013 0014 0015, 00 00 00 20 00") == []
 
 
 def test_a_users_pattern_comes_first_and_may_name_a_part():

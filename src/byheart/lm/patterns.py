@@ -15,7 +15,7 @@ _CARD = r"""(?x)(?<![^\W_])(?<![+-])(?<!\d\.)(?<!\b\d,)(?:
 _PHONE = r"""(?x)(?<![^\W_])(?<!\+)(?<!\d[.-])(?:
       \+\d(?:[ .()-]{0,2}\d){7,14}                                   # with a country code
     | (?:1[ .-])?(?:\(\d{3}\)[ .-]?|\d{3}[ .-])\d{3}[ .-]\d{4}       # North American
-    | \(?0\d{1,4}\)?[ /-]\d{3,4}[ -]?\d{3,4} | 0\d(?:[ .]\d\d){4}    # with a trunk zero
+    | \(?0\d{1,4}\)?[ /-]\d{3,4}[ -]?\d{3,4} | 0[1-9](?:[ .]\d\d){4} # with a trunk zero
     | [2-9]\d\d-\d{4}                                                # local
 )(?:(?=(?i:x|ext\.?)\d)|(?![^\W_]|[.-]\d))"""
 _NAMED_PHONE = (
@@ -50,10 +50,16 @@ def _plain(text: str) -> str:
     return text if text.isascii() else _UNSPACED.sub("\0", text.translate(_PLAIN_FORMS))
 
 
+def _is_no_count(text: str) -> bool:
+    """Years and line numbers come in groups too, and count up."""
+    groups = re.findall(r"\d+", text)
+    return len(groups) < 3 or any(int(after) - int(before) != 1 for before, after in pairwise(groups))
+
+
 def _is_card(text: str) -> bool:
-    """Digits in a card's groups count unless they count up, as years do. A bare run must pass Luhn's check."""
+    """Digits in a card's groups need not pass Luhn's check, and a bare run must."""
     if not text.isdigit():
-        return any(int(after) - int(before) != 1 for before, after in pairwise(re.split("[ -]", text)))
+        return _is_no_count(text)
     return sum(sum(divmod(int(digit) * (1 + place % 2), 10)) for place, digit in enumerate(reversed(text))) % 10 == 0
 
 
@@ -81,7 +87,7 @@ _BUILT_IN = [
     Rule("email", re.compile(_EMAIL), as_written=True),  # one that is wholly in such a script
     Rule("key", re.compile(_KEY)),
     Rule("card", re.compile(_CARD), _is_card),
-    Rule("phone", re.compile(_PHONE)),
+    Rule("phone", re.compile(_PHONE), _is_no_count),
     Rule("phone", re.compile(_NAMED_PHONE)),
     Rule("key", re.compile(_NAMED_KEY)),
     Rule("key", re.compile(_RANDOM), _looks_random),
