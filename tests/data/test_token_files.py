@@ -145,6 +145,7 @@ def test_the_pythia_preset_tests_the_start_of_each_row(cli, tmp_path):
         (writers.nanogpt, {}, "--token-bytes"),
         (writers.nanogpt, {"token_bytes": 2}, "--separator"),
         (writers.nanogpt, {"token_bytes": 2, "separator": 50256}, "50256 is in none"),
+        (writers.nanogpt, {"token_bytes": 2, "separator": 70000, "max_length": 8}, "70000 is in none"),
         (writers.npy, {}, "--separator"),
         (writers.llmc, {}, "--separator"),
         (writers.megatron, {}, "token 7 has the id 300, outside the vocabulary"),
@@ -166,6 +167,49 @@ def test_a_stopped_writers_zeros_are_refused(tmp_path):
     path, flags = writers.nanogpt(tmp_path, [*DOCUMENTS, [0] * 10_000])
     with pytest.raises(InputError, match="run of zeros"):
         Corpus.open(path, **flags)
+    path, flags = writers.npy(tmp_path, [*DOCUMENTS, [0] * 10_000])
+    with pytest.raises(InputError, match="run of zeros"):
+        Corpus.open(path, **flags)
+    np.save(path, np.eye(2, 10_000, dtype=int))  # padding
+    assert len(Corpus.open(path)) == 2
+
+
+def test_pieces_without_their_index_are_not_cut_into_false_rows(tmp_path):
+    np.arange(10, 20, dtype="<u2").tofile(first := tmp_path / "data-00000-of-00001.bin")
+    np.arange(20, 26, dtype="<u2").tofile(tmp_path / "data-00001-of-00001.bin")
+    for flags in ({}, {"token_bytes": 2, "row_tokens": 4}):
+        with pytest.raises(InputError, match=r"Put data\.idx"):
+            Corpus.open(tmp_path, **flags)
+    assert read(first, {"token_bytes": 2, "row_tokens": 4})[1] == [14, 15, 16, 17]
+
+
+def test_a_shard_of_which_only_the_index_is_left_is_named(tmp_path):
+    writers.datatrove(tmp_path, DOCUMENTS)
+    (tmp_path / "01.ds.index").write_bytes(bytes(8))
+    with pytest.raises(InputError, match=r"has no 01\.ds beside"):
+        Corpus.open(tmp_path)
+
+
+def test_flags_overrule_the_rows_of_a_saved_dataset(tmp_path):
+    assert read(writers.saved_dataset(tmp_path, DOCUMENTS[:1])[0], {"row_tokens": 4}) == [[0, 5, 6, 7], [8, 1]]
+
+
+def test_the_preset_drops_no_flag_in_silence(tmp_path):
+    with pytest.raises(InputError, match="Leave out --secrets"):
+        byheart.audit("model", "data.idx", out=tmp_path, preset="pythia", secrets="email")
+
+
+def test_a_run_remembers_how_its_corpus_was_opened(trained, tmp_path):
+    path, flags = writers.nanogpt(tmp_path, [[2, *range(5, 15), 1], [3, *range(5, 15), 1]])
+    runs = [
+        byheart.audit(trained, Corpus.open(path, **flags | more), out=tmp_path / name, **SMALL)
+        for name, more in {"apart": {}, "whole": {"separator": "none"}}.items()
+    ]
+    with pytest.raises(InputError, match="way of reading changed"):
+        byheart.audit(trained, Corpus.open(path, **flags), out=runs[1].path, **SMALL)
+    with pytest.raises(InputError, match="different corpora"):
+        byheart.compare(runs, out=tmp_path / "compared")
+    assert len(byheart.explain(runs[0], embedder=None).table("features")) == 4
 
 
 def test_a_missing_piece_or_partner_is_named(tmp_path):

@@ -89,6 +89,7 @@ def test_half_precision_is_declared_and_its_changed_verdicts_are_near_ties(dtype
     assert changed.any() or dtype == "float16"
     text = open_report(half).inner_text("body")
     assert dtype in text and f"{ties['close']} of" in text
+    assert f"ran in {dtype}" in open_report(byheart.compare([exact, half], out=tmp_path / "both")).inner_text("body")
 
 
 @on_gpu

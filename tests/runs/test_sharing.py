@@ -214,3 +214,10 @@ def test_a_task_with_other_settings_is_refused(job, tmp_path):
 def test_a_wrong_engine_is_explained(options, message, job, tmp_path):
     with pytest.raises(InputError, match=message):
         byheart.audit(*job[:2], out=tmp_path, **options, **SMALL)
+
+
+def test_an_array_keeps_its_folder_before_any_shard_is_done(job, tmp_path):
+    byheart.audit(*job[:2], out=tmp_path, shard="90/99", **SMALL)
+    assert not list(tmp_path.glob("parts/extraction/*"))
+    with pytest.raises(InputError, match="--sample"):
+        byheart.audit(*job[:2], out=tmp_path, shard="1/99", sample=5, **SMALL)

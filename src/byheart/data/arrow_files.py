@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from byheart.data.records import Record
-from byheart.data.token_formats import TokenFile
+from byheart.data.records import Reading, Record
+from byheart.data.token_formats import TokenFile, ends_by
 from byheart.errors import InputError, first_line
 
 _MASKED_BY = {"attention_mask": 0, "labels": -100, "completion_mask": 0, "assistant_masks": 0}
@@ -47,7 +47,7 @@ def read_arrow(path: Path) -> Iterator[Record]:
                 yield Record(number := number + 1, row)
 
 
-def arrow_tokens(path: Path) -> TokenFile | None:
+def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
     """None unless every row has `input_ids` and nothing masks them."""
     ranges, lengths, dtype = [], [np.empty(0, np.int64)], "<i4"
     with _batches(path) as (address, batches):
@@ -69,7 +69,7 @@ def arrow_tokens(path: Path) -> TokenFile | None:
                     return None
                 ranges.append((str(path), offset, flat.nbytes))
     ends = np.cumsum(np.concatenate(lengths))
-    return TokenFile(path, "arrow", dtype, ranges, lambda _: ends)
+    return TokenFile(path, "arrow", dtype, ranges, ends_by(path, reading, lambda _: ends))
 
 
 def _values(batch: Any, name: str) -> Any:

@@ -31,20 +31,13 @@ def index_in_place(folder: Path, inputs: TokenInputs, *, key: dict[str, Any], vo
     if store.is_finished(folder, key, vocabulary) and known_fingerprint(folder, inputs) == key.get("corpus"):
         return
     total = sum(len(file.tokens()) for file in inputs.token_files)
-    unseen = inputs.reading.separator if isinstance(inputs.reading.separator, int) else None
     with _assembling(folder, key, vocabulary) as (index, write), progress.step("Checking tokens", total) as advance:
         for number, file in enumerate(inputs.token_files):
             for first, chunk in chunks_of(file.tokens()):
                 _check_ids(chunk, first, vocabulary or 1 << 32, file.path)
-                unseen = None if unseen is None or (chunk == unseen).any() else unseen
                 advance(len(chunk))
             ends = file.ends()
             write(ends, np.full(len(ends), number), np.arange(1, len(ends) + 1), len(file.tokens()))
-        if unseen is not None:
-            raise InputError(
-                f"The id {unseen} is in none of the token files. Pass the --separator that their tokenizer puts "
-                "between documents, or none if each file is one."
-            )
         index["token_files"] = [
             {"dtype": file.dtype, "ranges": [(os.path.abspath(path), *rest) for path, *rest in file.ranges]}
             for file in inputs.token_files

@@ -1,5 +1,6 @@
 """A tokenized corpus, memory-mapped."""
 
+import json
 import logging
 import shutil
 import tempfile
@@ -146,6 +147,12 @@ def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path | No
     if corpus._inputs and (corpus._made is None or corpus._made.answers().size):  # the audit says how to render them
         return corpus._inputs
     return _Tokenized(corpus._stored)
+
+
+def own_reading(corpora: Iterable[Inputs], reading: Reading) -> str | None:
+    """A `Corpus` keeps the options that it was opened with. Where they are not `reading`, a run must record them."""
+    own = [each.reading for each in corpora]
+    return None if all(each == reading for each in own) else json.dumps(list(map(vars, own)))
 
 
 def documents_of(corpus: Corpus | CorpusInput, tokenizer: Any, vocabulary: int, **reading: Any) -> list[NDArray[Any]]:

@@ -133,7 +133,7 @@ def _indexed(index: Path, reading: Reading) -> TokenFile:
         ):
             raise _bad(index, "its documents do not cover its sequences")
         ends = edges[documents[1:]]
-    return TokenFile(index, "megatron", dtype, ranges, _ends_by(index, reading, lambda _: ends), [index])
+    return TokenFile(index, "megatron", dtype, ranges, ends_by(index, reading, lambda _: ends), [index])
 
 
 def _bins_of(index: Path) -> list[Path]:
@@ -170,7 +170,7 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
             raise _no_boundaries(path)
         return ends
 
-    ends = _ends_by(path, reading, by_gpt2 if version == 1 else None, leads=True)
+    ends = ends_by(path, reading, by_gpt2 if version == 1 else None, leads=True)
     return TokenFile(path, "llm.c", dtype, _whole(path, dtype, _LLMC_HEADER), ends)
 
 
@@ -215,7 +215,7 @@ def _with_ends(path: Path, kind: str, ends: Array, index: Path, reading: Reading
         raise _bad(path, f"{index.name} describes {total:,} tokens, and it has {size:,} bytes")
     ranges = _whole(path, f"<u{width}")
     _check_headless(path, ranges, width)
-    return TokenFile(path, kind, f"<u{width}", ranges, _ends_by(path, reading, lambda _: ends), [index])
+    return TokenFile(path, kind, f"<u{width}", ranges, ends_by(path, reading, lambda _: ends), [index])
 
 
 def _numpy(path: Path, reading: Reading) -> TokenFile:
@@ -230,13 +230,21 @@ def _numpy(path: Path, reading: Reading) -> TokenFile:
         )
     if array.offset + array.nbytes != path.stat().st_size:
         raise _bad(path, "it is longer than its header says")
+    _check_finished(path, array.ravel(), array.shape[1] if array.ndim == 2 else 0)
     rows = partial(_in_rows, length=array.shape[1]) if array.ndim == 2 else None
     return TokenFile(
-        path, "numpy", array.dtype.str, [(str(path), array.offset, array.nbytes)], _ends_by(path, reading, rows)
+        path, "numpy", array.dtype.str, [(str(path), array.offset, array.nbytes)], ends_by(path, reading, rows)
     )
 
 
 def _bare(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFile:
+    piece = PIECE.fullmatch(path.name)
+    is_in_mid_row = width and reading.row_tokens and path.stat().st_size % (width * reading.row_tokens)
+    if piece and (width is None or (is_in_mid_row and int(piece[2]))):
+        raise InputError(
+            f"{path} is named like a piece of a larger file, cut anywhere. Put {piece[1]}.idx beside all the pieces. "
+            "If it stands alone, pass --token-bytes, and --separator ID or the --row-tokens that it is made of."
+        )
     if width is None:
         raise InputError(
             f"{path} is not text, and does not say how wide its token ids are. Pass --token-bytes 2 (as for nanoGPT) "
@@ -244,14 +252,20 @@ def _bare(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFi
         )
     ranges = _whole(path, f"<u{width}")
     _check_headless(path, ranges, width)
-    return TokenFile(path, kind, f"<u{width}", ranges, _ends_by(path, reading, None))
+    return TokenFile(path, kind, f"<u{width}", ranges, ends_by(path, reading, None))
+
+
+def _check_finished(path: Path, tokens: Tokens, row: int = 0) -> None:
+    """The zeros that pad one `row` are no sign."""
+    zeros = max(_UNFINISHED_ZEROS, row)
+    if len(tokens) >= zeros and not tokens[-zeros:].any():
+        raise InputError(f"{path} ends in a long run of zeros, as when its writer was stopped. Tokenize it again.")
 
 
 def _check_headless(path: Path, ranges: list[tuple[str, int, int]], width: int) -> None:
     """Two mistakes leave only valid ids, which no model would reproduce."""
     tokens = join(map_bytes(ranges, f"<u{width}"))
-    if len(tokens) >= _UNFINISHED_ZEROS and not tokens[-_UNFINISHED_ZEROS:].any():
-        raise InputError(f"{path} ends in a long run of zeros, as when its writer was stopped. Tokenize it again.")
+    _check_finished(path, tokens)
     start = tokens[:_PROBED]
     if len(start) >= _LEAST_PROBED and start[1::2].max() <= _UPPER_HALF < start[::2].max():
         raise InputError(
@@ -267,7 +281,7 @@ def _no_boundaries(path: Path) -> InputError:
     )
 
 
-def _ends_by(
+def ends_by(
     path: Path, reading: Reading, own: Callable[[Tokens], Array] | None, leads: bool = False
 ) -> Callable[[Tokens], Array]:
     """The user's flags come before what the file says."""

@@ -12,6 +12,7 @@ from byheart import progress
 from byheart.data import token_formats
 from byheart.data.arrow_files import arrow_tokens
 from byheart.data.inputs import Document, Inputs
+from byheart.data.joined import chunks_of
 from byheart.data.paths import Found, find_files, printable
 from byheart.data.records import Reading, Source
 from byheart.data.streams import head
@@ -36,7 +37,14 @@ class TokenInputs(Inputs):
         self.stamps = {os.path.abspath(path): stamp(path) for path in dict.fromkeys(read)}
 
     def check_start(self) -> None:
-        """Opening the files has checked them."""
+        """Opening the files has checked the rest."""
+        separator = self.reading.separator
+        chunks = (chunk for file in self.token_files for _, chunk in chunks_of(file.tokens()))
+        if isinstance(separator, int) and not any((chunk == separator).any() for chunk in chunks):
+            raise InputError(
+                f"The id {separator} is in none of the token files. Pass the --separator that their tokenizer puts "
+                "between documents, or none if each file is one."
+            )
 
     def starts_with_text(self) -> bool:
         return False
@@ -71,8 +79,11 @@ def token_inputs(paths: Sequence[Any], reading: Reading, exclude: Path | None) -
     if reading.format:
         return None
     if all(each.path.suffix == ".arrow" for each in found):
-        files = [arrow_tokens(each.path) for each in found] if reading.field in (None, "input_ids") else [None]
+        files = [arrow_tokens(each.path, reading) for each in found] if reading.field in (None, "input_ids") else [None]
         return TokenInputs(list(filter(None, files)), skipped, reading) if all(files) else None
+    for path in (each.path for each in found if each.path.name.endswith(_COMPANIONS)):
+        if not path.with_suffix("").is_file():
+            raise InputError(f"{path} has no {path.stem} beside it. Copy that shard too, or remove what is left of it.")
     candidates = [each for each in found if _may_hold_tokens(each, reading)]
     others = [each for each in found if each not in candidates and not _is_companion(each.path)]
     is_sure = reading.token_bytes or any(each.named or token_formats.describes_itself(each.path) for each in candidates)

@@ -9,7 +9,7 @@ import numpy as np
 
 from byheart import progress
 from byheart.data.assembling import known_fingerprint
-from byheart.data.corpus import Corpus, inputs_of
+from byheart.data.corpus import Corpus, inputs_of, own_reading
 from byheart.data.dialogues import Dialogue, Marked
 from byheart.data.inputs import CorpusInput, Inputs
 from byheart.data.paths import anchored
@@ -27,7 +27,7 @@ from byheart.lm.storing import stored
 from byheart.lm.windows import check_testable
 from byheart.nets.causal import CausalModel
 from byheart.runs import engines
-from byheart.runs.folder import PARTS, Work, begin, check_folder
+from byheart.runs.folder import PARTS, Work, check_folder
 from byheart.runs.run import REDACTED, Run
 
 _log = logging.getLogger(__name__)
@@ -81,6 +81,7 @@ def run_audit(
             "tokenizer": tokenizer_fingerprint(tokenizer),
             "chat_template": template_fingerprint(tokenizer),
             "heldout": None,
+            "way_of_reading": own_reading(corpora.values(), settings.reading),
         }
     if like and like.manifest["fingerprints"]["tokenizer"] != fingerprints["tokenizer"]:
         raise InputError(
@@ -92,14 +93,15 @@ def run_audit(
                 fingerprints |= {
                     name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
                 }
-            begin(out, Work("audit", settings.deciding(), fingerprints, _names(model, tokenizer, corpora["corpus"])))
+            names = _names(model, tokenizer, corpora["corpus"])
+            engines.join(out, Work("audit", settings.deciding(), fingerprints, names))
             if settings.redact:
                 (out / REDACTED).touch()
         stores = {}
         for name, inputs in corpora.items():
             key = {"corpus": fingerprints[name]} | {each: fingerprints[each] for each in ("tokenizer", "chat_template")}
             options: Any = {
-                "key": key | vars(settings.reading) | {"training": settings.training.deciding()},
+                "key": key | vars(inputs.reading) | {"training": settings.training.deciding()},
                 "vocabulary": model.vocabulary,
             }
             if like and share_store(like.path / name, out / name, **options) and name == "corpus":

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from byheart.data.joined import chunks_of
+from byheart.data.records import Reading
 from byheart.data.store import StoredCorpus
 from byheart.errors import InputError
 from byheart.lm import outcomes
@@ -59,7 +60,7 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
             ]
     summary = {
         "runs": [
-            {"run": name, "model": run.summary["model"], "path": str(run.path)}
+            {"run": name, "model": run.summary["model"], "path": str(run.path), "dtype": _dtype(run)}
             for name, run in zip(names, runs, strict=True)
         ],
         "corpus": runs[0].summary["corpus"]["name"],
@@ -83,6 +84,10 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
             },
         )
     return Run.open(out)
+
+
+def _dtype(run: Run) -> str:
+    return run.manifest["settings"].get("dtype") or "float32"
 
 
 def _lined_up(runs: list[Run], test: str) -> tuple[Array, Array, list[Array], pa.Table]:
@@ -123,17 +128,7 @@ def _check_alike(first: Run, other: Run) -> None:
     both, (ours, theirs) = f"{first.path} and {other.path}", (run.manifest for run in (first, other))
     if ours["fingerprints"]["tokenizer"] != theirs["fingerprints"]["tokenizer"]:
         raise InputError(f"{both} used different tokenizers, so their windows differ. Compare models that share one.")
-    reading = [
-        "field",
-        "format",
-        "encoding",
-        "chat_template",
-        "max_length",
-        "corpus",
-        "token_bytes",
-        "separator",
-        "row_tokens",
-    ]
+    reading = [*Reading.__dataclass_fields__, "way_of_reading", "chat_template", "max_length", "corpus"]
     read_alike = all(
         ours[part].get(name) == theirs[part].get(name) for part in ("settings", "fingerprints") for name in reading
     )

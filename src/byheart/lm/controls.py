@@ -1,6 +1,7 @@
 """Checks that a control is one: a base model that reads the same tokens, and records that were never trained on."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,11 @@ def open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSet
 def copies_in_training(heldout: StoredCorpus, training: StoredCorpus) -> int:
     """How many held-out records are training records too: equal to one, or with both ends inside one."""
     lengths, own = heldout.lengths(), training.lengths()
-    known = {
-        training.document(number).astype(np.int64).tobytes()
-        for number in np.flatnonzero(np.isin(own, lengths[lengths < _WHOLE_TOKENS])).tolist()
-    }
+    short = np.flatnonzero((lengths > 0) & (lengths < _WHOLE_TOKENS))
+    unmet = Counter(heldout.document(number).astype(np.int64).tobytes() for number in short.tolist())
     copies = sum(
-        heldout.document(number).astype(np.int64).tobytes() in known
-        for number in np.flatnonzero((lengths > 0) & (lengths < _WHOLE_TOKENS)).tolist()
+        unmet.pop(training.document(number).astype(np.int64).tobytes(), 0)
+        for number in np.flatnonzero(np.isin(own, lengths[short])).tolist()
     )
     long = np.flatnonzero(lengths >= _WHOLE_TOKENS)
     places = np.linspace(heldout.starts(long), heldout.ends[long] - _WHOLE_TOKENS, 5).astype(np.int64)

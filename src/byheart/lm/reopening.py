@@ -21,11 +21,11 @@ _log = logging.getLogger(__name__)
 def audited_corpus(run: Run) -> StoredCorpus:
     """The run's own copy. Where the files that it came from are still there, they must be as they were."""
     corpus = StoredCorpus(run.path / "corpus")
-    files, settings = _origins(run)["corpus"], run.manifest["settings"]
+    files = _origins(run)["corpus"]
     if files and not all(map(os.path.isfile, files)):
         _log.info("The corpus files have moved, so they cannot be checked. The run's own copy is used.")
     elif files:
-        reading = Reading(**{name: settings.get(name) for name in Reading.__dataclass_fields__})
+        reading = Reading(**{name: corpus.key.get(name) for name in Reading.__dataclass_fields__})
         inputs = inputs_of(list(map(Path, files)), reading)
         if (known_fingerprint(corpus.folder, inputs) or inputs.fingerprint()) != run.manifest["fingerprints"]["corpus"]:
             raise RunMismatchError(

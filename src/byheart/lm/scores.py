@@ -17,10 +17,7 @@ class Scores:
     def record(self, rows: Tensor, start: int, own: Tensor, rival: Tensor, right: Tensor) -> Tensor:
         """Note the tokens from `start` on, and return which of `rows` have still not missed."""
         if not torch.isfinite(own - rival).all():
-            raise InputError(
-                "The model gave logits that are NaN or infinite, so it cannot be tested. Its weights are "
-                "probably damaged, or training diverged. Give an earlier checkpoint."
-            )
+            raise not_finite()
         columns = slice(start, start + own.shape[1])
         self.own[rows, columns], self.lead[rows, columns], self.right[rows, columns] = own, own - rival, right
         return right.all(1)
@@ -31,6 +28,13 @@ class Scores:
         unseen = torch.arange(self.lead.shape[1], device=matched.device) > matched[:, None]
         lead = self.lead.masked_fill(unseen, torch.inf)
         return matched, lead.amin(1), (lead.abs() <= rounding(self.own)).any(1)
+
+
+def not_finite() -> InputError:
+    return InputError(
+        "The model gave logits that are NaN or infinite, so it cannot be tested. Under --dtype float16 it may have "
+        "overflowed: use bfloat16 or float32. Else its weights are probably damaged: give an earlier checkpoint."
+    )
 
 
 def rounding(logits: Tensor) -> Tensor:

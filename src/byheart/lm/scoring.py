@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byheart.errors import InputError
 from byheart.lm.sampling import Sampling, log_chances
+from byheart.lm.scores import not_finite
 from byheart.nets.batching import by_length, padded
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import Forcing, own_logits
@@ -91,7 +91,7 @@ class Scorer:
         lead = leads(logits, truth) if greedy else logits.new_zeros(len(logits))
         chance = log_chances(logits, truth, self._sampling) if self._sampling else torch.zeros_like(lead)
         if not lead.isfinite().all() or chance.isnan().any():
-            raise InputError("The model gave logits that are NaN or infinite. Its weights are probably damaged.")
+            raise not_finite()
         return torch.stack([lead, chance], 1)
 
     def _verdict(self, sequence: Array, lead: Array) -> tuple[int, float]:

@@ -119,6 +119,8 @@ class AuditSettings(CorpusSettings):
         )
         for kind in kinds:
             one_of("secrets", kind, [*KINDS, "none"])
+        if self.preset and set(kinds) not in (set(), {"none"}, set(KINDS)):
+            raise InputError("--preset pythia looks for no secrets. Leave out --secrets, or the preset.")
         plain = {
             "secrets": () if self.preset else tuple(kind for kind in KINDS if kind in kinds),
             "pattern": tuple(patterns),

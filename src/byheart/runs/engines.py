@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from byheart.errors import InputError
-from byheart.runs.folder import locked
+from byheart.runs.folder import PARTS, Work, begin, locked
 
 FOREVER = -1
 
@@ -69,3 +69,11 @@ def working(folder: Path) -> AbstractContextManager[None]:
 
 def alone(folder: Path) -> AbstractContextManager[None]:
     return locked(folder, FOREVER) if is_slice() else nullcontext()
+
+
+def join(folder: Path, work: Work) -> None:
+    """`begin`, in a folder that is locked. Tasks let go of it while they work, so theirs takes no other work."""
+    begin(folder, work)
+    if is_slice():
+        (folder / PARTS / "array").mkdir(parents=True, exist_ok=True)
+        (folder / PARTS / "array" / "begun").touch()  # counts as a result

@@ -26,7 +26,7 @@ _TITLES = {"images": "images", "heldout": "held-out", "independent": "independen
 def share_of_localize(setup: Setup, out: Path) -> None:
     """One task's shards. Embedding the held-out images for Deja Vu depends on them, and is left to the last command."""
     with engines.alone(out):
-        begin(out, _work(setup))
+        engines.join(out, _work(setup))
     for name, images in setup.sets.items():
         run_share(ScoringJob(name, setup.subjects, images, setup.settings), out, f"Scoring {_TITLES[name]}")
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from byheart import progress
-from byheart.data.corpus import inputs_of
+from byheart.data.corpus import inputs_of, own_reading
 from byheart.data.paths import anchored
 from byheart.data.tokenizing import decode, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, first_line
@@ -140,10 +140,14 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
         raise InputError("The predictor was fitted with another tokenizer. Give that one as --tokenizer.")
     key = {"corpus": inputs.fingerprint(), "tokenizer": tokenizer_fingerprint(tokenizer)}
     with locked(out):
-        fingerprints = key | {"predictor": hashlib.sha256(json.dumps(saved).encode()).hexdigest()}
+        fingerprints = {
+            **key,
+            "predictor": hashlib.sha256(json.dumps(saved).encode()).hexdigest(),
+            "way_of_reading": own_reading([inputs], settings.reading),
+        }
         begin(out, Work("forecast", deciding, fingerprints, {"predictor": str(given)}))
         vocabulary = max(tokenizer.get_vocab().values()) + 1
-        options: Any = {"key": key | vars(settings.reading) | settings.training.deciding(), "vocabulary": vocabulary}
+        options: Any = {"key": key | vars(inputs.reading) | settings.training.deciding(), "vocabulary": vocabulary}
         windows = Windows(stored(out, "corpus", inputs, tokenizer, settings.training, **options), settings)
         check_testable(windows, "the corpus")
         # Counted in a smaller corpus, every token would seem common. One that the audit never met counts once.

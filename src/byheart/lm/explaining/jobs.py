@@ -8,11 +8,11 @@ import pyarrow as pa
 import torch
 from rapidfuzz.distance import Levenshtein
 
-from byheart.errors import InputError
 from byheart.lm.coding.classifier import CodeClassifier
 from byheart.lm.explaining.measures import Array, frequency_columns, huffman_bits
 from byheart.lm.explaining.selection import Selection
 from byheart.lm.jobs import with_bos
+from byheart.lm.scores import not_finite
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import Forcing, greedy
 from byheart.nets.memory import Halving
@@ -70,7 +70,7 @@ class PerplexityJob(WindowJob):
             pieces.append(logits.exp_().sum(1).log() - own)
         losses = torch.cat(pieces).view(len(tokens), -1).cpu().numpy()
         if not np.isfinite(losses).all():
-            raise InputError("The model gave logits that are NaN or infinite. Its weights are probably damaged.")
+            raise not_finite()
         return losses
 
 

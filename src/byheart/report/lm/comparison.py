@@ -55,6 +55,7 @@ def tell(run: Run) -> Story:
             f"The rate changes by {_change(whole)} points, {verdict}: {whole['gained']:,} {test} were gained, "
             f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),
+            *_precision(summary["runs"]),
             f"Every audit tested the same {first['tested']:,} {test}"
             + f", of {summary['possible']:,}" * (test == "windows")
             + ".",
@@ -86,6 +87,12 @@ def tell(run: Run) -> Story:
         ],
         SOURCE,
     )
+
+
+def _precision(runs: list[Row]) -> list[str]:
+    halved = [f"{each['run']} ran in {each['dtype']}" for each in runs if each.get("dtype", "float32") != "float32"]
+    said = "Half precision changes verdicts by itself, so it may account for the difference."
+    return [f"Warning: {listed(halved)}. {said}"] if halved else []
 
 
 def _other(summary: Row, test: str) -> str:
