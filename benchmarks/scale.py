@@ -86,14 +86,14 @@ def workers(folder: Path) -> None:
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     start = functools.partial(LocalCluster, threads_per_worker=1, processes=True, protocol="tcp", **loopback)
 
-    def audit(client: Client, windows: int = 16_384) -> None:
+    def audit(client: Client, windows: int = 8192) -> None:
         options = {"sample": windows, "secrets": "none", "device": "cpu", "cluster": client}
         byheart.audit(MODEL, path, out=tempfile.mkdtemp(dir=folder), **options)
 
     with start(n_workers=1) as small, start(n_workers=2) as large, Client(small) as one, Client(large) as two:
         for client in (one, two):
             audit(client, 2048)
-        slow, fast = 16_384 / alternate(lambda: audit(one), lambda: audit(two), rounds=2)
+        slow, fast = 8192 / alternate(lambda: audit(one), lambda: audit(two), rounds=2)
     print(f"one worker {slow:.0f} windows/s, two {fast:.0f} ({fast / slow:.2f} times)")
 
 

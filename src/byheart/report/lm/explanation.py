@@ -218,7 +218,7 @@ def _divergence(run: Run) -> list[Section]:
     return [
         Section(
             "Divergence by duplicate count",
-            f"The perplexities of extracted and other windows differ most at {copies_range(top)} "
+            f"Beyond chance, the perplexities of extracted and other windows differ most at {copies_range(top)} "
             f"{'copy' if top['most'] == 1 else 'copies'}, {caveat}.",
             partial(
                 lines,
