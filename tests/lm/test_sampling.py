@@ -25,7 +25,7 @@ WAYS = [
 @pytest.mark.parametrize("sorting", [False, True])
 def test_chances_are_those_of_transformers_own_warpers(way, sorting, monkeypatch):
     if sorting:
-        monkeypatch.setattr(sampling, "_nucleus", sampling._nucleus_by_sorting)
+        monkeypatch.setattr(sampling, "_nucleus", lambda rows, _, share: sampling._nucleus_by_sorting(rows, share))
     torch.manual_seed(0)
     logits = torch.randn(300, 500) * torch.linspace(0.1, 12, 300)[:, None]
     truth, warped = logits.topk(30).indices[range(300), torch.arange(300) % 30], logits / way.temperature

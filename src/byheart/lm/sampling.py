@@ -37,15 +37,15 @@ def log_chances(logits: Tensor, truth: Tensor, sampling: Sampling) -> Tensor:
     weights, own_log = logits.sub_(top).div_(sampling.temperature).exp_(), ((own - top) / sampling.temperature)[:, 0]
     totals, is_kept = weights.sum(1), (own >= least)[:, 0]
     if sampling.top_p and sampling.top_p < 1:
-        totals, floors = _nucleus(weights, sampling.top_p)
+        totals, floors = _nucleus(weights, totals, sampling.top_p)
         is_kept &= own_log.exp() >= floors * (1 - 1e-6)
     return torch.where(is_kept, own_log - totals.log(), -torch.inf).clamp(max=0)
 
 
-def _nucleus(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
+def _nucleus(weights: Tensor, sums: Tensor, share: float) -> tuple[Tensor, Tensor]:
     """The total and the least weight of the tokens that have less than `share` of the weight above them."""
     if weights.device.type == "cpu":
-        totals, floors = _nucleus_by_buckets(np.ascontiguousarray(weights.numpy()), share)
+        totals, floors = _nucleus_by_buckets(np.ascontiguousarray(weights.numpy()), sums.numpy(), share)
         return torch.from_numpy(totals), torch.from_numpy(floors)
     return _nucleus_by_sorting(weights, share)
 
@@ -58,20 +58,26 @@ def _nucleus_by_sorting(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
 
 
 @numba.njit(cache=True, nogil=True)
-def _nucleus_by_buckets(weights: Array, share: float) -> tuple[Array, Array]:
+def _nucleus_by_buckets(weights: Array, sums: Array, share: float) -> tuple[Array, Array]:
     """Sorting a vocabulary costs more than the model's pass, so only the bucket where the nucleus ends is sorted."""
     totals, floors = np.empty(len(weights), np.float32), np.empty(len(weights), np.float32)
-    bits, members = weights.view(np.uint32), np.empty(weights.shape[1], np.float32)
+    heavy, members = np.empty(weights.shape[1], np.float32), np.empty(weights.shape[1], np.float32)
+    bits = heavy.view(np.uint32)
     for row in range(len(weights)):
+        # All the tokens lighter than this weigh too little together to reach into the nucleus.
+        light, size = np.float32((1 - share) * sums[row] / (2 * len(heavy))), 0
+        for weight in weights[row]:
+            heavy[size] = weight
+            size += weight >= light
         masses = np.zeros(1 << (32 - _BUCKET_SHIFT))
-        for token in range(len(members)):
-            masses[bits[row, token] >> _BUCKET_SHIFT] += weights[row, token]
-        wanted, total, bucket, count = share * masses.sum(), 0.0, len(masses) - 1, 0
+        for token in range(size):
+            masses[bits[token] >> _BUCKET_SHIFT] += heavy[token]
+        wanted, total, bucket, count = share * sums[row], 0.0, len(masses) - 1, 0
         while bucket and total + masses[bucket] < wanted:
             total, bucket = total + masses[bucket], bucket - 1
-        for token in range(len(members)):
-            if bits[row, token] >> _BUCKET_SHIFT == bucket:
-                members[count], count = weights[row, token], count + 1
+        for token in range(size):
+            if bits[token] >> _BUCKET_SHIFT == bucket:
+                members[count], count = heavy[token], count + 1
         floors[row] = 0
         for weight in np.sort(members[:count])[::-1]:
             if total >= wanted and weight < floors[row]:
