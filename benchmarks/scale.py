@@ -100,7 +100,7 @@ def workers(folder: Path) -> None:
 PARTS = {
     "count": count,
     "sampled": functools.partial(audits, sizes=[10**7, 10**8, 10**9], sample=10_000),
-    "full": functools.partial(audits, sizes=[4 * 10**7, 16 * 10**7]),
+    "full": functools.partial(audits, sizes=[4 * 10**6, 4 * 10**7]),
     "workers": workers,
 }
 
