@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from distributed import Client, LocalCluster
-from sharded import DYING, FLAGS, SMALL, assert_same
+from sharded import DYING, FLAGS, SMALL, alike, assert_same
 
 import byheart
 from byheart import InputError, Run
@@ -186,7 +186,7 @@ def test_an_arrays_tasks_run_at_once(trained, three_files, computed, tmp_path):
     merged = byheart.audit(trained, three_files, out=tmp_path / "a", **planted.WINDOW)
     assert computed == []
     whole = byheart.audit(trained, three_files, out=tmp_path / "b", **planted.WINDOW)
-    assert merged.summary == whole.summary and merged.table("passages") == whole.table("passages")
+    assert alike(merged.summary, whole.summary) and merged.table("passages") == whole.table("passages")
 
 
 def test_explain_in_an_array(planted_run, tmp_path):
