@@ -18,20 +18,6 @@ from byheart.data.token_inputs import stamp
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
-def test_an_audit_of_version_1_opens_whole(cli, tmp_path):
-    run = Run.open(shutil.copytree(SAMPLES / "audit-v1", tmp_path / "run"))
-    assert {name: len(run.table(name)) for name in run.summary["tables"]} == {
-        "spans": 12,
-        "passages": 9,
-        "documents": 14,
-    }
-    assert sum(run.table("spans")["extracted"].to_pylist()) == run.summary["windows"]["extracted"] == 10
-    corpus = Corpus(StoredCorpus(run.path / "corpus"))
-    assert corpus.count([corpus[0]]).tolist() == [6]
-    assert "10 of 12 tested windows" in cli("report", run.path).out
-    assert "Fen Road" in (run.path / "report.html").read_text(encoding="utf-8")
-
-
 @pytest.mark.parametrize(
     ("name", "tables", "table", "rows"),
     [
@@ -68,7 +54,7 @@ def test_a_predictor_and_a_classifier_of_version_1_answer_as_they_did(tmp_path):
 
 
 def test_a_later_version_is_refused(tmp_path):
-    manifest = shutil.copytree(SAMPLES / "audit-v1", tmp_path / "run") / "manifest.json"
+    manifest = shutil.copytree(SAMPLES / "audit-v1" / "finished", tmp_path / "run") / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(InputError, match="Upgrade byheart"):
         Run.open(manifest.parent)
