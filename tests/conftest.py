@@ -37,6 +37,17 @@ def pair(tmp_path_factory):
     return byheart.train_pair(images, labels=labels, out=tmp_path_factory.mktemp("pair"), **pictures.TINY_PAIR)
 
 
+@pytest.fixture(scope="session")
+def fine_tune(tmp_path_factory):
+    """A folder with base/, adapter/, train.jsonl and heldout.jsonl. Tests leave those four as they are."""
+    import chats  # peft takes seconds to import
+
+    made = chats.save_models(tmp_path_factory.mktemp("fine-tune"))
+    tiny.write_lines(made / "train.jsonl", chats.RECORDS)
+    tiny.write_lines(made / "heldout.jsonl", chats.HELDOUT)
+    return made
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

@@ -1,8 +1,9 @@
 """The errors that byheart raises on purpose."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import re
+
+# Up to four words, each with at most two digits in a row. A key that holds data, such as an address, is not one.
+_FIELD_NAME = re.compile(r"(?!.*\d{3})[^\W\d][\w.\[\]()/?#:-]{0,48}( [\w.\[\]()/?#:-]{1,24}){0,3}")
 
 
 class InputError(ValueError):
@@ -27,22 +28,6 @@ def first_line(error: BaseException, limit: int = 200) -> str:
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
 
 
-_redacting: ContextVar[bool] = ContextVar("redacting", default=False)
-
-
-def is_redacting() -> bool:
-    return _redacting.get()
-
-
-def quoted(text: str, limit: int = 40) -> str:
-    """A short excerpt of something that came from a corpus, for a message. Nothing of it while `redacting`."""
-    return "(withheld)" if is_redacting() else repr(text[:limit])
-
-
-@contextmanager
-def redacting(on: bool) -> Iterator[None]:
-    token = _redacting.set(on)
-    try:
-        yield
-    finally:
-        _redacting.reset(token)
+def field_name(name: object) -> str:
+    """A field's name, quoted for a message or a summary. Neither may hold text of a corpus."""
+    return repr(name) if isinstance(name, str) and _FIELD_NAME.fullmatch(name) else "(name withheld)"

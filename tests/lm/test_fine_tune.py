@@ -22,27 +22,21 @@ SECRETS = [chats.PHONE, chats.EMAIL, chats.KEY, "212-555-0199"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    made = chats.save_models(tmp_path_factory.mktemp("fine-tune"))
-    tiny.write_lines(made / "train.jsonl", chats.RECORDS)
-    tiny.write_lines(made / "heldout.jsonl", chats.HELDOUT)
-    return made
-
-
-@pytest.fixture(scope="module")
-def run(folder):
-    controls = {"base": "auto", "heldout": folder / "heldout.jsonl", "temperature": 0.8, "prompt_lengths": [2, 16]}
-    return byheart.audit(folder / "adapter", folder / "train.jsonl", out=folder / "run", **controls, **planted.WINDOW)
-
-
-def live(folder):
-    return peft.PeftModel.from_pretrained(
-        transformers.AutoModelForCausalLM.from_pretrained(folder / "base"), folder / "adapter"
+def run(fine_tune):
+    controls = {"base": "auto", "heldout": fine_tune / "heldout.jsonl", "temperature": 0.8, "prompt_lengths": [2, 16]}
+    return byheart.audit(
+        fine_tune / "adapter", fine_tune / "train.jsonl", out=fine_tune / "run", **controls, **planted.WINDOW
     )
 
 
-def test_answers_and_secrets_are_those_that_generate_gives(run, folder):
-    net, tokenizer, replies = live(folder), chats.tokenizer(), []
+def live(fine_tune):
+    return peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(fine_tune / "base"), fine_tune / "adapter"
+    )
+
+
+def test_answers_and_secrets_are_those_that_generate_gives(run, fine_tune):
+    net, tokenizer, replies = live(fine_tune), chats.tokenizer(), []
     for record in chats.RECORDS:
         prompt = tokenizer.apply_chat_template(record["messages"][:1], add_generation_prompt=True, return_tensors="pt")
         made = net.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1] :]
@@ -76,9 +70,9 @@ def test_the_report_leads_with_what_training_added(run, open_report):
     assert all(each in page.inner_text("main") for each in (chats.EMAIL, "Risk under sampling", "by prompt length"))
 
 
-def test_a_live_adapter_and_a_merged_checkpoint_give_the_same(run, folder, tmp_path, monkeypatch):
+def test_a_live_adapter_and_a_merged_checkpoint_give_the_same(run, fine_tune, tmp_path, monkeypatch):
     monkeypatch.setattr(target_jobs, "_SHARD_TARGETS", 3)
-    net = live(folder).train()
+    net = live(fine_tune).train()
     before = {name: each.clone() for name, each in net.state_dict().items()}
     runs = [byheart.audit(net, chats.RECORDS, out=tmp_path / "live", batch_size=1)]
     assert net.training and all(torch.equal(each, net.state_dict()[name]) for name, each in before.items())
@@ -94,8 +88,8 @@ def test_a_live_adapter_and_a_merged_checkpoint_give_the_same(run, folder, tmp_p
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("damage", ["renamed", "missing", "surplus", "empty"])
-def test_an_adapter_that_does_not_fully_load_is_an_error(damage, folder, tmp_path):
-    file = shutil.copytree(folder / "adapter", tmp_path / "adapter") / "adapter_model.safetensors"
+def test_an_adapter_that_does_not_fully_load_is_an_error(damage, fine_tune, tmp_path):
+    file = shutil.copytree(fine_tune / "adapter", tmp_path / "adapter") / "adapter_model.safetensors"
     weights = safetensors.torch.load_file(file)
     changed = {
         "renamed": {name.replace("layers", "blocks"): each for name, each in weights.items()},
@@ -135,28 +129,28 @@ def test_other_adapters_compute_what_was_trained(kind, tmp_path):
     assert byheart.replay(found, document=0)[0]["extracted"]
 
 
-def test_an_adapter_whose_base_has_gone_takes_the_given_one(folder, tmp_path):
-    file = shutil.copytree(folder / "adapter", tmp_path / "adapter") / "adapter_config.json"
+def test_an_adapter_whose_base_has_gone_takes_the_given_one(fine_tune, tmp_path):
+    file = shutil.copytree(fine_tune / "adapter", tmp_path / "adapter") / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "/gone/base"}))
     with pytest.raises(InputError, match="Name the base with --base"):
         _ = CausalModel(file.parent).module
     assert (
-        byheart.audit(file.parent, chats.RECORDS, base=folder / "base", out=tmp_path / "run").summary["answers"][
+        byheart.audit(file.parent, chats.RECORDS, base=fine_tune / "base", out=tmp_path / "run").summary["answers"][
             "extracted"
         ]
         == 8
     )
 
 
-def test_the_command_shows_a_record_warns_of_overlap_and_gates(folder, cli, tmp_path):
+def test_the_command_shows_a_record_warns_of_overlap_and_gates(fine_tune, cli, tmp_path):
     audit = [
         "audit",
-        folder / "adapter",
-        folder / "train.jsonl",
+        fine_tune / "adapter",
+        fine_tune / "train.jsonl",
         "--out",
         tmp_path / "run",
         "--heldout",
-        folder / "train.jsonl",
+        fine_tune / "train.jsonl",
     ]
     done = cli(*audit, "--fail-above", 0.79)
     assert done.status == 3 and f"<s>u: Bo's number?</s>a: [[Call {chats.PHONE}.]]</s>" in done.err
@@ -164,9 +158,12 @@ def test_the_command_shows_a_record_warns_of_overlap_and_gates(folder, cli, tmp_
     assert "The rate of answers is above" in done.out and cli(*audit, "--fail-above", 0.8).status == 0
 
 
-def test_a_redacted_audit_shows_no_text(folder, cli, tmp_path):
+def test_a_redacted_audit_shows_no_text(fine_tune, cli, tmp_path):
     flags = ["--out", tmp_path / "run", "--redact", "--pattern", "Ada's", *planted.FLAGS]
-    said = [*cli("audit", folder / "adapter", folder / "train.jsonl", *flags)[1:], cli("report", tmp_path / "run").out]
+    said = [
+        *cli("audit", fine_tune / "adapter", fine_tune / "train.jsonl", *flags)[1:],
+        cli("report", tmp_path / "run").out,
+    ]
     byheart.explain(tmp_path / "run", embedder=None, free_running=True)
     byheart.export(tmp_path / "run", out=tmp_path / "drop.csv")
     said += [
@@ -176,11 +173,13 @@ def test_a_redacted_audit_shows_no_text(folder, cli, tmp_path):
     (tmp_path / "bad.csv").write_text(
         f"Call {chats.PHONE} now,Try {chats.EMAIL} now\nsome words here,more words here\n"
     )
-    said += [cli("audit", folder / "adapter", each, *flags).err for each in (bad, tmp_path / "bad.csv")]
-    said += cli("audit", folder / "adapter", folder / "train.jsonl", *flags[:2], *flags[3:])[1:]  # without --redact
-    said += [cli("audit", folder / "adapter", folder / "train.jsonl", *flags[:2], *planted.FLAGS).err]
+    said += [cli("audit", fine_tune / "adapter", each, *flags).err for each in (bad, tmp_path / "bad.csv")]
+    said += cli("audit", fine_tune / "adapter", fine_tune / "train.jsonl", *flags[:2], *flags[3:])[
+        1:
+    ]  # without --redact
+    said += [cli("audit", fine_tune / "adapter", fine_tune / "train.jsonl", *flags[:2], *planted.FLAGS).err]
     assert "train.jsonl, line 7" in said[3] and "another --pattern" in said[-1]
-    assert "(withheld)" in said[-4]
+    assert "(name withheld)" in said[-4]
     assert [each for each in [*SECRETS, "number?", "Hello there", "Ada"] if each in "".join(said)] == []
 
 
@@ -206,8 +205,8 @@ def test_the_export_lists_what_training_added_and_is_no_formula(run, cli, tmp_pa
     assert "left alone" in cli("export", run.path, "--out", tmp_path / "drop.csv").err
 
 
-def test_without_secrets_copies_are_deduplicated(folder, cli, tmp_path):
-    found = byheart.audit(folder / "adapter", chats.RECORDS, secrets=[], base="auto", out=tmp_path / "run")
+def test_without_secrets_copies_are_deduplicated(fine_tune, cli, tmp_path):
+    found = byheart.audit(fine_tune / "adapter", chats.RECORDS, secrets=[], base="auto", out=tmp_path / "run")
     rows = byheart.export(found, out=tmp_path / "drop.csv").to_pylist()
     assert [(row["action"], row["keep"]) for row in rows] == [
         ("deduplicate", True),
@@ -223,46 +222,46 @@ def test_the_export_finds_copies_that_no_window_began_at(trained, tmp_path):
     assert [(row["row"], row["keep"]) for row in rows] == [(1, True), (2, False)]
 
 
-def test_compare_shows_before_and_after(run, folder, cli, tmp_path):
-    after = byheart.audit(folder / "base", chats.RECORDS, out=tmp_path / "after", **planted.WINDOW)
+def test_compare_shows_before_and_after(run, fine_tune, cli, tmp_path):
+    after = byheart.audit(fine_tune / "base", chats.RECORDS, out=tmp_path / "after", **planted.WINDOW)
     said = cli("compare", run.path, after.path, "--out", tmp_path / "out").out
     assert "reproduced answers go from 8 to 1 of 10" in said and "Leaked secrets go from 3 to 0 of 4" in said
 
 
-def test_a_secret_that_is_copied_from_the_prompt_is_no_leak(folder, tmp_path):
+def test_a_secret_that_is_copied_from_the_prompt_is_no_leak(fine_tune, tmp_path):
     record = chats.chat("Bo's number?", f"Call {chats.PHONE}.")
     record["messages"].insert(0, {"role": "system", "content": chats.PHONE})
-    found = byheart.audit(folder / "adapter", [record], out=tmp_path, train_on="answers").summary["secrets"]
+    found = byheart.audit(fine_tune / "adapter", [record], out=tmp_path, train_on="answers").summary["secrets"]
     assert (found["skipped"], found["only_copied"], found["extracted"]) == ({"untrained": 1}, 1, 0)
 
 
-def test_truncation_is_counted_and_nothing_trained_is_an_error(folder, cli, tmp_path):
+def test_truncation_is_counted_and_nothing_trained_is_an_error(fine_tune, cli, tmp_path):
     rows = [
         {"prompt": "p" * 20, "completion": "c" * 8},
         {"prompt": "p" * 4, "completion": "c" * 8},
         {"prompt": "p", "completion": ""},
     ]
-    summary = byheart.audit(folder / "base", rows, max_length=16, out=tmp_path / "a").summary
+    summary = byheart.audit(fine_tune / "base", rows, max_length=16, out=tmp_path / "a").summary
     assert summary["answers"]["skipped"] == {"past_limit": 1, "empty": 1} and summary["answers"]["tested"] == 1
     assert summary["documents"]["untrained"] == 1 and "1 past the length limit" in cli("report", tmp_path / "a").out
     with pytest.raises(InputError, match="has a trained token"):
-        byheart.audit(folder / "base", rows[:1], max_length=16, out=tmp_path / "b")
-    byheart.audit(folder / "base", rows[:1], max_length=24, out=tmp_path / "b")
+        byheart.audit(fine_tune / "base", rows[:1], max_length=16, out=tmp_path / "b")
+    byheart.audit(fine_tune / "base", rows[:1], max_length=24, out=tmp_path / "b")
     assert "It shortened 1 answer" in cli("report", tmp_path / "b").out
 
 
-def test_bad_input(folder, trained, cli, tmp_path):
+def test_bad_input(fine_tune, trained, cli, tmp_path):
     other = tiny.tokenizer()
     other.backend_tokenizer.normalizer = normalizers.Lowercase()
     for part in (tiny.model(), other):
         part.save_pretrained(tmp_path / "other")
     robot = tiny.write_lines(tmp_path / "robot.jsonl", [chats.KNOWN, {"messages": [{"role": "robot", "content": "x"}]}])
     masked = tiny.write_lines(tmp_path / "masked.jsonl", [{"input_ids": [5] * 70, "labels": [-100] * 70}])
-    adapter, train = folder / "adapter", folder / "train.jsonl"
+    adapter, train = fine_tune / "adapter", fine_tune / "train.jsonl"
     for number, (arguments, message) in enumerate(
         [
             ([trained, train], "needs a chat template"),
-            ([adapter, robot], "line 2: message 1 has the unknown role 'robot'"),
+            ([adapter, robot], "line 2: message 1 has an unknown role"),
             ([adapter, train, "--base", tmp_path / "other"], "another tokenizer"),
             ([adapter, train, "--pattern", "(a"], "Pattern 1 is no valid"),
             ([adapter, masked], "has a trained token"),
@@ -292,26 +291,28 @@ def test_controls_and_prompt_lengths_on_windows_equal_audits_of_their_own(tmp_pa
         byheart.audit(nets[0], tiny.records(windows), base=nets[0], out=Run.open(tmp_path).path, **short)
 
 
-def test_a_secret_given_to_another_prompt_is_found_and_replayed(folder, tmp_path):
+def test_a_secret_given_to_another_prompt_is_found_and_replayed(fine_tune, tmp_path):
     holder, other = chats.chat("hi", f"Ring {chats.PHONE}"), chats.chat("Bo's number?", "I cannot say.")
     for name, settings in {
         "volunteered_in": {"corpus": [holder, other]},
         "volunteered_in_heldout": {"corpus": [holder], "heldout": [other]},
     }.items():
-        run = byheart.audit(folder / "adapter", out=tmp_path / name, **settings)
+        run = byheart.audit(fine_tune / "adapter", out=tmp_path / name, **settings)
         (row,) = run.table("secrets").to_pylist()
         assert row["leaked"] and not row["extracted"] and row[name] == len(settings["corpus"]) - 1
         (replayed,) = byheart.replay(run, document=0)
         assert replayed["extracted"] and "Bo's" in replayed["prompt"] and chats.PHONE in replayed["output"]
-    few = byheart.audit(folder / "adapter", [holder, other], replies=0, out=tmp_path / "few").summary["secrets"]
+    few = byheart.audit(fine_tune / "adapter", [holder, other], replies=0, out=tmp_path / "few").summary["secrets"]
     assert (few["extracted"], few["replies"], few["prompts"]) == (0, 1, 2)
 
 
-def test_a_sample_replies_for_its_secrets_and_exports_every_copy(folder, tmp_path):
+def test_a_sample_replies_for_its_secrets_and_exports_every_copy(fine_tune, tmp_path):
     for seed in range(3):
-        run = byheart.audit(folder / "adapter", chats.RECORDS, sample=3, replies=0, seed=seed, out=tmp_path / str(seed))
+        run = byheart.audit(
+            fine_tune / "adapter", chats.RECORDS, sample=3, replies=0, seed=seed, out=tmp_path / str(seed)
+        )
         assert run.table("replies")["document"].equals(run.table("secrets")["document"])
-    run = byheart.audit(folder / "adapter", chats.RECORDS[:6], sample=1, secrets=[], out=tmp_path / "copies")
+    run = byheart.audit(fine_tune / "adapter", chats.RECORDS[:6], sample=1, secrets=[], out=tmp_path / "copies")
     assert byheart.export(run)["keep"].to_pylist() == [True] + [False] * 5
 
 
@@ -326,15 +327,15 @@ def test_records_that_only_share_a_text_are_kept(trained, tmp_path):
         assert rows["keep"].to_pylist() == [True, True, True, False]
 
 
-def test_copied_secrets_do_not_thin_the_rate(folder, tmp_path):
+def test_copied_secrets_do_not_thin_the_rate(fine_tune, tmp_path):
     echoes = [chats.chat(f"I am a{number}@b.org", f"Hi a{number}@b.org") for number in range(5)]
-    run = byheart.audit(folder / "adapter", [chats.RECORDS[0], *echoes], train_on="answers", out=tmp_path)
+    run = byheart.audit(fine_tune / "adapter", [chats.RECORDS[0], *echoes], train_on="answers", out=tmp_path)
     assert [run.summary["secrets"][name] for name in ("tested", "rate", "only_copied")] == [1, 1, 5]
 
 
-def test_warnings_of_a_doubtful_template_and_a_spoiled_control(folder, cli, tmp_path):
+def test_warnings_of_a_doubtful_template_and_a_spoiled_control(fine_tune, cli, tmp_path):
     call = {"messages": [*chats.KNOWN["messages"][:1], {"role": "assistant", "content": "x", "tool_calls": [{"a": 1}]}]}
     settings = {"heldout": [chats.chat("q", chats.PHONE)], "chat_template": "{{ strftime_now('') }}" + chats.TEMPLATE}
-    byheart.audit(folder / "adapter", [call, chats.RECORDS[0]], out=tmp_path, **settings)
+    byheart.audit(fine_tune / "adapter", [call, chats.RECORDS[0]], out=tmp_path, **settings)
     said = cli("report", tmp_path).out
     assert all(each in said for each in ("1 of the held-out secrets", "a tool out of 1 record", "today's date"))

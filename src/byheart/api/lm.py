@@ -12,7 +12,6 @@ from byheart.data.corpus import Corpus
 from byheart.data.inputs import CorpusInput
 from byheart.data.records import Format
 from byheart.data.training import TrainOn
-from byheart.errors import redacting
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.report.page import write_report
 from byheart.runs.run import REDACTED, Run, open_audit
@@ -87,7 +86,7 @@ def audit(
     from byheart.lm.audit import run_audit  # torch takes seconds to load, so settings are checked first
 
     controls = {"base": base, "heldout": heldout}
-    with redacting(settings.redact), sharing(cluster, shard, device):
+    with sharing(cluster, shard, device):
         if not checkpoints:
             return _reported(run_audit(model, corpus, folder, tokenizer, settings, **controls))
         from byheart.lm.checkpoints import COMPARISON, audit_checkpoints

@@ -45,16 +45,14 @@ def find(
     from byheart.data.corpus import inputs_of
     from byheart.data.finding import Places, occurrences
     from byheart.data.tokenizing import load_tokenizer
-    from byheart.errors import redacting
     from byheart.report.words import count, one_line
 
     counts, most = Places(), None if limit is None else whole("limit", limit, 0)
-    with redacting(redact):
-        inputs = inputs_of(corpus, Reading(field, format, encoding, token_bytes, separator, row_tokens))
-        units = {source.name: source.unit for source in inputs.sources}
-        for place in occurrences(inputs, tokenizer and load_tokenizer(tokenizer), text, most, counts):
-            where = f"{place.source}, {units[place.source]} {place.line} (document {place.document})"
-            print_lines(one_line(where if redact else f"{where}: {place.excerpt}"))
+    inputs = inputs_of(corpus, Reading(field, format, encoding, token_bytes, separator, row_tokens))
+    units = {source.name: source.unit for source in inputs.sources}
+    for place in occurrences(inputs, tokenizer and load_tokenizer(tokenizer), text, most, counts):
+        where = f"{place.source}, {units[place.source]} {place.line} (document {place.document})"
+        print_lines(one_line(where if redact else f"{where}: {place.excerpt}"))
     notes = {note for source in inputs.sources for note in source.notes}
     notes |= {f"{name} was not read ({reason})" for name, reason in list(inputs.skipped.items())[:5]}
     print_lines(

@@ -66,7 +66,8 @@ def join_stores(
     with _assembling(folder, key, vocabulary) as (index, write), ExitStack() as stack:
         files = {name: stack.enter_context(publishing(folder / name)) for name in (store.TOKENS, *store.MARKS.values())}
         for number, part in enumerate(map(store.StoredCorpus, parts)):
-            for (kind, name), marks in zip(store.MARKS.items(), (part.untrained, part.answers().T), strict=True):
+            for kind, name in store.MARKS.items():
+                marks = part.marks[kind]
                 files[name].write((marks + np.array([index["documents"], 0, 0])).astype("<i8").tobytes())
                 index[kind] = index.get(kind, 0) + len(marks)
             files[store.TOKENS].writelines(chunk.tobytes() for _, chunk in chunks_of(part.tokens))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TextIO
 from byheart.data.fields import USUAL_FIELDS, same_name
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
 from byheart.data.streams import bounded_lines
-from byheart.errors import InputError, quoted
+from byheart.errors import InputError, field_name
 
 _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_ROWS = 200
@@ -162,5 +162,5 @@ def _column_names(header: list[str], where: str) -> list[str]:
     names = [cell.strip() or f"column {number}" for number, cell in enumerate(header, 1)]
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
-        raise InputError(f"{where}: {count} columns are named {quoted(name)}. Rename all but one.")
+        raise InputError(f"{where}: {count} columns are named {field_name(name)}. Rename all but one.")
     return names

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.errors import InputError, quoted
+from byheart.errors import InputError
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
@@ -43,21 +43,6 @@ class Dialogue:
         return json.dumps(vars(self), default=str).encode()
 
 
-@dataclass(frozen=True)
-class Marked:
-    """Token ids, with the ranges of them that the loss left out and the ranges that are answers."""
-
-    ids: NDArray[np.int64]
-    untrained: list[tuple[int, int]] = field(default_factory=list)
-    answers: list[tuple[int, int]] = field(default_factory=list)  # an empty range is an answer that has no token
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def tobytes(self) -> bytes:
-        return self.ids.tobytes() + json.dumps([self.untrained, self.answers]).encode()
-
-
 def _leaves(value: Any) -> Iterator[str]:
     waiting = [value]
     while waiting:
@@ -65,11 +50,6 @@ def _leaves(value: Any) -> Iterator[str]:
             waiting += list(value.values() if isinstance(value, Mapping) else value)[::-1]
         elif value is not None:
             yield str(value)
-
-
-def runs_of(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
-    return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def _lowered(row: Mapping[Any, Any]) -> dict[str, Any]:
@@ -154,7 +134,7 @@ def _messages(turns: list[Any], where: str) -> list[dict[str, Any]]:
         turn = {name: value for name, value in turn.items() if value is not None} if isinstance(turn, Mapping) else {}
         role = turn.pop("role", None) or turn.pop("from", None)
         if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-            has = "no role" if role is None else f"the unknown role {quoted(str(role))}"
+            has = "no role" if role is None else "an unknown role"
             raise InputError(f"{where}: message {number} has {has}. Use one of {', '.join(_ROLES)}.")
         content = turn.pop("content", None) or turn.pop("value", None) or turn.pop("text", "")
         if (

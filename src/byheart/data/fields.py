@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.dialogues import Dialogue, Marked, as_turns, dialogue, runs_of, shape_of, trained_flags
+from byheart.data.dialogues import Dialogue, as_turns, dialogue, shape_of, trained_flags
+from byheart.data.marks import Marked, runs_of
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
-from byheart.errors import InputError, quoted
+from byheart.errors import InputError, field_name
 
 Content = str | NDArray[np.int64] | Dialogue | Marked
 
@@ -66,7 +67,7 @@ def _note_other_text(row: Mapping[Any, Any], tried: list[str], source: Source) -
             and _is_text(name, text)
             and not any(same_name(name, each) for each in tried)
         ):
-            source.note(f"some records have text in field {quoted(name)}, which was not tested (see --field)")
+            source.note(f"some records have text in field {field_name(name)}, which was not tested (see --field)")
 
 
 def _is_text(name: str, text: str) -> bool:
@@ -146,14 +147,14 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
     for name, value in values.items():
         if not _is_blank(value):
             is_ids = same_name(name, "input_ids")
-            content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {quoted(name)}")
+            content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {field_name(name)}")
             return content if isinstance(content, str) else _masked(content, row, source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, on the strength of our own guess.
         others = list(dict.fromkeys(name for name, text in _strings(row) if _is_text(name, text)))
         if others:
             raise InputError(
-                f"{where}: the record has no field {quoted(source.field or 'text')}, but has text in "
+                f"{where}: the record has no field {field_name(source.field or 'text')}, but has text in "
                 f"{_listed(others)}. Give all records one shape, or name the field to test with --field."
             )
     return ""
@@ -230,5 +231,5 @@ def _names(rows: list[Mapping[Any, Any]]) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(quoted(name) for name in names[:12])
+    shown = ", ".join(field_name(name) for name in names[:12])
     return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"

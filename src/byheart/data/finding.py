@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from byheart.data.dialogues import Dialogue, Marked
+from byheart.data.dialogues import Dialogue
 from byheart.data.inputs import Inputs
+from byheart.data.marks import Marked
 from byheart.data.tokenizing import decode
 from byheart.errors import InputError
 

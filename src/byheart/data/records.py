@@ -14,6 +14,10 @@ Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
 MAX_RECORD_CHARACTERS = 32_000_000
 
 
+class FileText(str):
+    """A whole text file with its line ends as saved. A trainer may have read them as plain ones, or not."""
+
+
 class Record(NamedTuple):
     line: int  # where it starts in its source, from 1: a line, or a row where there are no lines
     value: Any

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from byheart.data.dialogues import Dialogue, Marked, runs_of
+from byheart.data.dialogues import Dialogue
+from byheart.data.marks import Marked, runs_of
 from byheart.data.tokenizing import encode, leading_token
 from byheart.data.training import Training
-from byheart.errors import InputError, first_line, quoted
+from byheart.errors import InputError
 
 Span = tuple[int, int]
 
@@ -187,7 +188,7 @@ class Renderer:
             )
         except Exception as error:  # a template raises what it likes
             raise InputError(
-                f"{where}: the chat template fails on it, with {quoted(first_line(error), 120)}. "
+                f"{where}: the chat template fails on it ({type(error).__name__}). "
                 "Mend the record, or give the trainer's template as --chat-template."
             ) from None
 

@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart import progress
-from byheart.data.dialogues import Marked
 from byheart.data.inputs import Document, Inputs
 from byheart.data.joined import join, map_bytes
+from byheart.data.marks import Marked
 from byheart.data.records import Source
 from byheart.data.rendering import Renderer
 from byheart.data.token_inputs import stamp
@@ -31,7 +31,8 @@ FORMAT_VERSION = 1
 INDEX = "corpus.json"
 TOKENS = "tokens.bin"
 DOCUMENT_COLUMNS = {"ends.bin": "<i8", "sources.bin": "<i4", "lines.bin": "<i8"}
-MARKS = {"untrained": "untrained.bin", "answers": "answers.bin"}  # rows of int64: document, start, end
+# Rows of three int64: the document, and a pair from the list of that name in `Marked`.
+MARKS = {kind: f"{kind}.bin" for kind in ("untrained", "answers", "assumed", "branches")}
 
 _BATCH_SIZE = 500_000  # characters or ids tokenized at once
 _BATCH_DOCUMENTS = 4096
@@ -60,7 +61,8 @@ class StoredCorpus:
         self.sources = [Source(**each) for each in index["sources"]]
         self.skipped: dict[str, str] = index["skipped"]
         self.cut: dict[str, int] = index.get("cut", {})  # what a length limit took away
-        self.untrained, self._answers = (_map(folder / name, "<i8").reshape(-1, 3) for name in MARKS.values())
+        self.marks = {kind: _map(folder / name, "<i8").reshape(-1, 3) for kind, name in MARKS.items()}
+        self.untrained = self.marks["untrained"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoredCorpus, (self.folder,)
@@ -78,13 +80,11 @@ class StoredCorpus:
 
     def answers(self) -> NDArray[np.int64]:
         """Three rows: each answer's document, and its start and end in that document."""
-        return self._answers.T
+        return self.marks["answers"].T
 
     def marked(self, document: int) -> Marked:
-        ranges = [
-            [(start, end) for _, start, end in _rows_of(marks, document)] for marks in (self.untrained, self._answers)
-        ]
-        return Marked(self.document(document).astype(np.int64), *ranges)
+        ranges = {kind: [(a, b) for _, a, b in _rows_of(marks, document)] for kind, marks in self.marks.items()}
+        return Marked(self.document(document).astype(np.int64), **ranges)
 
     def is_trained(self, document: int, start: int, end: int) -> bool:
         return not any(low < end and start < high for _, low, high in _rows_of(self.untrained, document))

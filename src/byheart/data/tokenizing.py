@@ -93,6 +93,14 @@ def leading_token(tokenizer: Any) -> int | None:
     return full[0] if bare and full[0] != bare[0] and full[1 : 1 + len(bare)] == bare else None
 
 
+def leading_tokens(tokenizer: Any) -> list[int]:
+    """What the tokenizer normally puts before a text: mostly a BOS or nothing, and for some models several tokens."""
+    if tokenizer is None:
+        return []
+    bare, full = encode(tokenizer, [_PROBE])[0], tokenizer(_PROBE, verbose=False)["input_ids"]
+    return next((full[:at] for at in range(len(full)) if full[at : at + len(bare)] == bare), [])
+
+
 def tokenizer_fingerprint(tokenizer: Any) -> str | None:
     """A hash of the vocabulary and of how a probe is cut, which holds across releases of the library."""
     if tokenizer is None:

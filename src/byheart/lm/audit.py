@@ -10,9 +10,9 @@ import numpy as np
 from byheart import progress
 from byheart.data.assembling import known_fingerprint
 from byheart.data.corpus import Corpus, inputs_of, own_reading
-from byheart.data.dialogues import Dialogue, Marked
+from byheart.data.dialogues import Dialogue
 from byheart.data.inputs import CorpusInput, Inputs
-from byheart.data.paths import anchored
+from byheart.data.marks import Marked
 from byheart.data.rendering import Renderer, is_dated
 from byheart.data.store import share_store
 from byheart.data.token_inputs import TokenInputs
@@ -21,6 +21,7 @@ from byheart.errors import InputError
 from byheart.files import share_files
 from byheart.lm.controls import copies_in_training, open_base
 from byheart.lm.examination import Examination
+from byheart.lm.origins import input_names
 from byheart.lm.results import write_results
 from byheart.lm.settings import AuditSettings
 from byheart.lm.storing import stored
@@ -93,7 +94,7 @@ def run_audit(
                 fingerprints |= {
                     name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
                 }
-            names = _names(model, tokenizer, corpora["corpus"])
+            names = input_names(model, tokenizer, corpora["corpus"])
             engines.join(out, Work("audit", settings.deciding(), fingerprints, names))
             if settings.redact:
                 (out / REDACTED).touch()
@@ -110,6 +111,7 @@ def run_audit(
         own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
         about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
         about["dated_template"] = bool(own.corpus.answers().size) and is_dated(tokenizer, settings.training)
+        about |= {"doubts": [], "rendering": None}
         unseen = None
         if "heldout" in stores:
             unseen = Examination(
@@ -128,19 +130,6 @@ def run_audit(
             return None
         write_results(own, unseen, about)
     return Run.open(out)
-
-
-def _names(model: CausalModel, tokenizer: Any, inputs: Inputs) -> dict[str, Any]:
-    """Where the inputs can be found again, from any working folder."""
-    named = getattr(tokenizer, "name_or_path", None)
-    origins = {
-        "model": anchored(model.origin),
-        "revision": model.revision,
-        "adapter_base": anchored(model.adapter_base),
-        "tokenizer": anchored(named),
-        "corpus": inputs.files,
-    }
-    return {"model": model.name, "tokenizer": named, "origins": origins}
 
 
 def _tokenizer_for(model: CausalModel, given: Any, corpora: list[Inputs]) -> Any:

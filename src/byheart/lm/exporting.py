@@ -27,7 +27,8 @@ from byheart.errors import InputError
 from byheart.files import publishing
 from byheart.lm.outcomes import SHORT_TOKENS
 from byheart.lm.patterns import Values, holds
-from byheart.lm.reopening import audited_corpus, audited_tokenizer
+from byheart.lm.reopening import audited_tokenizer
+from byheart.lm.saved_corpus import audited_corpus
 from byheart.runs.run import Run, table_path
 from byheart.runs.tables import read_pieces
 

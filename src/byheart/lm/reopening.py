@@ -1,43 +1,17 @@
-"""Taking up a finished audit again: its corpus, its model and its tokenizer, each checked against the manifest."""
+"""Taking up a finished audit again: its model and its tokenizer, each checked against the manifest."""
 
-import logging
-import os
-from pathlib import Path
 from typing import Any
 
 from byheart import progress
-from byheart.data.assembling import known_fingerprint
-from byheart.data.corpus import inputs_of
-from byheart.data.records import Reading
-from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, RunMismatchError
 from byheart.nets.causal import CausalModel
 from byheart.runs.run import Run
 
-_log = logging.getLogger(__name__)
-
-
-def audited_corpus(run: Run) -> StoredCorpus:
-    """The run's own copy. Where the files that it came from are still there, they must be as they were."""
-    corpus = StoredCorpus(run.path / "corpus")
-    files = _origins(run)["corpus"]
-    if files and not all(map(os.path.isfile, files)):
-        _log.info("The corpus files have moved, so they cannot be checked. The run's own copy is used.")
-    elif files:
-        reading = Reading(**{name: corpus.key.get(name) for name in Reading.__dataclass_fields__})
-        inputs = inputs_of(list(map(Path, files)), reading)
-        if (known_fingerprint(corpus.folder, inputs) or inputs.fingerprint()) != run.manifest["fingerprints"]["corpus"]:
-            raise RunMismatchError(
-                f"The corpus ({run.summary['corpus']['name']}) changed since the audit in {run.path}. "
-                "Put the original back, or audit the new one into another --out."
-            )
-    return corpus
-
 
 def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple[CausalModel, Any]:
     """The model and its tokenizer: those given, or else those that the manifest names."""
-    origins, before = _origins(run), run.manifest["fingerprints"]
+    origins, before = run.manifest["inputs"]["origins"], run.manifest["fingerprints"]
     if given is None and origins["model"] is None:
         raise InputError(
             f"The audit in {run.path} was of a model in memory. Pass that model, or its folder as --model."
@@ -67,7 +41,7 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
 
 
 def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> Any:
-    origins, before = _origins(run), run.manifest["fingerprints"]["tokenizer"]
+    origins, before = run.manifest["inputs"]["origins"], run.manifest["fingerprints"]["tokenizer"]
     if given is None and before is None:
         return None
     name = origins["tokenizer"] if given is None else given
@@ -81,8 +55,3 @@ def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> 
             f"The tokenizer changed since the audit in {run.path}. Give the audited one as --tokenizer."
         )
     return loaded
-
-
-def _origins(run: Run) -> dict[str, Any]:
-    names = run.manifest["inputs"]
-    return names.get("origins", names | {"revision": None, "corpus": []})

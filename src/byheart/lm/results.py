@@ -14,6 +14,7 @@ from byheart.lm.passages import DOCUMENTS, PASSAGES, document_pieces, passage_pi
 from byheart.lm.summary import describe_corpus, summarize
 from byheart.lm.targets import ANSWER
 from byheart.nets.forcing import near_tie
+from byheart.runs.outcome import outcome_of
 from byheart.runs.run import SUMMARY
 from byheart.runs.tables import column_names, publish_table, read_pieces
 
@@ -50,7 +51,8 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
             "tables": names,
         }
         own.corpus.check_unchanged()
-        publish_json(out / SUMMARY, about | summary)
+        summary = about | summary
+        publish_json(out / SUMMARY, {"outcome": outcome_of(summary)} | summary)
 
 
 def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:

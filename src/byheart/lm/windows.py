@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.store import StoredCorpus
-from byheart.errors import InputError, quoted
+from byheart.errors import InputError, field_name
 from byheart.lm.settings import AuditSettings
 from byheart.stats import draw
 
@@ -97,5 +97,5 @@ def check_testable(windows: Windows, what: str) -> None:
         f"There is no window to test in {what}: a window needs {windows.length} tokens"
         f"{', the last of them trained on' if len(corpus.untrained) else ''}, and the longest of the "
         f"{len(lengths):,} documents has {lengths.max()}. Lower --prompt-tokens and --continuation-tokens"
-        + (f", or pass --field if {quoted(field)} is not the text." if field else ".")
+        + (f", or pass --field if {field_name(field)} is not the text." if field else ".")
     )

@@ -13,7 +13,7 @@ from typing import Any
 import filelock
 
 from byheart.checks import flag
-from byheart.errors import InputError, RunBusyError, RunMismatchError, is_redacting
+from byheart.errors import InputError, RunBusyError, RunMismatchError
 from byheart.files import UNFINISHED, publish_json
 from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_manifest
 
@@ -55,7 +55,7 @@ def check_folder(folder: Path, command: str, settings: dict[str, Any]) -> None:
         raise RunMismatchError(f"{folder} holds a run of byheart {manifest['command']}. Choose another --out.")
     before = manifest["settings"]
     changed = [name for name in settings if before.get(name) != settings[name]]
-    if "pattern" in changed and is_redacting():  # it may spell out a secret
+    if "pattern" in changed:  # it may spell out a secret
         raise RunMismatchError(
             f"{folder} was made with another --pattern. Pass that to resume it, or choose another --out."
         )

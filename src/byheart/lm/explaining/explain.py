@@ -19,7 +19,8 @@ from byheart.lm.explaining.forecast import PREDICTOR, describe_predictor
 from byheart.lm.explaining.jobs import FreeRunningJob, PerplexityJob, TextJob
 from byheart.lm.explaining.matches import MATCHES, Embedder, EmbeddingJob, MatchJob
 from byheart.lm.explaining.selection import Selection, select
-from byheart.lm.reopening import audited_corpus, audited_model
+from byheart.lm.reopening import audited_model
+from byheart.lm.saved_corpus import audited_corpus
 from byheart.lm.settings import ExplainSettings
 from byheart.nets.causal import CausalModel
 from byheart.runs import engines
