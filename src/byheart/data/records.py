@@ -61,6 +61,8 @@ class Source:
     format: str
     field: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+    unused: list[str] = dataclasses.field(default_factory=list)  # the names of fields whose text is not read
+    doubts: list[str] = dataclasses.field(default_factory=list)  # why what was read may not be what was trained on
 
     @property
     def unit(self) -> str:
