@@ -15,7 +15,9 @@ import atheris
 import numpy as np
 import token_files
 
-with atheris.instrument_imports(include=["byheart.data.token_formats", "byheart.data.arrow_files"]):
+with atheris.instrument_imports(
+    include=["byheart.data.token_formats", "byheart.data.arrow_files", "byheart.data.arrow_tokens"]
+):
     from byheart import InputError
     from byheart.data.corpus import inputs_of
     from byheart.data.records import Reading

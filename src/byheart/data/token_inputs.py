@@ -10,7 +10,7 @@ import numpy as np
 
 from byheart import progress
 from byheart.data import token_formats
-from byheart.data.arrow_files import arrow_tokens
+from byheart.data.arrow_tokens import arrow_tokens
 from byheart.data.inputs import Document, Inputs
 from byheart.data.joined import chunks_of
 from byheart.data.paths import Found, find_files, printable
