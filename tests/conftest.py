@@ -84,14 +84,15 @@ def browser():
 
 @pytest.fixture
 def open_report(browser):
-    """Open a run's report. It must load nothing but itself, and raise no error."""
-    page, trouble = browser.new_page(), []
-    page.on("request", lambda request: request.url.endswith("/report.html") or trouble.append(request.url[:80]))
+    """Open a page of a run. It must load nothing but itself, and raise no error."""
+    page, opened, trouble = browser.new_page(), [], []
+    page.on("request", lambda request: request.url in opened or trouble.append(request.url[:80]))
     page.on("console", lambda message: trouble.append(message.text))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
 
-    def show(run):
-        page.goto((run.path / "report.html").resolve().as_uri())
+    def show(run, name="report.html"):
+        opened.append((run.path / name).resolve().as_uri())
+        page.goto(opened[-1])
         return page
 
     yield show

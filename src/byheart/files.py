@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, never a piece."""
+"""Writing files so that a crash leaves the old one or the new one, never a piece, and only their owner reads them."""
 
 import json
 import os
@@ -13,21 +13,34 @@ from typing import Any, BinaryIO
 from byheart.errors import InputError
 
 UNFINISHED = ".unfinished"
+PRIVATE_FOLDER = 0o700
 
 _OPENED_AT_MOST, _SPARE_FILES = 8, 64  # times that one corpus is open in a process; files for everything else
 
 
+def private_folder(path: Path) -> Path:
+    """Create `path` with mode 0700 if it is not there. Missing parents follow the umask."""
+    path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+    return path
+
+
+def private_opener(path: str, flags: int) -> int:
+    """The `opener` with which `open` creates a file with mode 0600."""
+    return os.open(path, flags, 0o600)
+
+
 @contextmanager
-def publishing(path: Path, *, locked: bool = True) -> Iterator[BinaryIO]:
-    """A file to write that takes the name `path` only once it is whole and on disk.
+def publishing(path: Path, *, locked: bool = True, private: bool = True) -> Iterator[BinaryIO]:
+    """A file to write that takes the name `path` only once it is whole and on disk. Its mode is 0600 if `private`.
 
     Where the caller has `locked` the folder, the draft's name is fixed, so a later attempt replaces the draft
     that a killed one left. Elsewhere each writer has its own.
     """
     draft = path.with_name(path.name + ("" if locked else f".{secrets.token_hex(4)}") + UNFINISHED)
+    draft.unlink(missing_ok=True)  # it would keep its mode
     try:
-        with draft.open("wb") as file:
-            if path.exists():  # a file that its owner closed to others stays so
+        with open(draft, "wb", opener=private_opener if private else None) as file:
+            if not private and path.exists():  # a file that its owner closed to others stays so
                 shutil.copymode(path, draft)
             yield file
             file.flush()
@@ -44,7 +57,7 @@ def publish_json(path: Path, value: Any) -> None:
 
 def share_files(paths: Iterable[Path], folder: Path) -> None:
     """Put files that will not change into `folder` too: as links where the disk has them, else as copies."""
-    folder.mkdir(parents=True, exist_ok=True)
+    private_folder(folder)
     for path in paths:
         (folder / path.name).unlink(missing_ok=True)
         try:

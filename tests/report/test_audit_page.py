@@ -25,7 +25,7 @@ def test_the_page_opens_with_the_answer_then_charts_then_evidence(planted_run, o
 
 
 def test_evidence_is_merged_grouped_and_rare_first(planted_run, open_report):
-    page = open_report(planted_run)
+    page = open_report(planted_run, "evidence.html")
     assert page.locator(".finding mark").all_text_contents() == [
         planted.RARE[16:], "<img src=x>\\x1b[31m", planted.TEMPLATED[16:], planted.DUPLICATED[16:],
     ]  # fmt: skip
@@ -71,7 +71,8 @@ def test_the_worst_passages_cannot_make_the_page_large(planted_run, tmp_path):
     worst = run.table("passages").to_pylist()[0] | dict.fromkeys(["source", "prompt", "text"], "\u202e" * 3000)
     rows = [worst | {"group": n // 6, "category": list(run.summary["categories"])[n // 6 % 3]} for n in range(2400)]
     publish_table(run.path / "passages.parquet", PASSAGES, [pa.Table.from_pylist(rows, PASSAGES)])
-    assert 1_000_000 < write_report(run).stat().st_size < 5_000_000
+    assert write_report(run).stat().st_size < 5_000_000
+    assert 1_000_000 < (run.path / "evidence.html").stat().st_size < 5_000_000
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,10 @@ from byheart.report.lm import explanation
 from byheart.report.lm.evidence import gather, leaks
 from byheart.report.lm.sentences import answer
 from byheart.report.lm.tests import interval
-from byheart.report.page import REPORT
 from byheart.report.stories import story
 from byheart.report.story import Story
 from byheart.report.words import count, inert, one_line, percent
-from byheart.runs.run import Run
+from byheart.runs.run import EVIDENCE, REPORT, Run
 
 _EXAMPLES = 3
 _PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
@@ -27,7 +26,12 @@ def print_answer(run: Run, *, explained: bool = False) -> None:
         _print_audit(run, run.summary["redact"])
     else:
         _print_story(explanation.tell(run) if explained else story(run))
-    _console().print(f"\nReport: {one_line(str(run.path / REPORT))}", soft_wrap=True)
+    print_lines(f"\nReport: {one_line(str(run.path / REPORT))}")
+    if (run.path / EVIDENCE).exists():
+        print_lines(
+            f"Evidence: {one_line(str(run.path / EVIDENCE))}",
+            f"Only {REPORT} is for forwarding. The evidence and the rest of the folder hold training data.",
+        )
 
 
 def print_lines(*lines: str) -> None:

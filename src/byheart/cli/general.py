@@ -12,18 +12,12 @@ def report(run: Path, /, *, redact: bool = False) -> None:
 
     Args:
         run: The folder that was given as --out.
-        redact: Leave all corpus text out of an audit's report from now on, so that it can be forwarded.
+        redact: Delete the evidence page, and from now on keep corpus text out of replay and export too.
     """
     from byheart.report.page import write_report
-    from byheart.runs.run import REDACTED
 
-    opened = byheart.Run.open(run)
-    if redact and opened.manifest["command"].startswith("vision"):
-        raise byheart.InputError("A vision report shows images, and cannot be redacted. Leave out --redact.")
-    if redact:
-        (opened.path / REDACTED).touch()
-    write_report(opened)
-    carry_out(lambda: opened)
+    write_report(byheart.Run.open(run), redacting=redact)
+    carry_out(lambda: byheart.Run.open(run))
 
 
 def demo(

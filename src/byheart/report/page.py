@@ -1,4 +1,4 @@
-"""One offline HTML file from a run's saved tables."""
+"""Offline HTML from a run's saved tables: a report to forward, and the evidence with its text and images."""
 
 from pathlib import Path
 from typing import Any
@@ -15,43 +15,54 @@ from byheart.report.lm.evidence import gather, leaks
 from byheart.report.lm.sentences import answer
 from byheart.report.lm.tests import interval
 from byheart.report.stories import story
-from byheart.runs.folder import locked
-from byheart.runs.run import Run
+from byheart.runs.folder import delete_page, locked, redact, shown_settings
+from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
 
-REPORT = "report.html"
-
-# With the cuts in the template, these keep the page under 5 MB even if every character needs escaping.
+# With the cuts in the templates, these keep a page under 5 MB even if every character needs escaping.
 _FINDINGS_A_CATEGORY = 100
 _LOCK_WAIT_SECONDS = 30
 
 
-def write_report(run: Run) -> Path:
+def write_report(run: Run, *, redacting: bool = False) -> Path:
+    """Write report.html, and evidence.html if there is text or an image to show and the run is not redacted."""
     with progress.step("Writing the report"), locked(run.path, _LOCK_WAIT_SECONDS):
-        page = _audit_page(run) if run.manifest["command"] == "audit" else _story_page(run)
-        with publishing(run.path / REPORT) as file:
-            file.write(page.encode())
+        if redacting or is_redacted(run):
+            redact(run.path)
+        report, evidence = _audit_pages(run) if run.manifest["command"] == "audit" else _story_pages(run)
+        if evidence is None:
+            delete_page(run.path / EVIDENCE)
+        else:
+            with publishing(run.path / EVIDENCE) as file:
+                file.write(evidence.encode())
+        with publishing(run.path / REPORT, private=False) as file:
+            file.write(report.encode())
     return run.path / REPORT
 
 
-def _audit_page(run: Run) -> str:
-    settings, redact = run.manifest["settings"], run.summary["redact"]
+def _audit_pages(run: Run) -> tuple[str, str | None]:
+    settings, redacted = run.manifest["settings"], is_redacted(run)
     parts = {
-        "answer": answer(run, redact),
+        "answer": answer(run, redacted),
         "charts": audit_charts(run.summary) if run.summary["windows"]["tested"] else None,
         "more": tests.sections(run.summary, settings),
         "evidence": gather(run, _FINDINGS_A_CATEGORY),
         "leaks": list(filter(None, (leaks(run, test, _FINDINGS_A_CATEGORY) for test in ("secrets", "answers")))),
-        "redact": redact,
+        "explanation": explanation.tell(run) if "explain" in run.summary else None,
+        "summary": run.summary,
+        "colours": COLOURS,
     }
-    # A pattern may spell out the very secret that it looks for.
-    manifest = run.manifest | {"settings": settings | {"pattern": None}} if redact else run.manifest
-    told = explanation.tell(run) if "explain" in run.summary else None
-    page = _pages().get_template("audit.html")
-    return page.render(summary=run.summary, manifest=manifest, colours=COLOURS, explanation=told, **parts)
+    return _render(run, "audit.html", parts), None if redacted else _render(run, "audit_evidence.html", parts)
 
 
-def _story_page(run: Run) -> str:
-    return _pages().get_template("story.html").render(story=story(run), manifest=run.manifest)
+def _story_pages(run: Run) -> tuple[str, str | None]:
+    parts = {"story": story(run)}
+    has_images = any(section.galleries for section in parts["story"].sections) and not is_redacted(run)
+    return _render(run, "story.html", parts), _render(run, "story_evidence.html", parts) if has_images else None
+
+
+def _render(run: Run, template: str, parts: dict[str, Any]) -> str:
+    manifest = run.manifest | {"settings": shown_settings(run.manifest["settings"])}
+    return _pages().get_template(template).render(parts, manifest=manifest, redacted=is_redacted(run))
 
 
 def _pages() -> jinja2.Environment:

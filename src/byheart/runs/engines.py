@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from byheart.errors import InputError
+from byheart.files import private_folder
 from byheart.runs.folder import PARTS, Work, begin, locked
 
 FOREVER = -1
@@ -75,5 +76,5 @@ def join(folder: Path, work: Work) -> None:
     """`begin`, in a folder that is locked. Tasks let go of it while they work, so theirs takes no other work."""
     begin(folder, work)
     if is_slice():
-        (folder / PARTS / "array").mkdir(parents=True, exist_ok=True)
-        (folder / PARTS / "array" / "begun").touch()  # counts as a result
+        array = private_folder(private_folder(folder / PARTS) / "array")
+        (array / "begun").touch(0o600)  # counts as a result

@@ -14,13 +14,14 @@ import filelock
 
 from byheart.checks import flag
 from byheart.errors import InputError, RunBusyError, RunMismatchError
-from byheart.files import UNFINISHED, publish_json
-from byheart.runs.run import FORMAT, FORMAT_VERSION, MANIFEST, SUMMARY, read_manifest
+from byheart.files import PRIVATE_FOLDER, UNFINISHED, private_folder, publish_json
+from byheart.runs.run import EVIDENCE, FORMAT, FORMAT_VERSION, MANIFEST, REDACTED, REPORT, SUMMARY, read_manifest
 
 PARTS = "parts"
 
 _LOCK = ".byheart.lock"
 _PREPARING = "preparing-"
+_WITHHELD = ["pattern"]  # settings that may spell out a secret; a chat template is stored as its hash
 _LIBRARIES = ["byheart", "numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 
@@ -55,9 +56,9 @@ def check_folder(folder: Path, command: str, settings: dict[str, Any]) -> None:
         raise RunMismatchError(f"{folder} holds a run of byheart {manifest['command']}. Choose another --out.")
     before = manifest["settings"]
     changed = [name for name in settings if before.get(name) != settings[name]]
-    if "pattern" in changed:  # it may spell out a secret
+    if withheld := [name for name in changed if name in _WITHHELD]:
         raise RunMismatchError(
-            f"{folder} was made with another --pattern. Pass that to resume it, or choose another --out."
+            f"{folder} was made with another {flag(withheld[0])}. Pass that to resume it, or choose another --out."
         )
     if changed:
         made = "; ".join(f"{name}={before.get(name)!r}, not {settings[name]!r}" for name in changed)
@@ -72,7 +73,7 @@ def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Hold the folder's lock. The system frees it when the process ends, however it ends."""
     lock = filelock.FileLock(folder / _LOCK, timeout=wait_seconds)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        private_folder(folder)
         lock.acquire()
     except filelock.Timeout:
         raise RunBusyError(
@@ -94,6 +95,8 @@ def begin(folder: Path, work: Work) -> None:
     A folder without one finished shard takes new work, so that a mistake can be fixed in place.
     """
     check_folder(folder, work.command, work.settings)
+    with contextlib.suppress(PermissionError):  # a mounted folder may belong to someone else
+        folder.chmod(PRIVATE_FOLDER)
     manifest = read_manifest(folder)
     if manifest is not None and _has_results(folder):
         changed = [name for name, now in work.fingerprints.items() if manifest["fingerprints"].get(name) != now]
@@ -111,6 +114,22 @@ def begin(folder: Path, work: Work) -> None:
         folder / MANIFEST,
         {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(work), "versions": versions},
     )
+
+
+def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: "(withheld)" if name in _WITHHELD and value else value for name, value in settings.items()}
+
+
+def redact(folder: Path) -> None:
+    """Mark a locked run as redacted. Its pages go first, so that the mark never stands beside one with corpus text."""
+    delete_page(folder / EVIDENCE)
+    delete_page(folder / REPORT)
+    (folder / REDACTED).touch(0o600)
+
+
+def delete_page(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    path.with_name(path.name + UNFINISHED).unlink(missing_ok=True)
 
 
 def preparing(kind: str, *inputs: Any) -> str:

@@ -17,11 +17,13 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"  # written last: a run that has one is finished
 EXPLANATION = "explain.json"  # the same for the tables that explain adds to an audit
-REDACTED = "redacted"  # while an audit has this file, nothing that is made of it shows corpus text
+REDACTED = "redacted"  # while a run has this file, nothing that is made of it shows corpus text or images
+REPORT = "report.html"  # for forwarding: it holds no corpus text and no image
+EVIDENCE = "evidence.html"  # the page that does
 
 
 class Run:
-    """The results in an output folder, whose `path` also holds report.html."""
+    """The results in an output folder, whose `path` also holds report.html and evidence.html."""
 
     def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
         self.path = path
@@ -42,7 +44,7 @@ class Run:
         """The headline numbers, as in summary.json. Those of `explain` are under that name."""
         summary = _read_json(self.path / SUMMARY)
         if self.manifest["command"] == "audit":
-            summary["redact"] = (self.path / REDACTED).exists()
+            summary["redact"] = is_redacted(self)
         if (self.path / EXPLANATION).exists():
             summary["explain"] = _read_json(self.path / EXPLANATION)
             summary["tables"] += summary["explain"].pop("tables")
@@ -58,6 +60,10 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"
+
+
+def is_redacted(run: Run) -> bool:
+    return (run.path / REDACTED).exists()
 
 
 def open_audit(run: Run | str | os.PathLike[str]) -> Run:
