@@ -26,18 +26,30 @@ def _peft() -> Any:
         ) from error
 
 
-def adapter_base(name: str, revision: str | None) -> str | None:
-    """The model that the adapter `name` was trained on ("" if it does not say), or None if it is no adapter."""
-    from transformers.utils.peft_utils import find_adapter_config_file
-
-    file = find_adapter_config_file(name, revision=revision)
-    if file is None:
-        return None
-    base = json.loads(Path(file).read_bytes()).get("base_model_name_or_path") or ""
+def named_base(name: str, config_file: str) -> tuple[str, str | None]:
+    """The model that the adapter `name` was trained on ("" if it does not say), and that model's revision."""
+    config = json.loads(Path(config_file).read_bytes())
+    base = config.get("base_model_name_or_path") or ""
     if base and os.path.isdir(name) and not os.path.isdir(base):  # a relative path, from wherever training ran
         near = (folder / base for folder in Path(name).absolute().parents)
-        return next((str(each) for each in near if (each / "config.json").exists()), base)
-    return base
+        base = next((str(each) for each in near if (each / "config.json").exists()), base)
+    return base, None if os.path.isdir(base) else config.get("revision") or None
+
+
+def same_weights(first: Any, second: Any) -> bool:
+    """Whether two models are one, apart from having been saved in half precision or given more tokens."""
+    ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
+    return ours.keys() == theirs.keys() and all(_same_values(ours[name], theirs[name]) for name in ours)
+
+
+def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    rows = min(len(torch.atleast_1d(first)), len(torch.atleast_1d(second)))
+    first, second = (torch.atleast_1d(each.detach())[:rows] for each in (first, second))
+    return any(
+        torch.equal(one, other.to(dtype).to(other.dtype))
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        for one, other in ((first, second), (second, first))
+    )
 
 
 def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], allow_pickle: bool) -> tuple[Any, str]:

@@ -3,32 +3,40 @@
 import copy
 import hashlib
 import json
+import logging
 import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
 
 from byheart.errors import InputError
-from byheart.nets.adapters import adapter_base, is_adapted, load_adapter, without_adapter_layers
+from byheart.nets.adapters import is_adapted, load_adapter, named_base, same_weights, without_adapter_layers
 from byheart.nets.devices import choose_device
 from byheart.nets.fingerprints import weights_fingerprint
-from byheart.nets.loading import check_exists, has_tokenizer, loading, without_autocast
+from byheart.nets.loading import has_tokenizer, without_autocast
 from byheart.nets.memory import ran_out, too_large
+from byheart.nets.pretrained import Pretrained
+
+_log = logging.getLogger(__name__)
 
 # Configuration entries that say how a model was saved or is run, not what it computes.
 _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
 _CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
 _MOST_RECEIVED = 2  # a model and its base
 _RECEIVED: dict[Any, "CausalModel"] = {}
+
+
+class _Adaptation(NamedTuple):
+    """What becomes of an adapter among a model's files."""
+
+    base: "CausalModel | None" = None  # what it is loaded onto; None if it is not loaded
+    note: str | None = None
+    doubt: str | None = None
 
 
 @dataclass
@@ -42,6 +50,9 @@ class CausalModel:
     revision: str | None = None
     spare_base: Any = None  # for an adapter whose own base is not to be had
     dtype: str = "float32"
+    pinned_commit: str | None = None  # loaded in place of the revision, which may have moved since
+    pinned_base_commit: str | None = None  # the same for an adapter's base, if that is `spare_base`
+    adapter_beside: bool | None = None  # whether to add an adapter that lies beside whole weights; None finds out
 
     def __post_init__(self) -> None:
         if isinstance(self.given, str | os.PathLike):
@@ -55,7 +66,16 @@ class CausalModel:
             raise InputError(f"{self.name} is no hub name, so it has no revisions. Leave out --revision.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, ([getattr(self, name) for name in self.__dataclass_fields__], vars(self).get("fingerprint"))
+        """A worker gets the commits and choices of the driver, and makes none of its own."""
+        settled = replace(
+            self,
+            spare_base=self.adapter_base,
+            pinned_commit=self.commit,
+            pinned_base_commit=self.base_commit,
+            adapter_beside=self.adapter_base is not None,
+        )
+        fields = [getattr(settled, name) for name in self.__dataclass_fields__]
+        return _received, (fields, vars(self).get("fingerprint"))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -73,29 +93,108 @@ class CausalModel:
         return (self.origin or type(self.given).__name__) + (f"@{self.revision}" if self.revision else "")
 
     @cached_property
+    def commit(self) -> str | None:
+        """For a hub name, the commit that all of its files are read from."""
+        return self.pinned_commit or (self._at(self.revision).commit() if isinstance(self.given, str) else None)
+
+    @property
+    def _files(self) -> Pretrained:
+        return self._at(self.commit or self.revision)
+
+    def _at(self, revision: str | None) -> Pretrained:
+        return Pretrained(self.given, revision, self.name, self.allow_pickle, self.trust_remote_code)
+
+    @property
     def adapter_base(self) -> str | None:
         """For an adapter given by name, the model that it is loaded onto."""
+        return self._adaptation.base.given if self._adaptation.base else None
+
+    @property
+    def base_commit(self) -> str | None:
+        return self._adaptation.base.commit if self._adaptation.base else None
+
+    def base_model(self) -> "CausalModel | None":
+        """For an adapter given by name, its base at the adapter's revision of it, on this model's device."""
+        base = self._adaptation.base
+        return replace(base, device_name=self.device_name, pinned_commit=base.commit) if base else None
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Sentences on what was loaded, where the model's files left a choice. Each is logged once."""
+        notes = [self._adaptation.note] if self._adaptation.note else []
+        for note in notes:
+            _log.warning("%s", note)
+        return notes
+
+    @property
+    def doubts(self) -> list[str]:
+        """Reasons to think that another model was meant than the one that was loaded."""
+        return [self._adaptation.doubt] if self._adaptation.doubt else []
+
+    @cached_property
+    def _adaptation(self) -> _Adaptation:
         if not isinstance(self.given, str) or Path(self.given).is_file():
-            return None
-        check_exists(self.given)
-        with self._loading():
-            named = adapter_base(self.given, self.revision)
-        if named is None:
-            return None
-        causes = []
-        for base in filter(None, [named, self.spare_base if isinstance(self.spare_base, str | os.PathLike) else None]):
-            try:
-                return os.fspath(base) if self._like(base).config else None
-            except InputError as error:
-                causes.append(f" {error}")
-        raise InputError(
-            f"{self.name} is an adapter, and needs its base model.{''.join(causes)} Name the base with --base."
+            return _Adaptation()
+        file = self._files.file("adapter_config.json")
+        if file is None:
+            return _Adaptation()
+        with self._files.loading():
+            named, revision = named_base(self.given, file)
+        if self._files.has_weights():
+            return self._beside_weights(named, revision)
+        try:
+            base = self._find_base(named, revision)
+        except InputError as error:
+            raise InputError(
+                f"{self.name} is an adapter, and needs its base model.{error} Name the base with --base."
+            ) from error
+        if named and (base.given, base.revision) != (named, revision) and not _same_place(base.given, named):
+            wanted = f"{named}@{revision}" if revision else named
+            return _Adaptation(base, f"The base that the adapter names, {wanted}, was not found. {base.name} is used.")
+        return _Adaptation(base)
+
+    def _beside_weights(self, named: str, revision: str | None) -> _Adaptation:
+        """Whole weights are always loaded. An adapter beside them belongs on them only if they are its base."""
+        own, both = replace(self, pinned_commit=self.commit, adapter_beside=False), "holds whole weights and an adapter"
+        if self.adapter_beside is not None:
+            return _Adaptation(own if self.adapter_beside else None)
+        try:
+            base = self._find_base(named, revision, own)
+        except InputError:
+            return _Adaptation(
+                note=f"{self.name} {both}. The weights are loaded without the adapter, whose base was not found.",
+                doubt=f"The adapter in {self.name} was not tested, as its base was not found and so the weights "
+                "beside it could not be compared with it. Name the base with --base, or take the adapter's files out.",
+            )
+        if base is own or same_weights(own._module(), base._module()):
+            return _Adaptation(own, f"{self.name} {both}. The weights are the adapter's base, so both are loaded.")
+        return _Adaptation(
+            note=f"{self.name} {both}. The weights are not the adapter's base, {base.name}, so they are loaded "
+            "without the adapter."
         )
 
-    def _like(self, name: str | os.PathLike[str]) -> "CausalModel":
-        if os.path.abspath(name) == os.path.abspath(self.given):
-            raise InputError("It names itself as the base.")
-        return CausalModel(name, "cpu", self.allow_pickle, self.trust_remote_code, dtype=self.dtype)
+    def _find_base(self, named: str, revision: str | None, own: "CausalModel | None" = None) -> "CausalModel":
+        """The base that the adapter names, or else the spare one. `own` is the whole model beside the adapter."""
+        spare = os.fspath(self.spare_base) if isinstance(self.spare_base, str | os.PathLike) else None
+        causes = ""
+        for name, wanted in [(named, revision), (spare, None)]:
+            if not name:
+                continue
+            if _same_place(name, self.given) and wanted in (None, self.revision):
+                if own:
+                    return own
+                causes += " It names itself as the base."
+                continue
+            commit = self.pinned_base_commit if name == spare else None
+            try:
+                base = CausalModel(
+                    name, "cpu", self.allow_pickle, self.trust_remote_code, wanted, None, self.dtype, commit
+                )
+                if base.config:
+                    return base
+            except InputError as error:
+                causes += f" {error}"
+        raise InputError(causes)
 
     @property
     def tokenizer_origin(self) -> str | None:
@@ -105,9 +204,15 @@ class CausalModel:
         places = [self.origin]
         if Path(self.origin).absolute().name.startswith("checkpoint-"):
             places.append(os.path.dirname(os.path.abspath(self.origin)))
-        with self._loading():
-            own = next((each for each in places if has_tokenizer(each, self.revision)), None)
+        with self._files.loading():
+            own = next((each for each in places if has_tokenizer(each, self._files.revision)), None)
         return own or self.adapter_base or self.origin
+
+    def revision_of(self, name: Any) -> str | None:
+        """The revision at which to load a tokenizer called `name`: the model's or its base's, if it is theirs."""
+        if not isinstance(name, str):
+            return None
+        return self.commit if name == self.origin else self.base_commit if name == self.adapter_base else None
 
     def readable(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """A base model lacks the tokens that fine-tuning added, and is shown id 0 in their place."""
@@ -123,7 +228,9 @@ class CausalModel:
 
     @cached_property
     def config(self) -> Any:
-        config = self._load_config() if isinstance(self.given, str) else self.given.config
+        if base := self._adaptation.base:
+            return base.config
+        config = self._files.config() if isinstance(self.given, str) else self.given.config
         if getattr(config, "is_encoder_decoder", False):
             raise InputError(f"{self.name} is an encoder-decoder model. Give a causal language model.")
         if getattr(config, "quantization_config", None):
@@ -149,6 +256,7 @@ class CausalModel:
     @cached_property
     def module(self) -> Any:
         """The model in its dtype on its device. A live one that is not already so is copied, never changed."""
+        _ = self.notes
         try:
             return self._module().to(self.device)
         except RuntimeError as error:
@@ -158,14 +266,12 @@ class CausalModel:
 
     def _module(self) -> Any:
         dtype = getattr(torch, self.dtype)
-        if base := self.adapter_base:
-            with self._loading():
-                module, self._unmerged = load_adapter(
-                    self.given, self.revision, lambda: self._like(base).module, self.allow_pickle
-                )
+        if base := self._adaptation.base:
+            with self._files.loading():
+                module, self._unmerged = load_adapter(self.given, self._files.revision, base._module, self.allow_pickle)
             return module
         if isinstance(self.given, str):
-            return self._load_weights()
+            return self._files.weights(self.config, dtype)
         weights = list(self.given.parameters())
         if any(weight.is_meta for weight in weights):
             raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
@@ -177,70 +283,9 @@ class CausalModel:
             return module
         return copy.deepcopy(module).to(self.device, dtype)
 
-    def _load_config(self) -> Any:
-        path = Path(self.given)
-        if path.is_file():
-            raise InputError(f"{path} is a file. The model comes first: a hub name, or a folder with config.json.")
-        if self.adapter_base:
-            return self._like(self.adapter_base).config
-        if path.is_dir() and not (path / "config.json").exists():
-            latest = max(path.glob("checkpoint-*"), key=lambda each: (len(each.name), each.name), default=None)
-            way = (
-                f"Give one of its checkpoints, such as {latest}"
-                if latest
-                else "Give a folder that save_pretrained wrote"
-            )
-            raise InputError(f"{path} has no config.json. {way}.")
-        check_exists(self.given)
-        with self._loading():
-            return transformers.AutoConfig.from_pretrained(
-                self.given, revision=self.revision, trust_remote_code=self.trust_remote_code
-            )
 
-    def _load_weights(self) -> Any:
-        loader: Any = transformers.AutoModelForCausalLM
-        with self._loading():
-            model, found = loader.from_pretrained(
-                self.given,
-                config=copy.deepcopy(self.config),
-                revision=self.revision,
-                dtype=getattr(torch, self.dtype),
-                use_safetensors=None if self.allow_pickle else True,
-                trust_remote_code=self.trust_remote_code,
-                ignore_mismatched_sizes=True,  # so that they are named below
-                output_loading_info=True,
-            )
-        unusable = sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])])
-        if unusable:
-            raise InputError(
-                f"{self.name} has {len(unusable)} weights that are missing or of the wrong shape, such as "
-                f"{unusable[0]}. Random ones in their place would reproduce nothing. Save the whole model again."
-            )
-        # Stored masks and rotation tables are harmless leftovers; learned weights are not.
-        unused = sorted(key for key in found["unexpected_keys"] if _is_part_of(model, key))
-        if unused:
-            raise InputError(
-                f"{self.name} has {len(unused)} weights that its configuration has no place for, such as "
-                f"{unused[0]}. Save it again with the config.json that it was trained with."
-            )
-        return model
-
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        with loading(self.name):
-            try:
-                yield
-            except (OSError, ValueError) as error:
-                if "trust_remote_code" in str(error):
-                    raise InputError(
-                        f"{self.name} needs its own Python code to load. If you trust it, pass --trust-remote-code."
-                    ) from error
-                if "file named" in str(error) and "model.safetensors" in str(error):
-                    raise InputError(
-                        f"{self.name} has no weights in model.safetensors. Save it again with save_pretrained; "
-                        "if it has a pytorch_model.bin that you trust, pass --allow-pickle."
-                    ) from error
-                raise
+def _same_place(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def _received(fields: list[Any], fingerprint: str | None) -> CausalModel:
@@ -258,10 +303,3 @@ def _received(fields: list[Any], fingerprint: str | None) -> CausalModel:
             )
         _RECEIVED[key] = model
     return _RECEIVED[key]
-
-
-def _is_part_of(model: Any, key: str) -> bool:
-    """Whether an unused checkpoint entry is a learned weight of this model, not of a head or tower beside it."""
-    if not key.endswith((".weight", ".bias")) or re.search(r"\.(attn|attention)\.bias$", key):
-        return False
-    return key.partition(".")[0] in {name for each in (model, model.base_model) for name, _ in each.named_children()}
