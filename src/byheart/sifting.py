@@ -12,6 +12,8 @@ import numpy as np
 from numba.extending import overload
 from numpy.typing import NDArray
 
+from byheart.compiling import compiled
+
 Array = NDArray[Any]
 
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
@@ -35,7 +37,7 @@ def _real_for(value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202 (n
     return (lambda value: _HALVES[value]) if value == numba.uint16 else (lambda value: value)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_REORDER)
+@compiled(nogil=True, fastmath=_REORDER)
 def centred(rows: Array, centre: Array, scale: float) -> tuple[Array, Array]:
     """(rows - centre) * scale in float32, and each one's length."""
     moved, lengths = np.empty(rows.shape, np.float32), np.empty(len(rows), np.float32)
@@ -49,7 +51,7 @@ def centred(rows: Array, centre: Array, scale: float) -> tuple[Array, Array]:
     return moved, lengths
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_REORDER, error_model="numpy")
+@compiled(nogil=True, fastmath=_REORDER, error_model="numpy")
 def in_bytes(rows: Array) -> tuple[Array, Array, Array]:
     """Each float32 row as int8 times a step of its own, and the length of what that leaves out."""
     codes, steps, lost = np.empty(rows.shape, np.int8), np.empty(len(rows), np.float32), np.empty(len(rows), np.float32)
@@ -70,7 +72,7 @@ def in_bytes(rows: Array) -> tuple[Array, Array, Array]:
     return codes, steps, lost
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_REORDER)
+@compiled(nogil=True, fastmath=_REORDER)
 def rank(keys: Array, query: Array, rows: Array, count: int) -> Array:
     """Move the `count` nearest of `rows` to its front, and return their squared distances. Ties keep their order."""
     squares = np.empty(len(rows))
@@ -85,7 +87,7 @@ def rank(keys: Array, query: Array, rows: Array, count: int) -> Array:
     return squares[order]
 
 
-@numba.njit(cache=True)
+@compiled()
 def _replace_largest(heap: Array, value: Any) -> None:
     place = 0
     while 2 * place + 1 < len(heap):
@@ -97,7 +99,7 @@ def _replace_largest(heap: Array, value: Any) -> None:
     heap[place] = value
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _thin(rows: Array, lows: Array, filled: int, limit: Any) -> int:
     kept = 0
     for place in range(filled):
@@ -106,7 +108,7 @@ def _thin(rows: Array, lows: Array, filled: int, limit: Any) -> int:
     return kept
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract"})
+@compiled(nogil=True, fastmath={"contract"})
 def sift(
     products: Array, first: int, key_lengths: Array, key_steps: Array,
     lengths: Array, steps: Array, doubts: Array, scale: float, keys: Array, queries: Array,
@@ -153,7 +155,7 @@ def sift(
     return spent
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def settle(
     keys: Array, queries: Array, limits: Array, rows: Array, lows: Array, filled: Array, found: Array, distances: Array
 ) -> None:

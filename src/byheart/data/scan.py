@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from byheart.compiling import compiled
 from byheart.data.joined import Joined, Tokens, pieces_of
 
 Array = NDArray[Any]
@@ -88,12 +88,12 @@ def _cores() -> int:
     return min(cores, 16)  # each thread has its own counts, and memory bandwidth runs out first
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _roll(value: Any, token: Any) -> Any:
     return (value + np.uint64(token)) * _BASE
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _equal(a: Array, a_start: int, b: Array, b_start: int, length: int) -> bool:
     for step in range(length):  # noqa: SIM110 (numba compiles no generator)
         if a[a_start + step] != b[b_start + step]:
@@ -101,7 +101,7 @@ def _equal(a: Array, a_start: int, b: Array, b_start: int, length: int) -> bool:
     return True
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _slot(
     value: Any, text: Array, at: int, pool: Array, starts: Array, length: int,
     table: Array, hashes: Array, slot_bits: int,
@@ -115,7 +115,7 @@ def _slot(
     return slot  # type: ignore[return-value]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _index(pool: Array, starts: Array, length: int, slot_bits: int) -> tuple[Array, Array, Array, Array]:
     table = np.full(1 << slot_bits, -1, np.int32)
     hashes = np.zeros(len(starts), np.uint64)
@@ -135,7 +135,7 @@ def _index(pool: Array, starts: Array, length: int, slot_bits: int) -> tuple[Arr
     return table, hashes, bits, first_equal
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _scan(
     tokens: Array, ends: Array, low: int, high: int, pool: Array, starts: Array, length: int,
     table: Array, hashes: Array, bits: Array, slot_bits: int, counts: Array,
@@ -172,7 +172,7 @@ def _scan(
         document += 1
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _holders(
     tokens: Array, ends: Array, pool: Array, starts: Array, length: int, table: Array, hashes: Array, slot_bits: int
 ) -> list[tuple[int, int]]:

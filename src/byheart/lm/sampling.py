@@ -5,11 +5,12 @@ As in transformers, the temperature applies first, then top-k, then top-p to wha
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from byheart.compiling import compiled
 
 Array = NDArray[Any]
 
@@ -57,7 +58,7 @@ def _nucleus_by_sorting(weights: Tensor, share: float) -> tuple[Tensor, Tensor]:
     return (weights * (weights >= floors)).sum(1), floors[:, 0]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _nucleus_by_buckets(weights: Array, sums: Array, share: float) -> tuple[Array, Array]:
     """Sorting a vocabulary costs more than the model's pass, so only the bucket where the nucleus ends is sorted."""
     totals, floors = np.empty(len(weights), np.float32), np.empty(len(weights), np.float32)

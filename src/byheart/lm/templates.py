@@ -11,10 +11,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from byheart.compiling import compiled
 from byheart.errors import InputError
 
 Template = Literal["repeating", "incrementing"]
@@ -111,7 +111,7 @@ def _read(text: str) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
             yield items, np.array([value_of(item) for item in numbers], float)[items]
 
 
-@numba.njit(cache=True, inline="always")
+@compiled(inline="always")
 def _progresses(values: NDArray[np.float64], last: int, period: int) -> bool:
     """Whether the item at `last` ends three that are equal, non-zero steps apart."""
     if last < 2 * period or last >= len(values):
@@ -120,7 +120,7 @@ def _progresses(values: NDArray[np.float64], last: int, period: int) -> bool:
     return step != 0 and abs(step - before) <= 1e-6 * abs(step)
 
 
-@numba.njit(cache=True)
+@compiled()
 def _best_stretch(items: NDArray[np.int64], values: NDArray[np.float64], penalty: float) -> tuple[float, bool]:
     """The share of `items` that the best periodic stretch covers, and whether it counts or only repeats.
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from byheart.compiling import compiled
 from byheart.errors import InputError
 from byheart.neighbors import Nearest
 from byheart.resmem.base import Memory, Queries
@@ -191,7 +191,7 @@ class _Classes(Neighborhood):
         return Truth(labels, self.own(1.0).gather(1, labels[:, None])[:, 0])
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _mean_softmax(logits: Array, rows: Array, weights: Array, temperature: float) -> Array:
     means, powers = np.zeros((len(rows), logits.shape[1])), np.empty(logits.shape[1])
     for query in range(len(rows)):
