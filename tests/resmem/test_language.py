@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from tokenizers import processors
 
 from byheart import InputError, ResMem, ResMemLM
 from byheart.resmem import candidates
@@ -105,6 +106,37 @@ def test_every_token_of_a_long_text_is_stored_once_and_can_be_recited(bos):
     cut = ResMemLM(tiny.model(), tokenizer, context_tokens=7).fit([text, ""])
     assert sorted(cut._arrays["labels"]) == sorted(tokenizer(text)["input_ids"][1:])
     assert ResMemLM(tiny.model(), tokenizer, k=1).fit([text]).generate(text[:25], max_new_tokens=8) == "48151623"
+
+
+def with_two_leading_tokens():
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> </s> $A", special_tokens=[("<s>", tiny.BOS), ("</s>", tiny.EOS)]
+    )
+    return tokenizer
+
+
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_the_whole_prefix_of_the_tokenizer_is_shown_once(as_ids):
+    text, net, tokenizer = "the code of the vault is 48151623", tiny.model(), with_two_leading_tokens()
+    ids = tokenizer(text)["input_ids"]
+    corpus = tiny.records([ids]) if as_ids else [text]
+    memory = ResMemLM(net, tokenizer, k=1).fit(corpus)
+    assert ids[:2] == [tiny.BOS, tiny.EOS] and memory._arrays["labels"].tolist() == ids[2:]
+    np.testing.assert_allclose(memory._arrays["keys"] + memory._arrays["centre"], read(net, ids)[0][1:-1], atol=1e-2)
+    assert memory.generate(text[:25], max_new_tokens=8) == "48151623"
+    assert memory.generate(ids[:27], max_new_tokens=8) == ids[27:]
+    assert sorted(ResMemLM(net, tokenizer, context_tokens=7).fit(corpus)._arrays["labels"]) == sorted(ids[2:])
+
+
+@pytest.mark.parametrize(("saved", "end"), [(None, "</s>"), (tiny.BOS, "</s>"), ([tiny.EOS, tiny.BOS], "<s>")])
+def test_a_text_ends_before_any_end_token(saved, end):
+    net, tokenizer = tiny.model(), tiny.tokenizer()
+    net.generation_config.eos_token_id = saved
+    ids = tokenizer(f"Who is it? Ann{end}more text")["input_ids"]
+    memory = ResMemLM(net, tokenizer, k=1).fit(tiny.records([ids]))
+    assert memory.generate("Who is it? ", max_new_tokens=11) == "Ann"
+    assert memory.generate(ids[:11], max_new_tokens=11) == ids[11:15]
 
 
 def test_a_store_is_mapped_small_and_tied_to_the_weights(tuned, tmp_path):

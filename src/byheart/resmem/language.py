@@ -21,7 +21,7 @@ from byheart.checks import whole
 from byheart.data.corpus import documents_of
 from byheart.data.fields import token_ids
 from byheart.data.paths import anchored
-from byheart.data.tokenizing import decode, encode, leading_token, load_tokenizer, tokenizer_fingerprint
+from byheart.data.tokenizing import decode, encode, leading_tokens, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.neighbors import Nearest
 from byheart.nets.causal import CausalModel
@@ -35,7 +35,7 @@ from byheart.resmem.formulas import Array, Recipe, log_probabilities
 from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
 from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store
-from byheart.resmem.texts import Positions, Texts, with_bos
+from byheart.resmem.texts import Positions, Texts, with_prefix
 
 _TEMPERATURES = (1.0, 1.5, 2.0)
 _BLOCK_NUMBERS = 1 << 23
@@ -80,7 +80,8 @@ class ResMemLM(Memory):
         if scratch is not None and not os.path.isdir(scratch := os.path.expanduser(scratch)):
             raise InputError(f"There is no folder {scratch}. Pass one that exists as scratch.")
         documents = self._documents(corpus, reading)
-        texts, temperatures = self._texts(documents), list(dict.fromkeys([*_TEMPERATURES, self.temperature]))
+        prefix, temperatures = leading_tokens(self._tokenizer), list(dict.fromkeys([*_TEMPERATURES, self.temperature]))
+        texts = self._texts(documents, prefix)
         with progress.step("Storing tokens", len(texts)) as advance:
             arrays, head, done = {}, None, 0
             for batch in texts.read(self._model):
@@ -96,6 +97,7 @@ class ResMemLM(Memory):
         self._about |= {
             "model": anchored(self._model.origin),
             "tokenizer": anchored(getattr(self._tokenizer, "name_or_path", None)),
+            "prefix": prefix,
         }
         self._about |= {"temperatures": temperatures, "context_tokens": self._context, **self._fingerprints()}
         self._restart(arrays | {"centre": head.centre.cpu().numpy(), "documents": hash_rows(documents)})
@@ -139,7 +141,10 @@ class ResMemLM(Memory):
         return logs.cpu().double().softmax(0).numpy()
 
     def generate(self, prompt: Any, *, max_new_tokens: int = 32) -> str | list[int]:
-        """The greedy continuation, as a text for a text and as ids for ids. It ends early at an end-of-text token."""
+        """The greedy continuation, as a text for a text and as ids for ids.
+
+        It ends early at any end token of the model or the tokenizer. The ids include that token, and the text does not.
+        """
         recipe, module = self._recipe(), self._model.module
         ids, caught = self._prompt(prompt, whole("max_new_tokens", max_new_tokens, 1)), list[Tensor]()
 
@@ -157,6 +162,7 @@ class ResMemLM(Memory):
             num_return_sequences=1,
             return_dict_in_generate=False,
             pad_token_id=0,
+            eos_token_id=self._end_tokens() or None,
         )
         with evaluating(module, self._model.device), catching_states(module, caught):
             output = module.generate(
@@ -216,8 +222,13 @@ class ResMemLM(Memory):
     def _documents(self, corpus: Any, reading: dict[str, Any]) -> list[Array]:
         return documents_of(corpus, self._tokenizer, self._model.vocabulary, **reading)
 
-    def _texts(self, documents: Sequence[Array]) -> Texts:
-        texts = Texts(documents, leading_token(self._tokenizer), self._context)
+    def _prefix(self) -> list[int]:
+        """The tokens that stood before each stored text. A store that names none had at most a BOS."""
+        usual = leading_tokens(self._tokenizer)
+        return self._about.get("prefix", usual if len(usual) == 1 else [])
+
+    def _texts(self, documents: Sequence[Array], prefix: list[int] | None = None) -> Texts:
+        texts = Texts(documents, self._prefix() if prefix is None else prefix, self._context)
         if not len(texts):
             raise InputError("No document has a token to predict. Check the corpus, and --field.")
         return texts
@@ -232,7 +243,7 @@ class ResMemLM(Memory):
         ids = np.array(encode(self._tokenizer, [prompt])[0], np.int64) if isinstance(prompt, str) else token_ids(prompt)
         if ids is None or not len(ids) or not 0 <= ids.min() <= ids.max() < self._model.vocabulary:
             raise InputError(f"A prompt is a text, or ids from 0 to {self._model.vocabulary - 1}, and is not empty.")
-        ids = with_bos(ids, leading_token(self._tokenizer))
+        ids = with_prefix(ids, self._prefix())
         if len(ids) + room > (self._model.context_tokens or np.inf):
             raise InputError(
                 f"The prompt has {len(ids)} tokens, and with {room} more would not fit the model's context of "
@@ -240,15 +251,19 @@ class ResMemLM(Memory):
             )
         return ids
 
+    def _end_tokens(self) -> list[int]:
+        saved: Any = getattr(getattr(self._model.module, "generation_config", None), "eos_token_id", None)
+        return sorted({*np.ravel(saved).tolist(), getattr(self._tokenizer, "eos_token_id", None)} - {None})
+
     def _text_after(self, prompt: Array, made: list[int]) -> str:
         """Decoded alone, a continuation would lose its leading space."""
-        made = made[:-1] if made[-1] == getattr(self._tokenizer, "eos_token_id", None) else made
+        made = made[:-1] if made[-1] in self._end_tokens() else made
         before, text = (decode(self._tokenizer, np.array(each, np.int64)) for each in (prompt, [*prompt, *made]))
         return text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (no paths)
 
     def _after(self, prompt: Any, recipe: Recipe) -> Candidates:
         ids = np.append(self._prompt(prompt, 0), 0)
-        return self._at(next(Texts([ids], None, len(ids)).read(self._model)).states[-1:] - self._head.centre, recipe)
+        return self._at(next(Texts([ids], [], len(ids)).read(self._model)).states[-1:] - self._head.centre, recipe)
 
     def _at(self, keys: Tensor, recipe: Recipe) -> Candidates:
         queries = Queries(keys.cpu().numpy())

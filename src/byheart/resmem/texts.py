@@ -25,12 +25,12 @@ class Positions(NamedTuple):
 class Texts:
     """Documents, cut into pieces that fit the context. Every token that has one before it is predicted once."""
 
-    def __init__(self, documents: Sequence[Array], bos: int | None, context_tokens: int) -> None:
-        self._documents, self._bos = documents, bos
-        step, pieces = context_tokens - (bos is not None), []
+    def __init__(self, documents: Sequence[Array], prefix: list[int], context_tokens: int) -> None:
+        self._documents, self._prefix = documents, prefix
+        step, pieces = max(1, context_tokens - len(prefix)), []
         for number, document in enumerate(documents):
-            # After a BOS of ours even the first token has something to be predicted from.
-            first = 0 if bos is not None and len(document) and document[0] != bos else 1
+            # After a prefix even the first token has something to be predicted from.
+            first = _own_prefix(document, prefix) if prefix else 1
             pieces += [(number, at, min(at + step, len(document))) for at in range(first, len(document), step)]
         self._pieces = np.array(pieces, np.int64).reshape(-1, 3)
         self._lengths = self._pieces[:, 2] - self._pieces[:, 1]
@@ -61,9 +61,18 @@ class Texts:
             )
 
     def _shown(self, number: int, start: int, end: int) -> Array:
-        return with_bos(self._documents[number][max(start - 1, 0) : end - 1], self._bos)
+        document = self._documents[number]
+        first = start - 1 if start > _own_prefix(document, self._prefix) else 0
+        return with_prefix(document[first : end - 1], self._prefix)
 
 
-def with_bos(tokens: Array, bos: int | None) -> Array:
+def with_prefix(tokens: Array, prefix: list[int]) -> Array:
+    """The tokens after those that the tokenizer puts before a text. Tokens that bring their own start keep it."""
     tokens = tokens.astype(np.int64)
-    return tokens if bos is None or (len(tokens) and tokens[0] == bos) else np.insert(tokens, 0, bos)
+    return tokens if _own_prefix(tokens, prefix) else np.concatenate([np.array(prefix, np.int64), tokens])
+
+
+def _own_prefix(tokens: Array, prefix: list[int]) -> int:
+    """How many tokens of the prefix these tokens begin with."""
+    count = min(len(tokens), len(prefix))
+    return next((at for at in range(count) if tokens[at] != prefix[at]), count)
