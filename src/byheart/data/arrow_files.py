@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from byheart.data.records import Record
+from byheart.data.arrow_rows import arrow_records
+from byheart.data.records import Record, Source
 from byheart.errors import InputError, first_line
 
 
@@ -25,18 +26,17 @@ def mapped_batches(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
             yield whole.address, iter(pa.ipc.open_stream(whole))
     except InputError:
         raise
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
             f"{path} cannot be read as Arrow ({first_line(error)}). If it was cut short, copy it again."
         ) from error
 
 
-def read_arrow(path: Path) -> Iterator[Record]:
+def read_arrow(path: Path, source: Source) -> Iterator[Record]:
     with mapped_batches(path) as (_, batches):
-        number = 0
-        for batch in batches:
-            batch.validate(full=True)
-            for row in batch.select(
-                [each.name for each in batch.schema if not pa.types.is_temporal(each.type)]
-            ).to_pylist():
-                yield Record(number := number + 1, row)
+        yield from arrow_records(map(_validated, batches), source)
+
+
+def _validated(batch: Any) -> Any:
+    batch.validate(full=True)
+    return batch

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,21 +15,16 @@ from byheart.data.csv_files import read_csv
 from byheart.data.dialogues import Dialogue
 from byheart.data.fields import Content, contents
 from byheart.data.json_files import read_json, read_json_lines
+from byheart.data.objects import parts_of, read_objects
 from byheart.data.parquet_files import read_parquet
-from byheart.data.paths import find_files, printable
-from byheart.data.records import MAX_RECORD_CHARACTERS, Reading, Record, Source
+from byheart.data.paths import Exclude, find_files, printable
+from byheart.data.records import MAX_RECORD_CHARACTERS, FileText, Reading, Record, Source
+from byheart.data.splits import Split
+from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.errors import InputError
 
 CorpusInput = str | os.PathLike[str] | Iterable[Any]
 
-_FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".jl"], "jsonl"),
-    ".json": "json",
-    ".csv": "csv",
-    **dict.fromkeys([".tsv", ".tab"], "tsv"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    ".arrow": "arrow",
-}
 _PATH_LIKE = re.compile(r"(?!\w+://)\S*(/\S*|\.[A-Za-z]\w{0,8})")
 
 
@@ -42,18 +37,21 @@ class Document(NamedTuple):
 class Inputs:
     """Finds the files at once, so that a wrong path fails early, and reads them on demand."""
 
-    def __init__(self, corpus: CorpusInput, reading: Reading, exclude: Path | None = None) -> None:
+    def __init__(
+        self, corpus: CorpusInput, reading: Reading, exclude: Exclude = None, *, split: Split = "train"
+    ) -> None:
         self.reading = reading
         self.sources: list[Source] = []
         self.skipped: dict[str, str] = {}  # file name -> why it is not read
         self.tokenizer: str | None = None  # the fingerprint of the one that made the ids, if known
         self._paths: list[Path] = []
-        self._objects: Iterable[Any] | None = None
+        self._objects: list[Any] | None = None
+        self._split = split
         items = _as_items(corpus)
         if isinstance(items, list | tuple) and _are_paths(items):
             self._add_files(items, exclude)
         else:
-            self._objects = items
+            self._objects, self.skipped = parts_of(items, split)
             self.sources.append(Source("the corpus given in Python", "memory"))
         self._stamps = [_stamp(path) for path in self._paths]
 
@@ -94,14 +92,14 @@ class Inputs:
             if self._paths and _stamp(self._paths[number]) != self._stamps[number]:
                 raise InputError(f"{source.name} changed while it was read. Run again once it is complete.")
 
-    def _add_files(self, patterns: Iterable[Any], exclude: Path | None) -> None:
-        files, self.skipped = find_files(patterns, exclude)
+    def _add_files(self, patterns: Iterable[Any], exclude: Exclude) -> None:
+        files, self.skipped = find_files(patterns, exclude, split=self._split)
         for path, named in files:
             kind = _format_of(path, self.reading)
             if kind:
                 self._paths.append(path)
                 self.sources.append(Source(printable(path), kind))
-            elif named or len(files) == 1 or _suffix(path) in (*_FORMATS, ".txt"):
+            elif named or len(files) == 1 or suffix_of(path) in (*FORMATS, ".txt"):
                 raise InputError(
                     f"{path} is not text: it holds zero bytes. Export a spreadsheet as CSV, and unpack an "
                     "archive; for UTF-16 without a byte-order mark, pass --encoding utf-16-le."
@@ -120,22 +118,20 @@ class Inputs:
     def _records(self, number: int) -> Iterator[Record]:
         source = self.sources[number]
         if self._objects is not None:
-            yield from (Record(row, value) for row, value in enumerate(self._objects, 1))
+            yield from read_objects(self._objects, source)
         elif source.format == "arrow":
-            yield from read_arrow(self._paths[number])
+            yield from read_arrow(self._paths[number], source)
         elif source.format == "parquet":
             yield from read_parquet(self._paths[number], source)
         elif source.format in ("csv", "tsv"):
             with streams.open_text(self._paths[number], self.reading.encoding, newline="") as text:
                 yield from read_csv(text, source, self.reading.field)
+        elif source.format == "text":
+            with streams.open_text(self._paths[number], self.reading.encoding, newline="") as text:
+                yield Record(1, FileText(text.read(MAX_RECORD_CHARACTERS + 1)))
         else:
             with streams.open_text(self._paths[number], self.reading.encoding) as text:
-                if source.format == "text":
-                    yield Record(1, text.read(MAX_RECORD_CHARACTERS + 1))
-                    if text.newlines not in (None, "\n"):
-                        source.note("Windows line ends were read as plain ones")
-                else:
-                    yield from (read_json if source.format == "json" else read_json_lines)(text, source)
+                yield from (read_json if source.format == "json" else read_json_lines)(text, source)
 
 
 def paths_in(corpus: Any) -> Sequence[Any] | None:
@@ -143,16 +139,10 @@ def paths_in(corpus: Any) -> Sequence[Any] | None:
     return items if isinstance(items, list | tuple) and _are_paths(items) else None
 
 
-def _as_items(corpus: Any) -> Iterable[Any]:
+def _as_items(corpus: Any) -> Any:
     if isinstance(corpus, str | os.PathLike):
         return [Path(corpus)] if str(corpus) else []
-    if isinstance(corpus, Mapping):
-        raise InputError(f"The corpus has the parts {list(corpus)[:8]}. Pass the one that was trained on.")
-    if hasattr(corpus, "columns"):
-        raise InputError("The corpus is a table. Pass its text column as a list, or save it as Parquet.")
-    if isinstance(corpus, bytes) or not (isinstance(corpus, Iterable) or hasattr(corpus, "__getitem__")):
-        raise InputError(f"A corpus is paths, texts, records or a dataset, not {type(corpus).__name__}.")
-    return list(corpus) if isinstance(corpus, Iterator) else corpus  # it is read more than once
+    return list(corpus) if isinstance(corpus, Iterator) else corpus
 
 
 def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -164,7 +154,7 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
         return (
             bool(_PATH_LIKE.fullmatch(item))
             or any(os.path.exists(item + end) for end in ("", ".idx"))
-            or _suffix(Path(item)) in _FORMATS
+            or suffix_of(Path(item)) in FORMATS
         )
 
     return bool(items) and (
@@ -173,16 +163,10 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
     )
 
 
-def _suffix(path: Path) -> str:
-    """The suffix that names the format: ".jsonl" for "A.JSONL.gz"."""
-    suffix = path.suffix.lower()
-    return Path(path.stem).suffix.lower() if suffix in streams.COMPRESSED_SUFFIXES else suffix
-
-
 def _format_of(path: Path, reading: Reading) -> str | None:
     """The file's format, or None for a binary file."""
     start = streams.head(path)
-    kind = reading.format or _FORMATS.get(_suffix(path))
+    kind = reading.format or FORMATS.get(suffix_of(path))
     if kind == "arrow":
         return kind
     if kind == "parquet" or (start.startswith(b"PAR1\x15") and reading.format != "text"):

@@ -3,11 +3,16 @@
 import glob
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from byheart.data.splits import Split, named_for, outside_split, reason_against
 from byheart.errors import InputError
+
+Exclude = Path | Sequence[Path] | None
+
+HELD_OUT = "held out"
 
 
 class Found(NamedTuple):
@@ -16,70 +21,113 @@ class Found(NamedTuple):
 
 
 def find_files(
-    patterns: Iterable[str | os.PathLike[str]], exclude: Path | None = None
+    patterns: Iterable[str | os.PathLike[str]], exclude: Exclude = None, *, split: Split | None = "train"
 ) -> tuple[list[Found], dict[str, str]]:
-    """The files to read, and the reason for each one left out. Nothing under `exclude` is either."""
+    """The files to read, and the reason for each one left out.
+
+    Of a folder or glob that holds a dataset's splits, only `split` is read; None reads them all.
+    `exclude` names held-out files or folders, which are left out even if named, and the output folder.
+    """
     files: dict[Path, Found] = {}
-    skipped: dict[str, str] = {}
-    excluded = exclude.resolve() if exclude else None
+    search = _Search(exclude, split)
+    skipped, held_out = search.skipped, None
     for pattern in patterns:
-        found = list(_expand(os.path.expanduser(pattern), excluded, skipped))
+        found = search.expand(os.path.expanduser(pattern))
         if not found:
             raise InputError(f"There are no files to read in {pattern}. Check the path or the pattern.")
         for each in found:
+            real = each.path.resolve()
+            if search.is_held_out(real):
+                skipped[str(each.path)], held_out = HELD_OUT, each.path
             # Reading a file twice would double its duplicate counts.
-            first = files.setdefault(each.path.resolve(), each).path
-            if first.name != each.path.name:
+            elif files.setdefault(real, each).path.name != each.path.name:
                 skipped[str(each.path)] = "the same file under another name"
+    if held_out and not files:
+        raise InputError(
+            f"No file is left to read: {held_out} is held out or inside the output folder. "
+            "Keep the training data, the held-out data and --out apart."
+        )
     for each in files.values():
         skipped.pop(str(each.path), None)
     return list(files.values()), skipped
 
 
-def _expand(pattern: str, excluded: Path | None, skipped: dict[str, str]) -> Iterator[Found]:
-    if os.path.isfile(pattern):
-        yield Found(Path(pattern), named=True)
-    elif os.path.isfile(pattern + ".idx"):  # Megatron names its files by their prefix
-        yield Found(Path(pattern + ".idx"), named=True)
-    elif os.path.isdir(pattern):
-        yield from _walk(Path(pattern), excluded, skipped, frozenset())
-    elif os.path.exists(pattern):
-        raise InputError(f"{pattern} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    elif any(character in pattern for character in "*?["):
-        for match in sorted(map(Path, glob.glob(pattern, recursive=True))):
-            yield from _walk(match, excluded, skipped, frozenset())
-    else:
-        raise InputError(f"{pattern} does not exist. Give the path of a file or folder, or a glob in quotes.")
+class _Search:
+    def __init__(self, exclude: Exclude, split: Split | None) -> None:
+        self.skipped: dict[str, str] = {}
+        self._split = split
+        paths = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or []
+        excluded = {Path(each).resolve() for each in paths}
+        # The output folder is not listed, so that a repeated command lists what the first one did.
+        self._outputs = {each for each in excluded if _is_run(each)}
+        self._held_out = excluded - self._outputs
+        for each in list(self._held_out):
+            if each.suffix in (".bin", ".idx"):  # either of Megatron's two files leads to the other
+                self._held_out |= {each.with_suffix(".bin"), each.with_suffix(".idx")}
 
+    def is_held_out(self, real: Path) -> bool:
+        return bool(self._held_out) and not self._held_out.isdisjoint([real, *real.parents])
 
-def _walk(path: Path, excluded: Path | None, skipped: dict[str, str], above: frozenset[Path]) -> Iterator[Found]:
-    real = Path(os.path.realpath(path))
-    if real in above or (excluded and real.is_relative_to(excluded)):
-        return
-    if os.path.isfile(path):
-        yield Found(path, named=False)
-    elif not os.path.isdir(path):
-        skipped[str(path)] = "a broken link or not a regular file"
-    elif _is_run(path):
-        skipped[str(path)] = "a byheart run"
-    elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
-        yield from (Found(path / name, named=True) for name in _dataset_files(path))
-    elif (path / "dataset_dict.json").exists() and len(
-        splits := sorted(each.parent.name for each in path.glob("*/state.json"))
-    ) > 1:
-        raise InputError(f"{path} has the splits {', '.join(splits)}. Give the folder of the one that was trained on.")
-    else:
+    def expand(self, pattern: str) -> list[Found]:
+        if os.path.isfile(pattern):
+            return [Found(Path(pattern), named=True)]
+        if os.path.isfile(pattern + ".idx"):  # Megatron names its files by their prefix
+            return [Found(Path(pattern + ".idx"), named=True)]
+        if os.path.isdir(pattern):
+            matches = [Path(pattern)]
+        elif os.path.exists(pattern):
+            raise InputError(f"{pattern} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        elif any(character in pattern for character in "*?["):
+            matches = sorted(map(Path, glob.glob(pattern, recursive=True)))
+        else:
+            raise InputError(f"{pattern} does not exist. Give the path of a file or folder, or a glob in quotes.")
+        found = [each for match in matches for each in self._walk(match, frozenset())]
+        left_out = outside_split([each.path for each in found], self._split) if self._split else {}
+        for path, reason in left_out.items():
+            self.skipped[str(path)] = HELD_OUT if self.is_held_out(path.resolve()) else reason
+        return [each for each in found if each.path not in left_out]
+
+    def _walk(self, path: Path, above: frozenset[Path]) -> Iterator[Found]:
+        real = Path(os.path.realpath(path))
+        if real in above or any(real.is_relative_to(each) for each in self._outputs):
+            return
+        if os.path.isfile(path):
+            yield Found(path, named=False)
+        elif not os.path.isdir(path):
+            self.skipped[str(path)] = "a broken link or not a regular file"
+        elif _is_run(path):
+            self.skipped[str(path)] = "a byheart run"
+        elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
+            yield from (Found(path / name, named=True) for name in _dataset_files(path))
+        else:
+            for child in self._children(path):
+                yield from self._walk(child, above | {real})
+
+    def _children(self, folder: Path) -> Iterator[Path]:
         try:
-            children = sorted(path.iterdir())
+            children = sorted(folder.iterdir())
         except OSError as error:
-            raise InputError(f"Cannot list {path}: {error.strerror}. Check its permissions.") from error
+            raise InputError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+        left_out = self._other_splits(folder)
         for child in children:
-            if child.name == "dataset_dict.json":
-                continue
-            if child.name.startswith("."):
-                skipped[str(child)] = "hidden"
-            else:
-                yield from _walk(child, excluded, skipped, above | {real})
+            if child.name in left_out:
+                self.skipped[str(child)] = left_out[child.name]
+            elif child.name.startswith("."):
+                self.skipped[str(child)] = "hidden"
+            elif child.name != "dataset_dict.json":
+                yield child
+
+    def _other_splits(self, folder: Path) -> dict[str, str]:
+        """The splits to leave out, if this is the folder of a saved DatasetDict."""
+        if not (folder / "dataset_dict.json").exists():
+            return {}
+        names = sorted(each.parent.name for each in folder.glob("*/state.json"))
+        if len(names) < 2:
+            return {}
+        chosen = named_for(names, self._split) if self._split else []
+        if not chosen:
+            raise InputError(f"{folder} has the splits {', '.join(names)}. Give the folder of the one to read.")
+        return {name: reason_against(self._split or "train") for name in names if name not in chosen}
 
 
 def _dataset_files(folder: Path) -> list[str]:

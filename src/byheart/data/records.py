@@ -8,10 +8,18 @@ from typing import Any, Literal, NamedTuple, get_args
 from byheart.checks import whole_fields
 from byheart.errors import InputError
 
-Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "xls", "xlsb", "ods", "text"]
+SPREADSHEETS = ("xlsx", "xls", "xlsb", "ods")
+
+# The names that show a row to be a header, or an object to be a record.
+RECORD_FIELDS = frozenset(
+    {"text", "input_ids", "messages", "conversations", "conversation", "prompt", "completion", "response"}
+    | {"instruction", "input", "output", "question", "answer", "chosen", "rejected", "system", "tools", "segments"}
+)
 
 # About ten times "War and Peace". Tokenizing a record takes over 100 bytes of memory a character.
 MAX_RECORD_CHARACTERS = 32_000_000
+MAX_DEPTH = 100  # of lists and objects in a record; a chat with a detailed tool schema has about 15
 
 
 class FileText(str):
@@ -81,3 +89,22 @@ def too_large(where: str) -> InputError:
         f"{where}: the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters. "
         "Split it into the documents that it holds, one a record."
     )
+
+
+def too_deep(where: str) -> InputError:
+    return InputError(
+        f"{where}: the record nests lists and objects past the limit of {MAX_DEPTH} levels. Flatten or remove it."
+    )
+
+
+def check_depth(value: Any, where: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        # By identity, since an object from Python may hold itself.
+        containers = {id(each): each for each in level if isinstance(each, (dict, list))}
+        if not containers:
+            return
+        level = []
+        for each in containers.values():
+            level += each.values() if isinstance(each, dict) else each
+    raise too_deep(where)

@@ -16,8 +16,6 @@ import pyarrow as pa
 from byheart.data.records import MAX_RECORD_CHARACTERS, Source, too_large
 from byheart.errors import InputError, first_line
 
-COMPRESSED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
-
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda path: pa.CompressedInputStream(path.open("rb"), "zstd"),
