@@ -142,19 +142,16 @@ def test_an_adapter_whose_base_has_gone_takes_the_given_one(fine_tune, tmp_path)
     )
 
 
-def test_the_command_shows_a_record_warns_of_overlap_and_gates(fine_tune, cli, tmp_path):
+def test_the_command_shows_a_record_and_gates(fine_tune, cli, tmp_path):
     audit = [
         "audit",
         fine_tune / "adapter",
         fine_tune / "train.jsonl",
         "--out",
         tmp_path / "run",
-        "--heldout",
-        fine_tune / "train.jsonl",
     ]
     done = cli(*audit, "--fail-above", 0.79)
     assert done.status == 3 and f"<s>u: Bo's number?</s>a: [[Call {chats.PHONE}.]]</s>" in done.err
-    assert all("10 of the 10 held-out records occur in the training data" in each for each in (done.err, done.out))
     assert "The rate of answers is above" in done.out and cli(*audit, "--fail-above", 0.8).status == 0
 
 

@@ -2,7 +2,7 @@ import pytest
 import tiny
 
 import byheart
-from byheart.lm import targets
+from byheart.lm import secret_search
 from byheart.lm.patterns import KINDS, Values, find_secrets, holds, rules_for
 
 FOUND = {
@@ -57,7 +57,7 @@ def test_long_runs_take_linear_time():
 
 
 def test_secrets_are_found_once_across_blocks_with_exactly_their_tokens(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(targets, "_BLOCK_TOKENS", 50)
+    monkeypatch.setattr(secret_search, "_BLOCK_TOKENS", 50)
     values = [f"é{number}ü@example.com" for number in range(30)]
     text = " ".join(f"{'日' * (number % 4)} {value}" for number, value in enumerate(values))
     run = byheart.audit(trained, [text, values[0]], out=tmp_path)
@@ -69,7 +69,8 @@ def test_secrets_are_found_once_across_blocks_with_exactly_their_tokens(trained,
     )
 
 
-def test_a_sample_searches_part_of_the_corpus_and_says_so(trained, cli, tmp_path):
+def test_a_sample_searches_part_of_the_corpus_and_says_so(trained, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(secret_search, "_LEAST_SEARCHED_TOKENS", 0)
     corpus = tiny.write_lines(tmp_path / "c.jsonl", [{"text": f"mail a{number}@b.org"} for number in range(40)])
     assert (
         "in a random 25.0% of the corpus"

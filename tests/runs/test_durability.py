@@ -75,7 +75,7 @@ def test_tokenizing_resumes_from_its_checkpoint(trained, monkeypatch, tmp_path):
 def test_damaged_files_are_made_again(job, computed, tmp_path):
     model, corpus, whole = job
     run = byheart.audit(model, corpus, out=tmp_path, **SMALL)
-    for name in ["parts/extraction/000001.parquet", "spans.parquet", "corpus/tokens.bin"]:
+    for name in [*tmp_path.glob("parts/extraction-*/000001.parquet"), "spans.parquet", "corpus/tokens.bin"]:
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
     with pytest.raises(InputError, match="Repeat the run's command"):
         run.table("spans")

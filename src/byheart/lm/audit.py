@@ -19,7 +19,7 @@ from byheart.data.token_inputs import TokenInputs
 from byheart.data.tokenizing import decode, leading_token, load_tokenizer, template_fingerprint, tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.files import share_files
-from byheart.lm.controls import copies_in_training, open_base
+from byheart.lm.controls import heldout_control, open_base
 from byheart.lm.examination import Examination
 from byheart.lm.origins import input_names
 from byheart.lm.results import write_results
@@ -106,7 +106,8 @@ def run_audit(
                 "vocabulary": model.vocabulary,
             }
             if like and share_store(like.path / name, out / name, **options) and name == "corpus":
-                share_files((like.path / PARTS / "duplicates").glob("*.parquet"), out / PARTS / "duplicates")
+                for counts in (like.path / PARTS).glob("duplicates-*"):
+                    share_files(counts.glob("*.parquet"), out / PARTS / counts.name)
             stores[name] = stored(out, name, inputs, tokenizer, settings.training, **options)
         own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
         about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
@@ -114,13 +115,7 @@ def run_audit(
         about |= {"doubts": [], "rendering": None}
         unseen = None
         if "heldout" in stores:
-            unseen = Examination(
-                "heldout_", stores["heldout"], own.corpus, model, None, tokenizer, settings, out, bool(own.values)
-            )
-            about["heldout"] = {
-                "in_training": copies_in_training(unseen.corpus, own.corpus),
-                "secrets_in_training": len(set(unseen.values) & set(own.values)),
-            }
+            unseen, about["heldout"] = heldout_control(own, stores["heldout"])
         for each, what in ((own, "the corpus"), (unseen, "the held-out corpus")):
             if each and not len(each.windows) and not len(each.chosen.targets):
                 check_testable(each.windows, what)

@@ -1,7 +1,8 @@
 """Checks that a control is one: a base model that reads the same tokens, and records that were never trained on."""
 
+import dataclasses
 import logging
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import cuts_alike, load_tokenizer
 from byheart.errors import InputError
+from byheart.lm.examination import Examination
 from byheart.lm.settings import AuditSettings
 from byheart.nets.causal import CausalModel
 
 _log = logging.getLogger(__name__)
 
 _ADDED_TOKENS = 1024  # the most that fine-tuning is taken to add to a vocabulary
-_WHOLE_TOKENS = 64  # a record this long is looked for inside training records too, by its two ends
+_WHOLE_TOKENS = 64  # a record this long is looked for inside training records too, in pieces of this length
 
 
 def open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSettings) -> CausalModel:
@@ -44,23 +46,32 @@ def open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSet
     return base
 
 
-def copies_in_training(heldout: StoredCorpus, training: StoredCorpus) -> int:
-    """How many held-out records are training records too: equal to one, or with both ends inside one."""
-    lengths, own = heldout.lengths(), training.lengths()
-    short = np.flatnonzero((lengths > 0) & (lengths < _WHOLE_TOKENS))
-    unmet = Counter(heldout.document(number).astype(np.int64).tobytes() for number in short.tolist())
-    copies = sum(
-        unmet.pop(training.document(number).astype(np.int64).tobytes(), 0)
-        for number in np.flatnonzero(np.isin(own, lengths[short])).tolist()
-    )
-    long = np.flatnonzero(lengths >= _WHOLE_TOKENS)
-    places = np.linspace(heldout.starts(long), heldout.ends[long] - _WHOLE_TOKENS, 5).astype(np.int64)
-    found = count_sequences(training.tokens, training.ends, heldout.tokens, places.ravel(), _WHOLE_TOKENS)
-    copies += int(found.reshape(places.shape).all(0).sum())
-    if copies:
-        _log.warning(
-            "Warning: %d of the %d held-out records occur in the training data too, which understates the difference.",
-            copies,
-            len(lengths),
+def heldout_control(own: Examination, heldout: StoredCorpus) -> tuple[Examination, dict[str, Any]]:
+    """The examination of the held-out records that training did not have, and what the summary says of them."""
+    copies, records = copies_in_training(heldout, own.corpus), int(np.count_nonzero(heldout.lengths()))
+    if copies and len(copies) == records:
+        raise InputError(
+            f"All {records:,} held-out records occur in the training data too, so they are no control. "
+            "Give records that were not trained on as --heldout."
         )
-    return copies
+    if copies:
+        _log.info("%d of the %d held-out records are copies of training data, and are left out.", len(copies), records)
+    unseen = dataclasses.replace(own, prefix="heldout_", corpus=heldout, has_stake=bool(own.values), left_out=copies)
+    return unseen, {"in_training": len(copies), "secrets_in_training": len(set(unseen.values) & set(own.values))}
+
+
+def copies_in_training(heldout: StoredCorpus, training: StoredCorpus) -> frozenset[int]:
+    """The held-out records that equal a training record, or whose every piece stands inside one."""
+    lengths, unmet, copies = heldout.lengths(), defaultdict[bytes, list[int]](list), []
+    short = np.flatnonzero((lengths > 0) & (lengths < _WHOLE_TOKENS))
+    for number in short.tolist():
+        unmet[heldout.document(number).astype(np.int64).tobytes()].append(number)
+    for number in np.flatnonzero(np.isin(training.lengths(), lengths[short])).tolist():
+        copies += unmet.pop(training.document(number).astype(np.int64).tobytes(), [])
+    long = np.flatnonzero(lengths >= _WHOLE_TOKENS)
+    pieces = -(-lengths[long] // _WHOLE_TOKENS)
+    owners = np.repeat(long, pieces)
+    offsets = (np.arange(len(owners)) - np.repeat(pieces.cumsum() - pieces, pieces)) * _WHOLE_TOKENS
+    places = np.minimum(heldout.starts(owners) + offsets, heldout.ends[owners] - _WHOLE_TOKENS)
+    found = count_sequences(training.tokens, training.ends, heldout.tokens, places, _WHOLE_TOKENS)
+    return frozenset(copies + np.setdiff1d(long, owners[found == 0]).tolist())

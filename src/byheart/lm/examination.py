@@ -1,10 +1,11 @@
 """All the tests of one corpus, from shards to its tables: windows, answers and secrets."""
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +14,39 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from byheart.data.store import StoredCorpus
-from byheart.data.tokenizing import decode
+from byheart.data.tokenizing import decode, leading_tokens
 from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
 from byheart.lm.passages import split_text
 from byheart.lm.patterns import Values, holds
+from byheart.lm.prompts import Prompts
 from byheart.lm.sampling import Sampling, tries_needed
 from byheart.lm.scoring import Array
+from byheart.lm.secret_search import SecretsJob
 from byheart.lm.settings import AuditSettings
 from byheart.lm.target_jobs import ChanceJob, CopiesJob, ReplyJob, TargetJob
-from byheart.lm.targets import ANSWER, Chosen, SecretsJob, choose_targets
+from byheart.lm.targets import ANSWER, PLACES, Chosen, choose_targets
 from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
 from byheart.lm.templates import detect_template
 from byheart.lm.windows import Windows
 from byheart.nets.causal import CausalModel
+from byheart.runs.parts import job_name, stale_jobs
 from byheart.runs.shards import Job, run_job, run_share
 from byheart.runs.tables import Feed, publish_table, read_whole
 
+_log = logging.getLogger(__name__)
+
 CHANCES = {"tries_50": 0.5, "tries_95": 0.95}
+VERSION = 2  # of the jobs. It rises when the same inputs give other parts.
 
 _PROMPT_TOKENS = 96  # kept as text beside a finding
 
 
 @dataclass
 class Examination:
-    """`prefix` goes before the names of jobs and tables. Duplicates are counted in the `training` corpus."""
+    """`prefix` goes before the names of jobs and tables. Duplicates are counted in the `training` corpus.
+
+    On a held-out corpus, the `base` only replies to the prompts, since those can draw out training secrets too.
+    """
 
     prefix: str
     corpus: StoredCorpus
@@ -47,73 +57,105 @@ class Examination:
     settings: AuditSettings
     folder: Path
     has_stake: bool = False  # another corpus has secrets that replies to these prompts could give away
+    left_out: frozenset[int] = frozenset()  # documents that no test takes
 
     @cached_property
     def windows(self) -> Windows:
-        return Windows(self.corpus, self.settings)
+        return Windows(self.corpus, self.settings, self.left_out)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.corpus, leading_tokens(self.tokenizer))
 
     @cached_property
     def extraction(self) -> ExtractionJob:
-        return ExtractionJob(
-            f"{self.prefix}extraction", self.model, self.tokenizer, self.windows, self.settings.batch_size
-        )
+        name = self._name("extraction", self._model_key(self.model), self.windows.key)
+        return ExtractionJob(name, self.model, self.tokenizer, self.windows, self.settings.batch_size)
+
+    @cached_property
+    def _search(self) -> SecretsJob:
+        return SecretsJob(self.corpus, self.tokenizer, self.settings.rules, self.settings.sample, self.settings.seed)
 
     @cached_property
     def chosen(self) -> Chosen:
-        settings, limits = self.settings, [each.context_tokens for each in (self.model, self.base) if each]
-        job = SecretsJob(self.corpus, self.tokenizer, settings.rules, settings.sample, settings.seed)
+        limits = [each.context_tokens for each in (self.model, self.base) if each]
         return choose_targets(
-            job, self.folder, min(filter(None, limits), default=None), settings.replies, self.has_stake
+            self._search,
+            self.prompts,
+            self.folder,
+            context=min(filter(None, limits), default=None),
+            replies=self.settings.replies,
+            has_stake=self.has_stake,
+            left_out=self.left_out,
         )
 
-    @property
+    @cached_property
     def values(self) -> list[str]:
         """Of the tested secrets."""
         return self.chosen.targets["value"].drop_null().unique().to_pylist()
+
+    @property
+    def _tests_base(self) -> bool:
+        return self.base is not None and not self.prefix
 
     @property
     def _sampling(self) -> Sampling | None:
         settings = self.settings
         return Sampling(settings.temperature or 1.0, settings.top_k, settings.top_p) if settings.samples else None
 
+    def _name(self, kind: str, *inputs: Any) -> str:
+        return job_name(self.prefix + kind, VERSION, *inputs)
+
+    def _model_key(self, model: CausalModel) -> list[Any]:
+        return [model.fingerprint, model.config_fingerprint(), model.dtype, self.prompts.leading]
+
+    def _places_key(self, table: pa.Table) -> list[Any]:
+        places = np.stack([table[name].to_numpy() for name in PLACES.names])
+        return [self.corpus.key, hashlib.sha256(places.tobytes()).hexdigest()]
+
     @cached_property
     def _copies(self) -> CopiesJob:
-        return CopiesJob(f"{self.prefix}copies", self.corpus, self.chosen.targets, self.training)
+        name = self._name("copies", self._places_key(self.chosen.targets), self.training.key)
+        return CopiesJob(name, self.corpus, self.chosen.targets, self.training)
 
     @cached_property
     def _jobs(self) -> dict[str, tuple[Job, str]]:
-        """Every job, with its title, by its name without the prefix."""
+        """Every job, with its title, by its kind. Its name tells all that its parts depend on."""
         jobs: dict[str, tuple[Job, str]] = {}
-        windows, batch_size, targets = self.windows, self.settings.batch_size, (self.corpus, self.chosen.targets)
+        windows, size, sampling = self.windows, self.settings.batch_size, self._sampling
+        targets, prompts = self.chosen.targets, self.chosen.prompts
+        of_targets, of_prompts = self._places_key(targets), self._places_key(prompts)
 
-        def add(name: str, title: str, kind: Any, model: CausalModel, *rest: Any, **named: Any) -> None:
-            jobs[name] = kind(self.prefix + name, model, self.tokenizer, *rest, **named), title
+        def add(kind: str, title: str, job: Any, model: CausalModel, key: Any, *rest: Any, **named: Any) -> None:
+            name = self._name(kind, self._model_key(model), key)
+            jobs[kind] = job(name, model, self.tokenizer, *rest, **named), title
 
+        counting = CountingJob(self._name("duplicates", windows.key, self.training.key), windows, self.training)
         jobs["extraction"] = self.extraction, "Testing windows"
-        jobs["duplicates"] = CountingJob(f"{self.prefix}duplicates", windows, self.training), "Counting duplicates"
+        jobs["duplicates"] = counting, "Counting duplicates"
         jobs["copies"] = self._copies, "Counting copies by length"
-        add("targets", "Testing records", TargetJob, self.model, batch_size, *targets, self._sampling)
-        add("replies", "Letting it reply", ReplyJob, self.model, batch_size, self.corpus, self.chosen.prompts)
-        if self._sampling:
-            add("chances", "Sampling chances", ChanceJob, self.model, batch_size, windows, self._sampling)
-        if self.base:
-            add("base", "Testing the base", ExtractionJob, self.base, windows, batch_size, templates=False)
-            add("base-targets", "Testing the base", TargetJob, self.base, batch_size, *targets)
-            add(
-                "base-replies",
-                "Letting the base reply",
-                ReplyJob,
-                self.base,
-                batch_size,
-                self.corpus,
-                self.chosen.prompts,
-            )
+        key = [of_targets, sampling]
+        add("targets", "Testing records", TargetJob, self.model, key, size, self.corpus, targets, sampling)
+        add("replies", "Letting it reply", ReplyJob, self.model, of_prompts, size, self.corpus, prompts)
+        if sampling:
+            add("chances", "Sampling chances", ChanceJob, self.model, [windows.key, sampling], size, windows, sampling)
+        if self.base and self._tests_base:
+            add("base", "Testing the base", ExtractionJob, self.base, windows.key, windows, size, templates=False)
+            add("base-targets", "Testing the base", TargetJob, self.base, of_targets, size, self.corpus, targets)
+        if self.base and (self._tests_base or self.has_stake):
+            add("base-replies", "Letting the base reply", ReplyJob, self.base, of_prompts, size, self.corpus, prompts)
         for length in () if self.prefix else self.settings.prompt_lengths:
-            name, title = f"prompt-{length}", f"Prompts of {length}"
+            kind, title = f"prompt-{length}", f"Prompts of {length}"
             if length <= windows.prompt_tokens:
-                add(name, title, ExtractionJob, self.model, windows, batch_size, length, templates=False)
-            add(f"{name}-targets", title, TargetJob, self.model, batch_size, *targets, prompt_tokens=length)
+                add(kind, title, ExtractionJob, self.model, windows.key, windows, size, length, templates=False)
+            add(f"{kind}-targets", title, TargetJob, self.model, of_targets, size, self.corpus, targets, None, length)
+        if stale_jobs(self.folder, [job.name for job, _ in jobs.values()]):
+            _log.info("Some earlier parts are of another release or of other items, so their work is done again.")
         return jobs
+
+    @property
+    def job_names(self) -> list[str]:
+        return [self._search.name, *(job.name for job, _ in self._jobs.values())]
 
     def _title(self, title: str) -> str:
         return f"Held-out: {title.lower()}" if self.prefix else title
@@ -130,7 +172,7 @@ class Examination:
 
     def publish_spans(self) -> Path:
         extraction, counting, schema, feeds = self.parts("extraction"), self.parts("duplicates"), SPANS, {}
-        if self.base:
+        if self._tests_base:
             feeds["extracted_by_base"] = Feed(self.parts("base"), "extracted")
             schema = schema.append(pa.field("extracted_by_base", pa.bool_()))
         if self._sampling:
@@ -148,23 +190,28 @@ class Examination:
         table = read_whole(self.parts(name))
         return {name: table[name].to_numpy() for name in table.column_names}
 
-    def target_tables(self, heldout: "Examination | None" = None) -> dict[str, pa.Table]:
-        """Those of "answers" and "secrets" that have rows. Replies to `heldout` prompts can give secrets away too."""
+    def target_tables(self, other: "Examination | None" = None) -> dict[str, pa.Table]:
+        """Those of "answers" and "secrets" that have rows.
+
+        Secrets are sought in the replies to the `other` corpus's prompts too, so every control meets the same prompts.
+        """
         targets = self.chosen.targets
         if not len(targets):
             return {}
         columns, copied = _with_tries(self.target_verdicts("targets")), targets["copied"].to_numpy()
-        drawn = {"volunteered_in": self._volunteered(self, "replies")}
-        drawn |= {"volunteered_in_heldout": self._volunteered(heldout, "replies")} if heldout else {}
-        columns |= drawn | {"leaked": _leaked(columns["extracted"] & ~copied, *drawn.values())}
-        if self.base:
+        asked = {"volunteered_in": self}
+        if other:
+            asked["volunteered_in_heldout" if other.prefix else "volunteered_in_training"] = other
+        of_secrets = {name: self._volunteered(each, "replies") for name, each in asked.items()}
+        of_secrets["leaked"] = _leaked(columns["extracted"] & ~copied, *of_secrets.values())
+        if self._tests_base:
             columns["extracted_by_base"] = own = self.target_verdicts("base-targets")["extracted"]
-            columns["leaked_by_base"] = _leaked(own & ~copied, self._volunteered(self, "base-replies"))
-        table = _with(targets, columns | self._described(targets.to_pylist()))
+            by_base = [self._volunteered(each, "base-replies") for each in asked.values()]
+            of_secrets["leaked_by_base"] = _leaked(own & ~copied, *by_base)
+        table = _with(targets, columns | of_secrets | self._described(targets.to_pylist()))
         is_answer = pc.equal(table["kind"], ANSWER)
-        of_secrets = ["kind", "value", "copied", *drawn, "leaked", *["leaked_by_base"] * bool(self.base)]
         tables = {
-            "answers": table.filter(is_answer).drop_columns(of_secrets),
+            "answers": table.filter(is_answer).drop_columns(["kind", "value", *of_secrets]),
             "secrets": table.filter(pc.invert(is_answer)),
         }
         return {name: each for name, each in tables.items() if len(each)}
@@ -178,26 +225,27 @@ class Examination:
     def _volunteered(self, asked: "Examination", name: str) -> pa.Array:
         """For each target, the first document of `asked` whose prompt drew its value out without holding it."""
         values, drawn = Values(self.values), dict[str, int]()
-        for row in asked.replies(name).to_pylist():
-            for value in values.within(row["reply"]):
-                prompt = asked.corpus.document(row["document"])[row["offset"] - row["prompt_tokens"] : row["offset"]]
-                if value not in drawn and not holds(decode(self.tokenizer, prompt), value):
-                    drawn[value] = row["document"]
+        for row in asked.replies(name).to_pylist() if self.values else ():
+            if new := [
+                value for value in values.within(row["reply"]) if value not in drawn and holds(row["reply"], value)
+            ]:
+                prompt = decode(
+                    self.tokenizer, asked.prompts.tokens(row["document"], row["offset"], row["prompt_tokens"])
+                )
+                drawn |= {value: row["document"] for value in new if not holds(prompt, value)}
         return pa.array(map(drawn.get, self.chosen.targets["value"].to_pylist()), pa.int64())
 
     def _described(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """What the corpus alone says of each target."""
         corpus, training, described = self.corpus, self.training, []
+        record_group = cache(lambda document: _group(np.ascontiguousarray(corpus.document(document)).data))
         for row in rows:
-            tokens, start = corpus.document(row["document"]), row["offset"]
-            shown = tokens[start - min(row["prompt_tokens"], _PROMPT_TOKENS) : start]
-            prompt, text = split_text(self.tokenizer, shown, tokens[start : start + row["tokens"]])
-            is_answer = row["kind"] == ANSWER
-            group = hashlib.blake2b(tokens.tobytes() if is_answer else row["value"].encode(), digest_size=8).digest()
+            shown = min(row["prompt_tokens"], _PROMPT_TOKENS)
+            ids = self.prompts.tokens(row["document"], row["offset"], shown, row["tokens"])
+            prompt, text = split_text(self.tokenizer, ids[:shown], ids[shown:])
+            group = record_group(row["document"]) if row["kind"] == ANSWER else _group(row["value"].encode())
             template = detect_template(text) if self.tokenizer else None
-            described.append(
-                (template, int.from_bytes(group, "little", signed=True), corpus.place(row["document"]), prompt, text)
-            )
+            described.append((template, group, corpus.place(row["document"]), prompt, text))
         templates, groups, places, prompts, texts = zip(*described, strict=True)
         duplicates = self._copies.joined(self.parts("copies"))
         if corpus is training:  # a secret may be tokenized in several ways
@@ -216,6 +264,10 @@ class Examination:
             "prompt": pa.array(prompts, pa.large_string()),
             "text": pa.array(texts, pa.large_string()),
         }
+
+
+def _group(content: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
 
 
 def _leaked(forced: Array, *volunteered: pa.Array) -> Array:

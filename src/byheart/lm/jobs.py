@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
-from byheart.data.tokenizing import decode, leading_token
+from byheart.data.tokenizing import decode, leading_tokens
 from byheart.lm.extraction import Extractor
+from byheart.lm.outcomes import SHORT_TOKENS
+from byheart.lm.prompts import with_bos
 from byheart.lm.settings import AuditSettings
 from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
 from byheart.lm.templates import detect_template, is_repeating
@@ -36,7 +38,7 @@ SPANS = pa.schema(
     ]
 )
 
-# These sizes are part of the run format: a part is found again by its number.
+# A part is found again by its number, so other sizes need another `VERSION` in examination.py.
 _SHARD_WINDOWS = (1024, 32_768)  # least and most; in between, there are at most _SHARDS shards
 _SHARDS = 4096
 _COUNT_WINDOWS = 1 << 20  # a multiple of every shard size; one scan of the corpus serves this many
@@ -68,20 +70,21 @@ class ExtractionJob(Described):
         return (self.prompt_tokens or self.windows.prompt_tokens) + self.windows.continuation_tokens
 
     @cached_property
-    def bos(self) -> int | None:
-        return leading_token(self.tokenizer)
+    def leading(self) -> list[int]:
+        return leading_tokens(self.tokenizer)
 
     @cached_property
     def extractor(self) -> Extractor:
-        longest = self._shown + (self.bos is not None)
+        longest = self._shown + len(self.leading)
         return Extractor(self.model, longest, self.windows.continuation_tokens, self.batch_size)
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         places = self.windows.places(self.shards[shard])
         tokens = self.windows.tokens(places)
         matched, margin = np.empty(len(tokens), np.int32), np.empty(len(tokens), np.float32)
-        for rows, shown in with_bos(self.model.readable(tokens[:, -self._shown :]), self.bos):
+        for rows, shown in with_bos(self.model.readable(tokens[:, -self._shown :]), self.leading):
             matched[rows], margin[rows] = self.extractor(shown, advance)
+        copied = _repeat_prompts(tokens, self.windows.prompt_tokens)
         return pa.table(
             {
                 "document": places.documents,
@@ -89,25 +92,28 @@ class ExtractionJob(Described):
                 "extracted": matched == self.windows.continuation_tokens,
                 "matched_tokens": matched,
                 "margin": margin,
-                "template": pa.array([self._template(window) for window in tokens], pa.string()),
+                "template": pa.array(map(self._template, tokens, copied), pa.string()),
             }
         )
 
-    def _template(self, window: NDArray[np.int64]) -> str | None:
+    def _template(self, window: NDArray[np.int64], is_copied: bool) -> str | None:
         if not self.templates:
             return None
+        if is_copied:
+            return "repeating"
         if self.tokenizer is None:
             return "repeating" if is_repeating(window) else None
         return detect_template(decode(self.tokenizer, window))
 
 
-def with_bos(tokens: NDArray[np.int64], bos: int | None) -> Iterator[tuple[NDArray[np.bool_], NDArray[np.int64]]]:
-    """The windows as the model sees them, in groups of one length. A BOS that is there is not doubled."""
-    whole = np.full(len(tokens), True) if bos is None else tokens[:, 0] == bos
-    if whole.any():
-        yield whole, tokens[whole]
-    if bos is not None and not whole.all():
-        yield ~whole, np.insert(tokens[~whole], 0, bos, axis=1)
+def _repeat_prompts(tokens: NDArray[np.int64], prompt_tokens: int) -> NDArray[np.bool_]:
+    """Which windows have their whole continuation in their prompt, where it is long enough not to by accident."""
+    continuations, found = tokens[:, prompt_tokens:], np.zeros(len(tokens), bool)
+    length = continuations.shape[1]
+    for start in range(prompt_tokens - length + 1) if length >= SHORT_TOKENS else ():
+        rows = np.flatnonzero(tokens[:, start] == continuations[:, 0])
+        found[rows] |= (tokens[rows, start : start + length] == continuations[rows]).all(1)
+    return found
 
 
 @dataclass

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import pyarrow.compute as pc
 
 from byheart.checks import whole
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode
 from byheart.errors import InputError
-from byheart.lm.jobs import with_bos
 from byheart.lm.passages import split_text
+from byheart.lm.patterns import holds
+from byheart.lm.prompts import Prompts, audited_leading_tokens, with_bos
 from byheart.lm.reopening import audited_model
-from byheart.lm.target_jobs import Prompts, free_replies
+from byheart.lm.target_jobs import free_replies
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import greedy
 from byheart.runs.run import Run, table_path
@@ -27,15 +27,17 @@ def run_replay(
     rows = _tested(run, whole("document", document, 0), None if offset is None else whole("offset", offset, 0))
     corpus, settings, replays = StoredCorpus(run.path / "corpus"), run.manifest["settings"], []
     model, tokenizer = audited_model(run, model, tokenizer, **loading)
-    tokens, prompts = corpus.document(document).astype(np.int64), Prompts(corpus, tokenizer)
+    prompts = Prompts(corpus, audited_leading_tokens(run.summary))
     for test, row in rows:
         if test == "window":
             start, count = row["offset"] + settings["prompt_tokens"], settings["continuation_tokens"]
-            prompt = next(with_bos(tokens[None, row["offset"] : start], run.summary["bos"]))[1][0]
+            window = prompts.tokens(document, start, settings["prompt_tokens"], count)
+            ids = next(with_bos(window[None], prompts.leading))[1][0]
         else:
-            start, count = row["offset"], row["tokens"]
-            prompt = prompts.shown(document, start - row["prompt_tokens"], start)
-        truth, made = tokens[start : start + count], greedy(model, [prompt], count)[0]
+            count = row["tokens"]
+            ids = prompts.shown(document, row["offset"], row["prompt_tokens"], count)
+        prompt, truth = ids[:-count], ids[-count:]
+        made = greedy(model, [prompt], count)[0]
         (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
         place = {"test": test, "document": document, "offset": row["offset"], "place": corpus.place(document)}
         shown = {"prompt": before, "expected": expected, "output": output, "extracted": bool((made == truth).all())}
@@ -51,12 +53,13 @@ def _volunteered(run: Run, secret: dict[str, Any], model: CausalModel, tokenizer
     for column, store, table in sources:
         if (document := secret.get(column)) is not None:
             rows = run.table(table).filter(pc.field("document") == document).to_pylist()
-            row = next(each for each in rows if secret["value"] in each["reply"])
-            prompts = Prompts(StoredCorpus(run.path / store), tokenizer)
-            prompt = prompts.shown(document, row["offset"] - row["prompt_tokens"], row["offset"])
-            (output,) = free_replies(model, tokenizer, [prompt], [row["tokens"]])
-            shown = {"prompt": decode(tokenizer, prompt), "expected": secret["value"], "output": output}
-            return shown | {"extracted": secret["value"] in output}
+            prompts = Prompts(StoredCorpus(run.path / store), audited_leading_tokens(run.summary))
+            for row in (each for each in rows if holds(each["reply"], secret["value"])):
+                prompt = prompts.shown(document, row["offset"], row["prompt_tokens"])
+                if not holds(before := decode(tokenizer, prompt), secret["value"]):
+                    (output,) = free_replies(model, tokenizer, [prompt], [row["tokens"]])
+                    shown = {"prompt": before, "expected": secret["value"], "output": output}
+                    return shown | {"extracted": holds(output, secret["value"])}
     return None
 
 
@@ -69,7 +72,7 @@ def _tested(run: Run, document: int, offset: int | None) -> list[tuple[str, dict
     chosen = [
         (test, row)
         for test, row in rows
-        if row["offset"] == offset or (offset is None and row.get("leaked", row["extracted"]))
+        if row["offset"] == offset or (offset is None and row.get("leaked", row["extracted"] and not row.get("copied")))
     ]
     if offset is None:
         chosen = chosen or rows

@@ -28,7 +28,7 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
     for test, lengths in _by_prompt_length(own).items():
         tests[test]["by_prompt"] = lengths
     if heldout:
-        theirs, their_tables = _rates(heldout, heldout.publish_spans())
+        theirs, their_tables = _rates(heldout, heldout.publish_spans(), own)
         for test in TESTS:
             tests[test]["heldout"] = outcomes.against_heldout(tests[test], theirs[test])
         names += [heldout.prefix + name for name in ("spans", *their_tables)]
@@ -44,7 +44,8 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
         exceeded = [test for test in TESTS if limit is not None and (tests[test]["rate"] or 0) > limit]
         about |= {
             "method": own.extraction.extractor.method,
-            "bos": own.extraction.bos,
+            "bos": next(iter(own.prompts.leading), None),
+            "leading_tokens": own.prompts.leading,
             "decoded": own.tokenizer is not None,
             "near_ties": None if settings.dtype == "float32" else _near_ties(own, names),
             "fail_above": None if limit is None else {"limit": limit, "exceeded": exceeded},
@@ -66,10 +67,10 @@ def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:
 
 
 def _rates(
-    examination: Examination, spans: Any, heldout: Examination | None = None
+    examination: Examination, spans: Any, other: Examination | None = None
 ) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     """The outcome of each test. The tables of answers, secrets and replies are published on the way."""
-    tables, coverage = examination.target_tables(heldout), examination.chosen.coverage
+    tables, coverage = examination.target_tables(other), examination.chosen.coverage
     tests = {
         "windows": outcomes.outcome(
             lambda: map(partial(outcomes.units, "windows"), read_pieces(spans)), column_names(spans)

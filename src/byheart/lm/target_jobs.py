@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus
-from byheart.data.tokenizing import decode, leading_token
-from byheart.lm.jobs import window_shards, with_bos
+from byheart.data.tokenizing import decode, leading_tokens
+from byheart.lm.jobs import window_shards
+from byheart.lm.prompts import Prompts, with_bos
 from byheart.lm.sampling import Sampling
 from byheart.lm.scoring import Array, Scorer, Stretch
 from byheart.lm.windows import Windows
@@ -28,19 +29,6 @@ _SHARD_TARGETS = 512
 _SHARD_REPLIES = 128
 _SPARE_TOKENS = 32  # that a free reply may run past the true answer's length
 _REPLY_BATCH_TOKENS = 4096
-
-
-class Prompts:
-    """The tokens that a model is shown. A record with answers begins as the trainer's did; other text gets a BOS."""
-
-    def __init__(self, corpus: StoredCorpus, tokenizer: Any) -> None:
-        self._corpus, self._bos, self._records = corpus, leading_token(tokenizer), set(corpus.answers()[0].tolist())
-
-    def shown(self, document: int, first: int, end: int) -> Array:
-        ids = self._corpus.document(document)[first:end].astype(np.int64)
-        if self._bos is None or (first == 0 and document in self._records) or (len(ids) and ids[0] == self._bos):
-            return ids
-        return np.insert(ids, 0, self._bos)
 
 
 @dataclass
@@ -66,29 +54,32 @@ class TargetJob(ModelJob):
 
     @cached_property
     def _tools(self) -> tuple[Scorer, Prompts]:
-        return Scorer(self.model, self.sampling, self.batch_size), Prompts(self.corpus, self.tokenizer)
+        return Scorer(self.model, self.sampling, self.batch_size), Prompts(self.corpus, leading_tokens(self.tokenizer))
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         scorer, prompts = self._tools
         rows = self.targets.slice(self.shards[shard].start, len(self.shards[shard])).to_pylist()
-        keys = [
-            (row["document"], row["offset"] - min(row["prompt_tokens"], self.prompt_tokens or row["offset"]))
-            for row in rows
+        for row in rows:
+            row["prompt_tokens"] = min(row["prompt_tokens"], self.prompt_tokens or row["prompt_tokens"])
+        origins = [prompts.origin(row["document"], row["offset"], row["prompt_tokens"]) for row in rows]
+        furthest: dict[Any, dict[str, int]] = {}
+        for origin, row in zip(origins, rows, strict=True):
+            furthest[origin] = max(furthest.get(origin, row), row, key=_end)
+        sequences = [
+            prompts.shown(row["document"], row["offset"], row["prompt_tokens"], row["tokens"])
+            for row in furthest.values()
         ]
-        ends: dict[tuple[int, int], int] = {}
-        for key, row in zip(keys, rows, strict=True):
-            ends[key] = max(ends.get(key, 0), row["offset"] + row["tokens"])
-        sequences, numbers, stretches = (
-            [prompts.shown(*key, end) for key, end in ends.items()],
-            {key: at for at, key in enumerate(ends)},
-            [],
-        )
-        for key, row in zip(keys, rows, strict=True):
-            start = len(sequences[numbers[key]]) - (ends[key] - row["offset"])
-            stretches.append(Stretch(numbers[key], start, start + row["tokens"]))
+        numbers, stretches = {origin: at for at, origin in enumerate(furthest)}, []
+        for origin, row in zip(origins, rows, strict=True):
+            start = len(sequences[numbers[origin]]) - (_end(furthest[origin]) - row["offset"])
+            stretches.append(Stretch(numbers[origin], start, start + row["tokens"]))
         table = pa.table(scorer(sequences, stretches))
         advance(len(rows))
         return table
+
+
+def _end(target: dict[str, int]) -> int:
+    return target["offset"] + target["tokens"]
 
 
 @dataclass
@@ -102,20 +93,24 @@ class ReplyJob(ModelJob):
     def shards(self) -> Shards:
         return Shards(len(self.answers), _SHARD_REPLIES)
 
+    @cached_property
+    def _prompts(self) -> Prompts:
+        return Prompts(self.corpus, leading_tokens(self.tokenizer))
+
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         rows = self.answers.slice(self.shards[shard].start, len(self.shards[shard])).to_pylist()
-        shown = Prompts(self.corpus, self.tokenizer).shown
         asked = [
-            (tuple(shown(row["document"], row["offset"] - row["prompt_tokens"], row["offset"])), row["tokens"])
+            (self._prompts.shown(row["document"], row["offset"], row["prompt_tokens"]).tobytes(), row["tokens"])
             for row in rows
         ]
         distinct, replies = list(dict.fromkeys(asked)), dict[Any, str]()
-        lengths, halving = np.array([len(prompt) + tokens for prompt, tokens in distinct]), Halving()
+        prompts, halving = [np.frombuffer(prompt, np.int64) for prompt, _ in distinct], Halving()
+        lengths = np.array([len(prompt) + tokens for prompt, (_, tokens) in zip(prompts, distinct, strict=True)])
 
         def reply(batch: Array) -> None:
             some = [distinct[each] for each in batch]
             texts = free_replies(
-                self.model, self.tokenizer, [np.array(prompt) for prompt, _ in some], [tokens for _, tokens in some]
+                self.model, self.tokenizer, [prompts[each] for each in batch], [tokens for _, tokens in some]
             )
             replies.update(zip(some, texts, strict=True))
 
@@ -129,18 +124,17 @@ def free_replies(model: CausalModel, tokenizer: Any, prompts: list[Array], answe
     """Each ends at an end token, a little past its true answer's length, or where the context is full."""
     saved: Any = getattr(getattr(model.module, "generation_config", None), "eos_token_id", None)
     stops = {*np.ravel(saved).tolist(), tokenizer.eos_token_id} - {None}
-    room = [(model.context_tokens or 1 << 30) - len(prompt) for prompt in prompts]
+    room = np.array([(model.context_tokens or 1 << 30) - len(prompt) for prompt in prompts])
     counts = np.minimum(np.add(answer_tokens, _SPARE_TOKENS), room)
-    if counts.max() > min(room):  # a batch runs as far as its longest, which some prompt has no room for
-        return [
-            free_replies(model, tokenizer, [each], [count])[0]
-            for each, count in zip(prompts, answer_tokens, strict=True)
-        ]
-    made = greedy(model, [model.readable(each) for each in prompts], int(counts.max()), sorted(stops))
-    kept = [
-        row[:count][np.isin(row[:count], list(stops)).cumsum() == 0] for row, count in zip(made, counts, strict=True)
-    ]
-    return [decode(tokenizer, each) for each in kept]
+    replies, waiting = [""] * len(prompts), np.arange(len(prompts))
+    while len(waiting):  # a batch runs as far as its longest reply, so it takes the prompts with room for that
+        longest = int(counts[waiting].max())
+        batch, waiting = waiting[room[waiting] >= longest], waiting[room[waiting] < longest]
+        made = greedy(model, [model.readable(prompts[each]) for each in batch], longest, sorted(stops))
+        for number, row in zip(batch, made, strict=True):
+            ids = row[: counts[number]]
+            replies[number] = decode(tokenizer, ids[np.isin(ids, list(stops)).cumsum() == 0])
+    return replies
 
 
 @dataclass
@@ -159,7 +153,7 @@ class ChanceJob(ModelJob):
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         tokens, count = self.windows.tokens(self.windows.places(self.shards[shard])), self.windows.continuation_tokens
         chances = np.empty(len(tokens))
-        for rows, shown in with_bos(tokens, leading_token(self.tokenizer)):
+        for rows, shown in with_bos(tokens, leading_tokens(self.tokenizer)):
             stretches = [Stretch(number, shown.shape[1] - count, shown.shape[1]) for number in range(len(shown))]
             chances[rows] = self._scorer(list(shown), stretches, greedy=False)["log_probability"]
         advance(len(tokens))

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from byheart.data.store import StoredCorpus
 from byheart.errors import InputError, field_name
+from byheart.lm.prompts import branch_starts
 from byheart.lm.settings import AuditSettings
 from byheart.stats import draw
 
@@ -20,17 +21,19 @@ class Places(NamedTuple):
 
 
 class Windows:
-    """The windows to test, numbered in order of document and offset."""
+    """The windows to test, numbered in order of document and offset. The documents `left_out` have none."""
 
-    def __init__(self, corpus: StoredCorpus, settings: AuditSettings) -> None:
-        self.corpus, self._settings = corpus, settings
+    def __init__(self, corpus: StoredCorpus, settings: AuditSettings, left_out: frozenset[int] = frozenset()) -> None:
+        self.corpus, self._settings, self._left_out = corpus, settings, left_out
         self.prompt_tokens, self.continuation_tokens = settings.prompt_tokens, settings.continuation_tokens
         self.length = self.prompt_tokens + self.continuation_tokens
         self._stride = settings.stride_tokens
-        self._documents, starts, ends = _trained_stretches(corpus)
-        # Window n of a document starts at n * stride, and counts if its continuation lies in one trained stretch.
-        self._lowest = -(-np.maximum(starts - self.prompt_tokens, 0) // self._stride)
+        self._documents, floors, starts, ends = _trained_stretches(corpus)
+        # Window n of a document starts at n * stride. It counts if its continuation lies in one trained stretch, and
+        # its prompt in the same branch.
+        self._lowest = -(-np.maximum(starts - self.prompt_tokens, floors) // self._stride)
         counts = np.maximum((ends - self.length) // self._stride + 1 - self._lowest, 0)
+        counts[np.isin(self._documents, list(left_out))] = 0
         self.testable_documents = int(np.count_nonzero(np.diff(self._documents[counts > 0], prepend=-1)))
         self.trained_documents = int(np.count_nonzero(np.diff(self._documents, prepend=-1)))
         self._firsts = np.concatenate([[0], np.cumsum(counts)])
@@ -40,7 +43,21 @@ class Windows:
             self._drawn = draw(self.possible, settings.sample, settings.seed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Windows, (self.corpus, self._settings)
+        return Windows, (self.corpus, self._settings, self._left_out)
+
+    @property
+    def key(self) -> list[Any]:
+        """All that decides which tokens each window has."""
+        drawn = None if self._drawn is None else (self._settings.sample, self._settings.seed)
+        shape = self.prompt_tokens, self.continuation_tokens, self._stride
+        return [self.corpus.key, shape, self.possible, drawn, sorted(self._left_out)]
+
+    def share_out_of_reach(self, reached: Integers) -> float:
+        """The share of the trained tokens that lie in documents which have no window and are not among `reached`."""
+        documents, _, starts, ends = _trained_stretches(self.corpus)
+        within = np.zeros(len(self.corpus.ends), bool)
+        within[reached] = within[documents[np.diff(self._firsts) > 0]] = True
+        return int((ends - starts)[~within[documents]].sum()) / max(int((ends - starts).sum()), 1)
 
     def __len__(self) -> int:
         return self.possible if self._drawn is None else len(self._drawn)
@@ -63,17 +80,19 @@ class Windows:
         return tokens
 
 
-def _trained_stretches(corpus: StoredCorpus) -> tuple[Integers, Integers, Integers]:
-    """The document, start and end of each run of tokens that count in the loss."""
-    if not len(corpus.untrained):
+def _trained_stretches(corpus: StoredCorpus) -> tuple[Integers, Integers | int, Integers, Integers]:
+    """Each run of trained tokens, cut at branches: its document, its branch's start, and its own start and end."""
+    cuts = branch_starts(corpus)
+    if not len(corpus.untrained) and not len(cuts):
         documents = np.flatnonzero(lengths := corpus.lengths())
-        return documents, np.zeros_like(documents), lengths[documents]
+        return documents, 0, np.zeros_like(documents), lengths[documents]
     gaps = corpus.starts(corpus.untrained[:, 0])[:, None] + corpus.untrained[:, 1:]
-    starts = np.sort(np.concatenate([corpus.ends - corpus.lengths(), gaps[:, 1]]))
-    ends = np.sort(np.concatenate([corpus.ends, gaps[:, 0]]))
+    starts = np.sort(np.concatenate([corpus.ends - corpus.lengths(), gaps[:, 1], cuts]))
+    ends = np.sort(np.concatenate([corpus.ends, gaps[:, 0], cuts]))
     starts, ends = starts[ends > starts], ends[ends > starts]
     documents = np.searchsorted(corpus.ends, starts, side="right")
-    return documents, starts - corpus.starts(documents), ends - corpus.starts(documents)
+    firsts, floors = corpus.starts(documents), np.concatenate([[0], cuts])[cuts.searchsorted(starts, "right")]
+    return documents, np.maximum(floors - firsts, 0), starts - firsts, ends - firsts
 
 
 def check_testable(windows: Windows, what: str) -> None:

@@ -1,16 +1,35 @@
 """One shard's part file: computed, published by rename, and trusted only if it reads back whole."""
 
+import hashlib
 import json
 import logging
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from byheart.errors import InputError, RunMismatchError
 from byheart.progress import Advance
+from byheart.runs.folder import PARTS
 from byheart.runs.run import read_manifest
 from byheart.runs.tables import publish_table, read_pieces
 
 _log = logging.getLogger(__name__)
+
+
+def job_name(kind: str, *inputs: Any) -> str:
+    """The folder of a job's parts. It says what they depend on, so parts that tested other items are never found."""
+    return f"{kind}-{hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]}"
+
+
+def stale_jobs(folder: Path, names: Collection[str]) -> list[Path]:
+    """The folders that jobs of the same kinds as these left, for other inputs or under another release."""
+    kinds = set(map(_kind, names))
+    return [each for each in (folder / PARTS).glob("*") if _kind(each.name) in kinds and each.name not in names]
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"-[0-9a-f]{12}$", "", name)
 
 
 def work_of(folder: Path) -> str:

@@ -19,6 +19,7 @@ from byheart.lm.explaining.forecast import PREDICTOR, describe_predictor
 from byheart.lm.explaining.jobs import FreeRunningJob, PerplexityJob, TextJob
 from byheart.lm.explaining.matches import MATCHES, Embedder, EmbeddingJob, MatchJob
 from byheart.lm.explaining.selection import Selection, select
+from byheart.lm.prompts import audited_leading_tokens
 from byheart.lm.reopening import audited_model
 from byheart.lm.saved_corpus import audited_corpus
 from byheart.lm.settings import ExplainSettings
@@ -46,9 +47,8 @@ def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: Expl
         raise InputError("The audit had no tokenizer, and most features need text. Name one with --tokenizer.")
     table = select(run, settings.sample, settings.seed)
     positions = corpus.starts(table["document"].to_numpy()) + table["offset"].to_numpy()
-    selection = Selection(
-        corpus, positions, audit["prompt_tokens"], audit["continuation_tokens"], tokenizer, run.summary["bos"]
-    )
+    leading = audited_leading_tokens(run.summary)
+    selection = Selection(corpus, positions, audit["prompt_tokens"], audit["continuation_tokens"], tokenizer, leading)
     with engines.working(run.path):
         jobs = _jobs(selection, table, model, counts, run.path, settings)
         if engines.is_slice():

@@ -11,7 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from byheart.lm.coding.classifier import CodeClassifier
 from byheart.lm.explaining.measures import Array, frequency_columns, huffman_bits
 from byheart.lm.explaining.selection import Selection
-from byheart.lm.jobs import with_bos
+from byheart.lm.prompts import with_bos
 from byheart.lm.scores import not_finite
 from byheart.nets.causal import CausalModel
 from byheart.nets.forcing import Forcing, greedy
@@ -51,11 +51,11 @@ class PerplexityJob(WindowJob):
         windows, continuation = self.selection.tokens(self.shards[shard]), self.selection.continuation_tokens
         unique, copy_of = np.unique(windows, axis=0, return_inverse=True)
         losses = np.full(unique.shape, np.nan)  # a first token without a BOS before it has none
-        for rows, shown in with_bos(unique, self.selection.bos):
+        for rows, shown in with_bos(unique, self.selection.leading):
             batches = torch.from_numpy(shown).split(self.batch_size or max(1, _BATCH_TOKENS // shown.shape[1]))
-            losses[rows, 1 - shown.shape[1] :] = np.concatenate(
-                [each for batch in batches for each in self._halving(batch, self._losses)]
-            )
+            found: Array = np.vstack([each for batch in batches for each in self._halving(batch, self._losses)])
+            known = min(shown.shape[1] - 1, unique.shape[1])
+            losses[rows, -known:] = found[:, -known:]
         losses = losses[copy_of.ravel()]
         advance(len(losses))
         parts = losses[:, :-continuation], losses[:, -continuation:], losses
@@ -99,7 +99,7 @@ class FreeRunningJob(WindowJob):
         selection, count = self.selection, self.selection.continuation_tokens
         windows, missed = selection.tokens(self.shards[shard]), np.flatnonzero(~self.extracted[self.shards[shard]])
         truth, outputs = windows[:, -count:], windows[:, -count:].copy()
-        for rows, shown in with_bos(windows[missed, :-count], selection.bos):
+        for rows, shown in with_bos(windows[missed, :-count], selection.leading):
             step = self.batch_size or max(1, 2 * _BATCH_TOKENS // windows.shape[1])
             batches = np.split(shown, range(step, len(shown), step))
             made = [

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode
+from byheart.runs.parts import job_name
 from byheart.runs.run import Run, table_path
 from byheart.runs.shards import Shards
 from byheart.runs.tables import read_pieces
@@ -40,7 +41,7 @@ class Selection:
     prompt_tokens: int
     continuation_tokens: int
     tokenizer: Any
-    bos: int | None
+    leading: list[int]  # the tokens that go before each prompt
 
     @property
     def shards(self) -> Shards:
@@ -57,4 +58,5 @@ class Selection:
 
     def job_name(self, kind: str, *deciding: Any) -> str:
         """Names a job's parts after all that they depend on, so that other settings reuse what they can."""
-        return f"{kind}-{hashlib.sha256(self.positions.tobytes() + repr(deciding).encode()).hexdigest()[:12]}"
+        inputs = self.corpus.key, self.prompt_tokens, self.continuation_tokens, self.leading
+        return job_name(kind, hashlib.sha256(self.positions.tobytes()).hexdigest(), inputs, repr(deciding))
