@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from byheart.resmem.module import ResMemModule
     from byheart.runs.run import Run
 
+    __version__: str
+
 __all__ = [
     "Corpus",
     "InputError",
@@ -71,6 +73,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("byheart")
     if name not in _HOMES:
         raise AttributeError(f"module 'byheart' has no attribute {name!r}")
     return getattr(importlib.import_module(f"byheart.{_HOMES[name]}"), name)

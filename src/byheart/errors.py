@@ -1,6 +1,8 @@
 """The errors that byheart raises on purpose."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Up to four words, each with at most two digits in a row. A key that holds data, such as an address, is not one.
 _FIELD_NAME = re.compile(r"(?!.*\d{3})[^\W\d][\w.\[\]()/?#:-]{0,48}( [\w.\[\]()/?#:-]{1,24}){0,3}")
@@ -20,6 +22,15 @@ class RunBusyError(InputError):
 
 class WorkerLostError(RuntimeError):
     """A cluster could not finish a shard. Finished ones are kept."""
+
+
+@contextmanager
+def hiding_causes() -> Iterator[None]:
+    """Keep the error behind an InputError out of the traceback: a parser's may quote the text that it failed on."""
+    try:
+        yield
+    except InputError as error:
+        raise error from None
 
 
 def first_line(error: BaseException, limit: int = 200) -> str:

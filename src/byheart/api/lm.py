@@ -12,13 +12,15 @@ from byheart.data.corpus import Corpus
 from byheart.data.inputs import CorpusInput
 from byheart.data.records import Format
 from byheart.data.training import TrainOn
+from byheart.errors import hiding_causes
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.report.page import write_report
-from byheart.runs.run import REDACTED, Run, open_audit
+from byheart.runs.run import REDACTED, Run, is_redacted, open_audit
 
 Folder = str | os.PathLike[str]
 
 
+@hiding_causes()
 def audit(
     model: Any,
     corpus: Corpus | CorpusInput,
@@ -71,7 +73,8 @@ def audit(
     are the flags of `byheart audit`.
 
     `base` is the model before fine-tuning, and `heldout` a corpus that it never saw: the two controls. With
-    `fail_above`, `summary["fail_above"]["exceeded"]` lists the tests whose rate is above it.
+    `fail_above`, `summary["fail_above"]["exceeded"]` lists the tests whose rate is above it. The gate fails if
+    that list or `summary["doubts"]` is not empty. `summary["outcome"]` is the audit's conclusion.
 
     With `checkpoints`, folders or hub revisions of the model, each is audited into a folder of its own in `out`,
     and the result is their comparison.
@@ -108,26 +111,37 @@ def replay(
     device: str = "auto",
     **loading: Any,
 ) -> list[dict[str, Any]]:
-    """Let the audited model write a finding again: each one's `prompt`, `expected` text, `output` and `extracted`."""
+    """Let the audited model write a finding again: each one's `prompt`, `expected` text, `output` and `extracted`.
+
+    While the run is redacted, the three texts are None.
+    """
     opened = open_audit(run)
     from byheart.lm.replaying import run_replay
 
-    return run_replay(opened, document, offset, model, tokenizer, device_name=device, **loading)
+    replays = run_replay(opened, document, offset, model, tokenizer, device_name=device, **loading)
+    if is_redacted(opened):
+        return [each | dict.fromkeys(["prompt", "expected", "output"]) for each in replays]
+    return replays
 
 
+@hiding_causes()
 def export(run: Run | Folder, *, out: Folder | None = None, redact: bool = False, tokenizer: Any = None) -> pa.Table:
-    """The records to drop or deduplicate: remove those whose `keep` is false. `out` is a file to write them to."""
+    """The records to drop or deduplicate: remove those whose `keep` is false. `out` is a file to write them to.
+
+    The table of a sampled audit has a column `partial`, which says that more records may leak.
+    """
     opened, path = open_audit(run), None if out is None else Path(out).expanduser()
-    from byheart.lm import exporting
+    from byheart.lm import export_files, exporting
 
     if path:
-        exporting.check_destination(path)
-    records = exporting.records_to_remove(opened, tokenizer, redact or opened.summary["redact"])
+        export_files.check_destination(path)
+    records = exporting.records_to_remove(opened, tokenizer, redact or is_redacted(opened))
     if path:
-        exporting.write_records(records, path)
+        export_files.write_records(records, path)
     return records
 
 
+@hiding_causes()
 def explain(
     run: Run | Folder,
     *,
@@ -158,6 +172,7 @@ def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] 
     return _reported(run_compare([open_audit(each) for each in given], Path(out).expanduser(), labels))
 
 
+@hiding_causes()
 def forecast(
     predictor: Run | Folder, corpus: Corpus | CorpusInput, *, out: Folder, tokenizer: Any = None, **settings: Any
 ) -> Run:
@@ -168,6 +183,7 @@ def forecast(
     return _reported(run_forecast(path.expanduser(), corpus, Path(out).expanduser(), tokenizer, chosen))
 
 
+@hiding_causes()
 def train_classifier(*, prose: CorpusInput, code: CorpusInput, out: Folder, **settings: Any) -> Run:
     """Fine-tune a classifier of code against prose, which `explain` and `code_probability` take as `classifier`."""
     chosen = ClassifierSettings(**settings)

@@ -9,7 +9,8 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from byheart.cli import acting, general, lm, resmem, vision
-from byheart.cli.running import LimitExceededError
+from byheart.cli.running import GateFailedError
+from byheart.cli.streams import lasting_streams
 from byheart.errors import InputError, WorkerLostError
 
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -40,23 +41,26 @@ for _command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit with 0 when done, 2 for bad input, 3 above a limit, and 1 when the machine gave out."""
+    """Exit with 0 when done, 2 for bad input, 3 for a failed gate, and 1 when the machine gave out."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would tear ours
+    with lasting_streams():
+        _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> NoReturn:
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         _fail(2, f"{error} See byheart --help.")
     except InputError as error:
         _fail(2, str(error))
-    except LimitExceededError as error:
+    except GateFailedError as error:
         _fail(3, str(error))
     except WorkerLostError as error:
         _fail(1, f"{error} {_RESUME}")
-    except BrokenPipeError:  # as under `| head`; the work is done by the time anything is printed
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         if error.errno in _NO_ROOM:
             _fail(1, f"The disk is full ({os.strerror(error.errno)}). Free some space. {_RESUME}")

@@ -73,7 +73,7 @@ def replay(
     allow_pickle: Annotated[bool, Parameter(help="As for audit.")] = False,
     trust_remote_code: Annotated[bool, Parameter(help="As for audit.")] = False,
 ) -> None:
-    """Let the model write a finding again. This prints corpus text, even for a redacted audit."""
+    """Let the model write a finding again. This prints corpus text, unless the audit is redacted."""
     from byheart.cli.answers import print_lines
     from byheart.cli.watching import watching
     from byheart.report.words import one_line
@@ -84,7 +84,8 @@ def replay(
     for each in replays:
         verdict = "reproduced" if each["extracted"] else "not reproduced word for word"
         print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {verdict}."))
-        print_lines(*(f"  {name + ':':<10}{one_line(each[name])}" for name in ("prompt", "expected", "output")))
+        if each["output"] is not None:
+            print_lines(*(f"  {name + ':':<10}{one_line(each[name])}" for name in ("prompt", "expected", "output")))
 
 
 def export(
@@ -98,7 +99,8 @@ def export(
     """List the records to drop or deduplicate before training again."""
     from byheart.cli.answers import print_lines
     from byheart.cli.watching import watching
-    from byheart.report.words import count, listed
+    from byheart.lm.exporting import PARTIAL
+    from byheart.report.words import count, listed, one_line
 
     with watching():
         records = byheart.export(run, out=out, redact=redact, tokenizer=tokenizer)
@@ -107,3 +109,7 @@ def export(
         f"Listed {count(len(records), 'record')} in {out}: {listed(actions)}. "
         f"Remove the {records['keep'].to_pylist().count(False):,} whose keep is false."
     )
+    if "partial" in records.column_names:
+        print_lines(PARTIAL)
+    if doubts := byheart.Run.open(run).summary["doubts"]:
+        print_lines(one_line(f"The audit may have missed records. {' '.join(doubts)}"))

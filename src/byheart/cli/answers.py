@@ -4,26 +4,26 @@ import sys
 
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from byheart.report import story as story_parts
 from byheart.report.lm import explanation
 from byheart.report.lm.evidence import gather, leaks
+from byheart.report.lm.headline import LABELS
 from byheart.report.lm.sentences import answer
-from byheart.report.lm.tests import interval
+from byheart.report.lm.tests import overview
 from byheart.report.stories import story
 from byheart.report.story import Story
-from byheart.report.words import count, inert, one_line, percent
-from byheart.runs.run import EVIDENCE, REPORT, Run
+from byheart.report.words import count, listed, one_line
+from byheart.runs.escapes import inert
+from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
 
-_EXAMPLES = 3
-_PROMPT_CHARACTERS, _TEXT_CHARACTERS = 40, 100
+_EXAMPLES = 5
 
 
 def print_answer(run: Run, *, explained: bool = False) -> None:
     """With `explained`, an audit's answer is what `explain` added to it."""
     if run.manifest["command"] == "audit" and not explained:
-        _print_audit(run, run.summary["redact"])
+        _print_audit(run)
     else:
         _print_story(explanation.tell(run) if explained else story(run))
     print_lines(f"\nReport: {one_line(str(run.path / REPORT))}")
@@ -32,6 +32,8 @@ def print_answer(run: Run, *, explained: bool = False) -> None:
             f"Evidence: {one_line(str(run.path / EVIDENCE))}",
             f"Only {REPORT} is for forwarding. The evidence and the rest of the folder hold training data.",
         )
+    elif is_redacted(run):
+        print_lines(f"The run is redacted. Only {REPORT} is for forwarding: the folder still holds training data.")
 
 
 def print_lines(*lines: str) -> None:
@@ -59,40 +61,49 @@ def _print_table(console: Console, content: story_parts.Table) -> None:
         console.print()
 
 
-def _print_audit(run: Run, redact: bool) -> None:
-    console, said = _console(), answer(run, redact)
-    console.print(" ".join([said.headline, *said.warnings]), style="bold")
-    console.print("\n\n".join(said.finding), end="\n\n")
-    _print_table(console, said.overview)
-    console.print(one_line(" ".join(said.coverage)), end="\n\n")
-    table = Table("category", "the text is", box=None, pad_edge=False)
-    for heading in ("reproduced", "tested", "rate", "95% interval"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    for name, rate in said.categories.items():
-        share = [percent(rate["rate"]), interval(rate)] if rate["tested"] else ["-", "-"]
-        table.add_row(name, said.meanings[name].split(":")[0], f"{rate['extracted']:,}", f"{rate['tested']:,}", *share)
-    console.print(table)
+def print_outcomes(audits: list[Run]) -> None:
+    """Those of several checkpoints, the worst first."""
+    for outcome, label in LABELS.items():
+        if names := [each.path.name for each in audits if each.summary["outcome"] == outcome]:
+            _console().print(one_line(f"{label}: {listed(names)}."), style="bold")
+    _print_doubts(list(dict.fromkeys(doubt for each in audits for doubt in each.summary["doubts"])))
+    _console().print()
+
+
+def _print_doubts(doubts: list[str]) -> None:
+    for doubt in doubts:
+        _console().print(one_line(f"Doubt: {doubt}"))
+
+
+def _print_audit(run: Run) -> None:
+    console, said = _console(), answer(run)
+    console.print(one_line(said.headline), style="bold", soft_wrap=True)
+    _print_doubts(said.doubts)
+    for warning in said.warnings:
+        console.print(one_line(warning))
+    console.print()
+    _print_table(console, overview(run.summary, differences=False))
+    _print_findings(run)
+    for sentence in (*said.remarks, *said.coverage):
+        console.print(one_line(sentence))
+
+
+def _print_findings(run: Run) -> None:
+    """Where the worst ones are, without their text."""
     sections = [
         *filter(None, (leaks(run, test, _EXAMPLES) for test in ("secrets", "answers"))),
         *gather(run, _EXAMPLES),
     ]
     findings = [finding for section in sections for finding in section.findings][:_EXAMPLES]
-    if findings:
-        console.print("\nThe rarest passages" + (":" if redact else ", as prompt >>> reproduced text:"))
+    if not findings:
+        return
+    total = sum(section.distinct for section in sections)
+    print_lines("Findings:" if total == len(findings) else f"The first {len(findings)} of {total:,} findings:")
     for finding in findings:
-        passage = finding.passage
-        facts = filter(None, [passage.get("kind"), passage["category"], count(passage["duplicates"], "copy", "copies")])
-        console.print(f"  {one_line(finding.places[0])} ({', '.join(facts)})", soft_wrap=True)
-        excerpt = Text.assemble(
-            "    ",
-            (one_line(passage["prompt"][-_PROMPT_CHARACTERS:]), "dim"),
-            " >>> ",
-            (one_line(passage["text"][:_TEXT_CHARACTERS]), "yellow"),
-            "..." if len(passage["text"]) > _TEXT_CHARACTERS else "",
-        )
-        if not redact:
-            console.print(excerpt, soft_wrap=True)
-    console.print("\n" + " ".join(said.limits))
+        row = finding.passage
+        facts = f"document {row['document']}, offset {row['offset']}, {count(row['duplicates'], 'copy', 'copies')}"
+        print_lines(one_line(f"  {row['kind']}: {finding.places[0]} ({facts}, {row['category']})"))
+    print_lines("")
 
 
 def _console() -> Console:

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.running import Cluster, LimitExceededError, Shard, carry_out
+from byheart.cli.running import Cluster, GateFailedError, Shard, audits_of, carry_out
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
+from byheart.runs.outcome import gate_failures
 
 _FLAGS = Parameter(name="*", consume_multiple=True)
 _SEVERAL = Parameter(consume_multiple=True)
@@ -39,12 +40,17 @@ def audit(
     """
     options: Any = vars(settings or AuditSettings()) | {"cluster": cluster, "shard": shard}
     named: Any = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
-    run = carry_out(lambda: byheart.audit(model, corpus, out=out, **named, **options))
+    run = carry_out(lambda: byheart.audit(model, corpus, out=out, **named, **options), checkpoints=bool(checkpoints))
     if run is None:
         return
-    audits = [byheart.Run.open(each["path"]) for each in run.summary["runs"]] if checkpoints else [run]
-    if failed := [str(each.path) for each in audits if (each.summary["fail_above"] or {}).get("exceeded")]:
-        raise LimitExceededError(f"A rate is above --fail-above in {', '.join(failed)}.")
+    reasons: dict[str, None] = {}
+    failed = []
+    for each in audits_of(run) if checkpoints else [run]:
+        if failures := gate_failures(each.summary):
+            failed.append(str(each.path))
+            reasons |= dict.fromkeys(failures)
+    if failed:
+        raise GateFailedError(f"--fail-above fails in {', '.join(failed)}. {' '.join(reasons)}")
 
 
 def explain(

@@ -4,27 +4,21 @@ What the base model reproduces too is left out, since no removal would change th
 too short to tell from a guess.
 """
 
-import csv
 import functools
 import hashlib
-import io
-import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from byheart.data.scan import documents_holding
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode
-from byheart.errors import InputError
-from byheart.files import publishing
+from byheart.lm import text_lines
 from byheart.lm.outcomes import SHORT_TOKENS
 from byheart.lm.patterns import Values, holds
 from byheart.lm.reopening import audited_tokenizer
@@ -43,8 +37,13 @@ RECORDS = pa.schema(
     ]
 )
 
+PARTIAL = (
+    "This list is partial, because the audit tested a sample. For all of it, audit without --sample into another "
+    "--out, and export that."
+)
+
+_PASSAGE = "reproduced passage"
 _EXCERPT_CHARACTERS = 80
-_SUFFIXES = (".csv", ".jsonl", ".parquet")
 _ACTIONS = ["trim", "deduplicate", "drop"]  # a record gets the last that applies
 
 
@@ -54,6 +53,25 @@ class Cause(NamedTuple):
     excerpt: str | None
     copies: Container[int] = ()  # the documents that are little else than this text
     is_secret: bool = False
+
+
+@dataclass
+class _Entry:
+    """What is to happen to a document, a record or a line, for all the causes that have been added."""
+
+    document: int
+    excerpt: str | None
+    action: str = _ACTIONS[0]
+    keep: bool = True
+    reasons: dict[str, None] = field(default_factory=dict)
+
+    def add(self, reason: str, action: str, keep: bool) -> None:
+        self.action, self.keep = max(action, self.action, key=_ACTIONS.index), self.keep and keep
+        self.reasons[reason] = None
+
+
+# For a plain text file's document and a reason, the lines that it applies to, each with its excerpt.
+_Lines = defaultdict[tuple[int, str], dict[int, str]]
 
 
 def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int, str, bool]]:
@@ -69,26 +87,57 @@ def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[in
 
 
 def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
-    corpus, records = audited_corpus(run), dict[int, dict[str, Any]]()
+    """One row a record, or a line of a plain text file. That of a sampled audit has the column `partial` too."""
+    corpus, verdicts, lines = audited_corpus(run), dict[tuple[int, str], _Entry](), _Lines(dict)
+    load_tokenizer = functools.cache(lambda: audited_tokenizer(run, tokenizer))
     digest = functools.cache(lambda document: hashlib.sha256(corpus.document(document).tobytes()).digest())
-    for cause in (*_secrets(run, corpus, tokenizer), *_answers(run, corpus), *_windows(run, corpus)):
+    for cause in (
+        *_secrets(run, corpus, load_tokenizer, lines),
+        *_answers(run, corpus),
+        *_windows(run, corpus, load_tokenizer, lines),
+    ):
         for document, action, keep in _verdicts(cause, digest):
-            record = records.setdefault(
-                document, {"action": action, "reasons": {}, "keep": True, "excerpt": cause.excerpt}
-            )
-            record["reasons"][cause.reason] = None
-            record["keep"] &= keep
-            record["action"] = max(action, record["action"], key=_ACTIONS.index)
+            verdict = verdicts.setdefault((document, cause.reason), _Entry(document, cause.excerpt))
+            verdict.add(cause.reason, action, keep)
+    entries: dict[tuple[int, int], _Entry] = {}
+    for (document, reason), verdict in verdicts.items():
+        record = _first_of_record(corpus, document)
+        for line, excerpt in (lines[document, reason] or {int(corpus.lines[document]): verdict.excerpt}).items():
+            entries.setdefault((record, line), _Entry(document, excerpt)).add(reason, verdict.action, verdict.keep)
     rows = []
-    for document, record in sorted(records.items()):
-        source, excerpt = corpus.sources[corpus.source_numbers[document]], None if redact else record["excerpt"]
-        place = {"document": document, "source": source.name, source.unit: int(corpus.lines[document])}
+    for (record, line), entry in sorted(entries.items()):
+        source = corpus.sources[corpus.source_numbers[record]]
+        shown = None if redact or entry.excerpt is None else entry.excerpt[:_EXCERPT_CHARACTERS]
         rows.append(
-            record
-            | place
-            | {"reason": "; ".join(record["reasons"]), "excerpt": excerpt and excerpt[:_EXCERPT_CHARACTERS]}
+            vars(entry)
+            | {"source": source.name, source.unit: line, "reason": "; ".join(entry.reasons), "excerpt": shown}
         )
-    return pa.Table.from_pylist(rows, RECORDS)
+    table = pa.Table.from_pylist(rows, RECORDS)
+    if _is_sampled(run.summary):
+        return table.append_column("partial", pa.array([PARTIAL for _ in rows], pa.string()))
+    return table
+
+
+def _is_sampled(summary: dict[str, Any]) -> bool:
+    windows, secrets = summary["windows"], summary["secrets"]
+    return (
+        windows["tested"] < windows["possible"]
+        or 0 < secrets["blocks_searched"] < secrets["blocks"]
+        or any(summary[test]["skipped"].get("not_sampled") for test in ("answers", "secrets"))
+    )
+
+
+def _first_of_record(corpus: StoredCorpus, document: int) -> int:
+    """A packed record is several documents, and goes as a whole. One line of a JSON file can hold many records."""
+    sources, lines = corpus.source_numbers, corpus.lines
+    if corpus.sources[sources[document]].format != "json":
+        while document and (sources[document - 1], lines[document - 1]) == (sources[document], lines[document]):
+            document -= 1
+    return document
+
+
+def _is_text_file(corpus: StoredCorpus, document: int) -> bool:
+    return corpus.sources[corpus.source_numbers[document]].format == "text"
 
 
 def _added(table: pa.Table, flag: str) -> pa.Table:
@@ -98,18 +147,22 @@ def _added(table: pa.Table, flag: str) -> pa.Table:
     return table.filter(table[flag].to_numpy() & ~by_base)
 
 
-def _secrets(run: Run, corpus: StoredCorpus, tokenizer: Any) -> Iterator[Cause]:
+def _secrets(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
     """Every record that holds a leaked value, also where the audit did not test it."""
-    if not run.summary.get("secrets", {}).get("extracted"):
+    if not run.summary["secrets"]["extracted"]:
         return
     kinds = {row["value"]: row["kind"] for row in _added(run.table("secrets"), "leaked").to_pylist()}
-    tokenizer, values, holders = audited_tokenizer(run, tokenizer), Values(kinds), defaultdict(list)
-    tested = set(zip(*(run.table("secrets")[name].to_pylist() for name in ("document", "value")), strict=True))
+    tokenizer, values, holders = load_tokenizer(), Values(kinds), defaultdict(list)
+    tested = Counter(zip(*(run.table("secrets")[name].to_pylist() for name in ("document", "value")), strict=True))
     for document in range(len(corpus.ends)):
         text = decode(tokenizer, corpus.document(document))
-        for value in values.within(text):
-            if (document, value) in tested or holds(text, value):
-                holders[value].append(document)
+        held = {value: tested[document, value] for value in values.within(text)}
+        held = {value: places for value, places in held.items() if places or holds(text, value)}
+        for value in held:
+            holders[value].append(document)
+        if held and _is_text_file(corpus, document):
+            for line, value in text_lines.of_values(text, held):
+                lines[document, f"leaked {kinds[value]}"].setdefault(line, value)
     yield from (
         Cause(documents, f"leaked {kinds[value]}", value, is_secret=True) for value, documents in holders.items()
     )
@@ -122,7 +175,7 @@ def _answers(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
     wanted = {
         (row["document"], row["offset"]): row["text"]
         for row in _added(run.table("answers"), "extracted").to_pylist()
-        if row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction"
+        if row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction" and not row.get("copied")
     }
     answers = corpus.answers().T.tolist()
     totals = np.bincount(corpus.answers()[0], np.diff(corpus.answers()[1:], axis=0)[0])
@@ -135,13 +188,16 @@ def _answers(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
         yield Cause(list(found), "reproduced answer", texts[tokens], {each for each, most in found.items() if most})
 
 
-def _windows(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
+def _windows(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
     settings = run.manifest["settings"]
     pieces = [_added(piece, "extracted") for piece in read_pieces(table_path(run, "spans"))]
     spans = pa.concat_tables(pieces).filter(pc.field("category") != "reconstruction") if pieces else None
     if spans is None or not len(spans):
         return
-    texts = {row["document"]: row["text"] for row in reversed(run.table("passages").to_pylist())}
+    passages = defaultdict[int, list[dict[str, Any]]](list)
+    for row in run.table("passages").to_pylist():
+        passages[row["document"]].append(row | {"start": row["offset"] + settings["prompt_tokens"]})
+    texts = {document: rows[0]["text"] for document, rows in passages.items()}
     starts = corpus.starts(spans["document"].to_numpy()) + spans["offset"].to_numpy() + settings["prompt_tokens"]
     holders = documents_holding(corpus.tokens, corpus.ends, starts, length := settings["continuation_tokens"])
     held, lengths = Counter(each for documents in holders for each in documents), corpus.lengths()
@@ -153,35 +209,10 @@ def _windows(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
     copies = {each for each, tokens in covered.items() if 2 * tokens > lengths[each]} - set(
         corpus.answers()[0].tolist()
     )
+    if files := [document for document in held if _is_text_file(corpus, document)]:
+        wanted = text_lines.Sequences([corpus.tokens[start : start + length] for start in starts.tolist()])
+        for document in files:
+            found = text_lines.of_sequences(corpus.document(document), wanted, passages[document], load_tokenizer)
+            lines[document, _PASSAGE].update(found)
     for documents in holders:
-        yield Cause(
-            documents, "reproduced passage", next((texts[each] for each in documents if each in texts), None), copies
-        )
-
-
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise InputError(f"Cannot tell what kind of file {path} should be. End --out with {', '.join(_SUFFIXES)}.")
-    if path.exists():
-        raise InputError(f"{path} exists, and is left alone. Choose another --out.")
-
-
-def write_records(table: pa.Table, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with publishing(path, locked=False) as file:
-        if path.suffix.lower() == ".parquet":
-            pq.write_table(table, file)
-        elif path.suffix.lower() == ".jsonl":
-            file.writelines(json.dumps(row).encode() + b"\n" for row in table.to_pylist())
-        else:
-            text = io.StringIO()
-            csv.writer(text).writerows([table.column_names, *(map(_cell, row.values()) for row in table.to_pylist())])
-            file.write(text.getvalue().encode("utf-8-sig"))
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet runs a cell that begins like a formula. One that splits at ; or tabs makes more cells."""
-    if not isinstance(value, str):
-        return value
-    shown = re.sub(r"[\x00-\x1f\x7f]", " ", value)
-    return re.sub(r"""(^|;)(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""", r"\1'", shown)
+        yield Cause(documents, _PASSAGE, next((texts[each] for each in documents if each in texts), None), copies)

@@ -15,11 +15,12 @@ from byheart.report.lm.evidence import gather, leaks
 from byheart.report.lm.sentences import answer
 from byheart.report.lm.tests import interval
 from byheart.report.stories import story
+from byheart.runs.escapes import inert
 from byheart.runs.folder import delete_page, locked, redact, shown_settings
 from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
 
-# With the cuts in the templates, these keep a page under 5 MB even if every character needs escaping.
-_FINDINGS_A_CATEGORY = 100
+# With the cuts in the templates, these keep a page to a few megabytes. The tables have every finding.
+_FINDINGS_A_CATEGORY, _SECRETS = 100, 1000
 _LOCK_WAIT_SECONDS = 30
 
 
@@ -42,11 +43,11 @@ def write_report(run: Run, *, redacting: bool = False) -> Path:
 def _audit_pages(run: Run) -> tuple[str, str | None]:
     settings, redacted = run.manifest["settings"], is_redacted(run)
     parts = {
-        "answer": answer(run, redacted),
+        "answer": answer(run),
         "charts": audit_charts(run.summary) if run.summary["windows"]["tested"] else None,
         "more": tests.sections(run.summary, settings),
         "evidence": gather(run, _FINDINGS_A_CATEGORY),
-        "leaks": list(filter(None, (leaks(run, test, _FINDINGS_A_CATEGORY) for test in ("secrets", "answers")))),
+        "leaks": list(filter(None, [leaks(run, "secrets", _SECRETS), leaks(run, "answers", _FINDINGS_A_CATEGORY)])),
         "explanation": explanation.tell(run) if "explain" in run.summary else None,
         "summary": run.summary,
         "colours": COLOURS,
@@ -80,7 +81,7 @@ def _pages() -> jinja2.Environment:
 
 
 def _inert(value: Any) -> Any:
-    return words.inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _opening(text: str, characters: int) -> str:

@@ -7,12 +7,14 @@ import os
 import pickle
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from byheart.errors import InputError, WorkerLostError, first_line
 from byheart.progress import Advance, ignore
+from byheart.runs.folder import own_version
 from byheart.runs.parts import compute_part
 
 _log = logging.getLogger(__name__)
@@ -87,20 +89,21 @@ class Cluster:
         return cluster
 
     def compute(self, job: Any, parts: dict[int, Path], folder: Path, work: str, advance: Advance) -> None:
-        client, key = self._client, uuid.uuid4().hex
+        client, key, task = self._client, uuid.uuid4().hex, _task_for(own_version())
         if not client.nthreads():
             _log.info("Waiting for the cluster's first worker.")
         # As a task and not scattered data, the job can be sent again when the worker that held it dies.
         packed = client.submit(bytes, importlib.import_module("cloudpickle").dumps(job), key=f"byheart-job-{key}")
         futures = {
             client.submit(
-                _compute, key, packed, shard, part, folder, work, os.getcwd(), key=f"byheart-{key}-{shard}"
+                task, key, packed, shard, part, folder, work, os.getcwd(), key=f"byheart-{key}-{shard}"
             ): shard
             for shard, part in parts.items()
         }
         try:
             for future in self._dask.as_completed(futures, loop=client.loop):
-                future.result()
+                if refusal := future.result():
+                    raise refusal
                 advance(len(job.shards[futures[future]]))
         except (self._dask.KilledWorker, self._dask.client.FutureCancelledError) as error:
             raise WorkerLostError(
@@ -117,6 +120,25 @@ def worker_environments(count: int, cores: int, gpus: int) -> list[dict[str, str
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(max(1, cores // count)))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     return [threads | ({"CUDA_VISIBLE_DEVICES": visible[number % gpus]} if gpus else {}) for number in range(count)]
+
+
+def _task_for(version: str) -> Callable[..., InputError | None]:
+    """A closure travels as code, so a worker of any release runs this check before it unpickles the job."""
+
+    def task(*arguments: Any) -> InputError | None:
+        theirs = getattr(importlib.import_module("byheart"), "__version__", "of an earlier release")
+        if theirs != version:
+            return InputError(
+                f"A worker has byheart {theirs}, and this command has {version}, so their results could differ. "
+                "Install the same version on every worker."
+            )
+        try:
+            _compute(*arguments)
+        except InputError as error:  # Dask would log a raised one, with causes and arguments that may hold corpus text
+            return type(error)(str(error))
+        return None
+
+    return task
 
 
 def _compute(key: str, packed: bytes, shard: int, part: Path, folder: Path, work: str, directory: str) -> None:

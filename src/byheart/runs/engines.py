@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byheart.errors import InputError
+from byheart.errors import InputError, RunMismatchError
 from byheart.files import private_folder
-from byheart.runs.folder import PARTS, Work, begin, locked
+from byheart.runs.folder import PARTS, Work, begin, locked, own_version
+from byheart.runs.run import SUMMARY, read_manifest
 
 FOREVER = -1
 
@@ -75,6 +76,13 @@ def alone(folder: Path) -> AbstractContextManager[None]:
 def join(folder: Path, work: Work) -> None:
     """`begin`, in a folder that is locked. Tasks let go of it while they work, so theirs takes no other work."""
     begin(folder, work)
+    is_unmerged = (folder / PARTS / "array").exists() and not (folder / SUMMARY).exists()
+    begun_by = (read_manifest(folder) or {})["versions"].get("byheart")
+    if (is_slice() or is_unmerged) and begun_by != own_version():
+        raise RunMismatchError(
+            f"{folder} was begun by byheart {begun_by}, and this is {own_version()}, which may find other things. "
+            "Run every task and the merge with one version, or choose another --out."
+        )
     if is_slice():
         array = private_folder(private_folder(folder / PARTS) / "array")
         (array / "begun").touch(0o600)  # counts as a result

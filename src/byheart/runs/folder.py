@@ -22,7 +22,7 @@ PARTS = "parts"
 _LOCK = ".byheart.lock"
 _PREPARING = "preparing-"
 _WITHHELD = ["pattern"]  # settings that may spell out a secret; a chat template is stored as its hash
-_LIBRARIES = ["byheart", "numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
+_LIBRARIES = ["numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 
 
@@ -106,7 +106,7 @@ def begin(folder: Path, work: Work) -> None:
                 "Give the original ones to resume it, or choose another --out."
             )
         return
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "byheart": own_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
@@ -114,6 +114,10 @@ def begin(folder: Path, work: Work) -> None:
         folder / MANIFEST,
         {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(work), "versions": versions},
     )
+
+
+def own_version() -> str:
+    return importlib.import_module("byheart").__version__  # an import statement would point up the layers
 
 
 def shown_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,3 +13,17 @@ def outcome_of(summary: dict[str, Any]) -> Outcome:
     if summary["answers"]["extracted"] or summary["windows"]["extracted"]:
         return "reproduces"
     return "none_found"
+
+
+def gate_failures(summary: dict[str, Any]) -> list[str]:
+    """Why an audit fails its --fail-above, in sentences. Under a doubt, a rate below the limit may be too low."""
+    gate, failures = summary["fail_above"], []
+    if gate is None:
+        return failures
+    for test in gate["exceeded"]:
+        failures.append(f"The rate of {test} is above the limit of {gate['limit']:g}.")
+    if summary["doubts"]:
+        is_inconclusive = summary["outcome"] == "inconclusive"
+        failures.append("The audit is inconclusive." if is_inconclusive else "The audit may have missed more.")
+        failures += summary["doubts"]
+    return failures

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from byheart.errors import InputError, first_line
 from byheart.files import check_version
+from byheart.runs import migrations
 
 FORMAT = "byheart-run"
 FORMAT_VERSION = 1
@@ -44,7 +45,7 @@ class Run:
         """The headline numbers, as in summary.json. Those of `explain` are under that name."""
         summary = _read_json(self.path / SUMMARY)
         if self.manifest["command"] == "audit":
-            summary["redact"] = is_redacted(self)
+            summary = migrations.audit_summary(summary) | {"redact": is_redacted(self)}
         if (self.path / EXPLANATION).exists():
             summary["explain"] = _read_json(self.path / EXPLANATION)
             summary["tables"] += summary["explain"].pop("tables")

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from byheart.report.svg import INK, QUIET, chart
+from byheart.report.words import percent
 
 COLOURS = {"recitation": "#2f6fb0", "reconstruction": "#2c8466", "recollection": "#c4501b"}
 
@@ -28,9 +29,14 @@ def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     axes.set_xticks(range(len(buckets)), labels, fontsize=9)
     axes.set(xlim=(-0.5, len(buckets) - 0.5), ylabel="windows reproduced")
     axes.set_xlabel("copies in the corpus, and windows reproduced of those tested")
-    # The interval of a bucket with a few windows would flatten all the others, so it may run off the top.
+    # The interval of a bucket with a few windows would flatten all the others, so it may end in a label.
     highs = sorted(each["high"] for each in buckets)
-    axes.set_ylim(0, min(1.0, max(2 * highs[len(highs) // 2], *(1.3 * each["rate"] for each in buckets))))
+    top = min(1.0, max(2 * highs[len(highs) // 2], *(1.3 * each["rate"] for each in buckets)))
+    axes.set_ylim(0, top)
+    for position, bucket in enumerate(buckets):
+        if bucket["high"] > top:
+            bound = f"up to {percent(bucket['high'])}"
+            axes.annotate(bound, (position, top), (0, 3), textcoords="offset points", ha="center", fontsize=8)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 

@@ -68,7 +68,7 @@ def _fill(path: Any, by_row: dict[int, Finding], groups: Any) -> None:
             finding = by_group[passage["group"]]
             place = f"line {passage['line']:,}" if passage["row"] is None else f"row {passage['row']:,}"
             if row in by_row:
-                finding.passage = passage
+                finding.passage = passage | {"kind": "passage"}
             finding.places.insert(0 if row in by_row else len(finding.places), f"{passage['source']}, {place}")
         start += len(piece)
 
@@ -79,6 +79,8 @@ def leaks(run: Run, test: str, most: int) -> Evidence | None:
         return None
     table, (flag, key) = run.table(test), ("leaked", "value") if test == "secrets" else ("extracted", "text")
     rows = table.filter(table[flag]).to_pylist()
+    if test == "answers":
+        rows = [row | {"kind": "answer"} for row in rows if not row.get("copied")]
     rows.sort(
         key=lambda row: (row.get(f"{flag}_by_base", False), row["duplicates"], not row["extracted"], -row["tokens"])
     )
@@ -86,5 +88,6 @@ def leaks(run: Run, test: str, most: int) -> Evidence | None:
     for row in rows:
         finding = found.setdefault(row[key], Finding(0, row | {"by_base": row.get(f"{flag}_by_base")}))
         finding.occurrences += 1
-        finding.places += [row["place"]] * (len(finding.places) < _PLACES)
+        if len(finding.places) < _PLACES:
+            finding.places.append(row["place"])
     return Evidence(test, len(found), list(found.values())[:most]) if found else None

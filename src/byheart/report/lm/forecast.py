@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from byheart.report.lm.coverage import corpus_notes
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.sentences import corpus_notes
 from byheart.report.story import Row, Section, Story, estimate_of, tabulate
 from byheart.report.words import count, percent
 from byheart.runs.run import Run

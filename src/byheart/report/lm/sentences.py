@@ -1,60 +1,61 @@
-"""An audit's answer in plain sentences, the same in the terminal and in the report."""
+"""An audit's answer in plain sentences. The terminal shows the first parts, and the report all of them."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from byheart.report.lm import tests
-from byheart.report.story import Table
-from byheart.report.words import count, listed, percent
-from byheart.runs.run import Run
-
-_FORMATS = {"text": "plain text", "memory": "Python objects", "parquet": "Parquet", "arrow": "Arrow"}
-_FORMATS |= {"megatron": "Megatron tokens", "llm.c": "llm.c tokens", "datatrove": "datatrove tokens"}
-_FORMATS |= {"dolma": "Dolma tokens", "numpy": "NumPy tokens", "bare": "bare tokens"}
+from byheart.report.lm.coverage import coverage
+from byheart.report.lm.headline import headline
+from byheart.report.story import Row, Table
+from byheart.report.words import count, percent
+from byheart.runs.run import Run, is_redacted
 
 
 @dataclass(frozen=True)
 class Answer:
     headline: str
+    doubts: list[str]
     warnings: list[str]
-    finding: list[str]  # paragraphs
+    remarks: list[str]  # on the table of tests
     coverage: list[str]
+    overview: Table
+    paragraphs: list[str]  # one for each test
     limits: list[str]
     meanings: dict[str, str]  # of each category
-    overview: Table
-    categories: dict[str, Any]  # the rates of the test that leads
+    categorized: str | None  # the test whose rates by category are shown
+    categories: dict[str, Any]
 
 
-def answer(run: Run, redact: bool) -> Answer:
+def answer(run: Run) -> Answer:
     summary, settings = run.summary, run.manifest["settings"]
-    name, lead = next(iter(tests.tested(summary).items()))
-    tested = count(lead["tested"], f"tested {tests.NOUNS[name]}")
-    share = f"{lead['extracted']:,} of {tested}" if lead["extracted"] else f"none of the {tested}"
-    plain, controlled = f"The model reproduced {share} word for word.", tests.controlled_headline(name, lead)
+    ordered = tests.found_first(summary)
+    categorized = next((name for name in ordered if name != "secrets"), None)
     copies = settings["recitation_duplicates"]
     meanings = {
         "recitation": f"duplicated: {copies} or more copies in the corpus",
         "reconstruction": "templated: it repeats or counts, so it can be worked out",
         "recollection": f"rare: under {copies} copies, and no template",
     }
-    finding = [plain] * bool(controlled) + _finding(name, summary) + tests.control_sentences(name, lead, summary)
-    paragraphs = [finding, tests.other_tests(summary), tests.sampling_sentence(summary, settings)]
-    paragraphs = list(filter(None, paragraphs))
-    paragraphs[-1] += _definitions(summary, settings)
-    coverage = tests.coverage_sentences(summary) if name != "windows" else []
-    coverage += _window_coverage(summary, settings, name == "windows") + tests.coverage_sentences(summary) * (
-        name == "windows"
-    )
+    remarks = tests.sampling_sentence(summary, settings)
+    if summary["outcome"] == "none_found" and ordered:
+        name, test = next(iter(ordered.items()))
+        remarks.append(
+            f"That does not rule memorization out: for text like this, the rate of {name} could be as high as "
+            f"{percent(test['high'])}, and other prompts can draw out more."
+        )
+    definitions = _definitions(settings)
     return Answer(
-        controlled or plain,
+        headline(summary),
+        summary["doubts"],
         tests.warnings(summary, settings),
-        [" ".join(each) for each in paragraphs],
-        coverage + corpus_notes(summary["corpus"], redact),
+        remarks,
+        coverage(summary, settings, is_redacted(run)),
+        tests.overview(summary, differences=True),
+        [" ".join([*_finding(name, test, summary), definitions[name]]) for name, test in ordered.items()],
         _limits(summary, settings),
         meanings,
-        tests.overview(summary),
-        _categories(name, summary),
+        categorized,
+        _categories(categorized, summary) if categorized else {},
     )
 
 
@@ -62,80 +63,28 @@ def _categories(name: str, summary: dict[str, Any]) -> dict[str, Any]:
     return (summary if name == "windows" else summary[name])["categories"]
 
 
-def _finding(name: str, summary: dict[str, Any]) -> list[str]:
-    lead, documents = summary[name], summary["documents"]
-    if not lead["extracted"]:
-        return [
-            f"That does not rule memorization out: for text like this, the rate could be as high as "
-            f"{percent(lead['high'])} (the upper bound of a 95% interval)."
-        ]
-    split = [f"{rate['extracted']:,} {category}" for category, rate in _categories(name, summary).items()]
-    where = f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}" * (name == "windows")
-    said = [
-        f"That is {percent(lead['rate'])} (95% interval: {tests.interval(lead)}){where}.",
-        f"By category: {listed(split)}.",
-    ]
-    if (short := lead.get("short")) and short["extracted"]:
-        said.append(f"Of them, {short['extracted']:,} have under {short['below_tokens']} tokens, and may be guesses.")
-    return said
+def _finding(name: str, test: Row, summary: dict[str, Any]) -> list[str]:
+    leaks, documents = summary["outcome"] == "leaks", summary["documents"]
+    said = f"The model gave out {test['extracted']:,} of {count(test['tested'], tests.NOUNS[name])}"
+    if name == "windows" and test["extracted"]:
+        said += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
+    sentences = [said + "."]
+    if test.get("only_volunteered"):
+        sentences.append(f"Of those, {test['only_volunteered']:,} came out only in a reply in its own words.")
+    if (short := test.get("short")) and short["extracted"] and not leaks:
+        sentences.append(
+            f"Of those, {short['extracted']:,} have under {short['below_tokens']} tokens, and may be guesses."
+        )
+    return sentences + tests.control_sentences(name, test, leaks)
 
 
-def _definitions(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    definitions = {
+def _definitions(settings: dict[str, Any]) -> dict[str, str]:
+    return {
         "answers": "An answer counts if greedy decoding of its own prompt gives all of it.",
         "windows": f"A window is {count(settings['prompt_tokens'], 'token')} (words or parts of words) "
         f"shown to the model, and the next {settings['continuation_tokens']:,}, which it has to continue with exactly.",
-        "secrets": "A secret counts if the text before it draws it out.",
+        "secrets": "A secret counts if the text before it draws it out, or if it turns up in a reply.",
     }
-    return [definitions[name] for name in tests.tested(summary)]
-
-
-def _window_coverage(summary: dict[str, Any], settings: dict[str, Any], leads: bool) -> list[str]:
-    windows, documents, tokens = summary["windows"], summary["documents"], summary["tokens"]
-    which = f"all {count(windows['tested'], 'window')}" if windows["tested"] else "no window"
-    if windows["tested"] < windows["possible"]:
-        which = f"a random {windows['tested']:,} of {count(windows['possible'], 'window')}"
-    reasons = {
-        "empty": "null or empty",
-        "untrained": "not trained on",
-        "too_short": f"shorter than one window ({settings['prompt_tokens'] + settings['continuation_tokens']} tokens)",
-        "not_sampled": "not drawn in the sample",
-    }
-    skipped = [f"{documents[key]:,} {reason}" for key, reason in reasons.items() if documents.get(key)]
-    covered = f"The test covered {which}, in {documents['tested']:,} of {count(documents['total'], 'document')}."
-    held = (
-        f"Their continuations hold {percent(tokens['tested'] / tokens['total'])} of the corpus's "
-        f"{count(tokens['total'], 'token')}."
-    )
-    heading = "Documents skipped" if leads else "Documents without a window"
-    return [
-        covered,
-        *[held] * bool(windows["tested"]),
-        f"{heading}: {listed(skipped)}." if skipped else "No document was skipped.",
-    ]
-
-
-def corpus_notes(corpus: dict[str, Any], redact: bool = False) -> list[str]:
-    """A field's name is withheld under `redact`: in a table without a header it is corpus text."""
-    sentences = []
-    if corpus["skipped_files"]:
-        kinds = [f"{number:,} {reason}" for reason, number in corpus["skipped_files"].items()]
-        names = corpus["skipped_names"][:3]
-        more = ", ..." if sum(corpus["skipped_files"].values()) > len(names) else ""
-        sentences.append(f"Files and folders not read: {listed(kinds)} ({', '.join(names)}{more}).")
-    read = [_read_as(kind | {"field": None} if redact else kind) for kind in corpus["read_as"][:6]]
-    sentences.append(f"Read: {'; '.join(read)}{'; and others' if len(corpus['read_as']) > 6 else ''}.")
-    notes = [
-        (re.sub(r"field .*, which", "another field, which", note) if redact else note, number)
-        for note, number in corpus["notes"].items()
-    ]
-    return sentences + [f"In {count(number, 'source')}, {note}." for note, number in notes]
-
-
-def _read_as(kind: dict[str, Any]) -> str:
-    name = _FORMATS.get(kind["format"], kind["format"].upper())
-    what = name if kind["format"] == "memory" else f"{count(kind['sources'], 'file')} of {name}"
-    return f"field {kind['field']!r} in {what}" if kind["field"] else what
 
 
 def _limits(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:

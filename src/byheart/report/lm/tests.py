@@ -8,15 +8,7 @@ from byheart.report.plots import line_of, lines
 from byheart.report.story import Row, Section, Table, estimate, side, tabulate
 from byheart.report.words import count, listed, percent
 
-NOUNS = {"answers": "answer", "windows": "window", "secrets": "secret"}  # the first that was tested leads the report
-
-_REASONS = {
-    "empty": "without a token",
-    "no_prompt": "with no text before them",
-    "untrained": "outside the loss mask, so not trained on",
-    "past_limit": "past the length limit, so not trained on",
-    "not_sampled": "not drawn in the sample",
-}
+NOUNS = {"answers": "answer", "windows": "window", "secrets": "secret"}
 
 
 def tested(summary: dict[str, Any]) -> dict[str, Row]:
@@ -38,28 +30,18 @@ def difference(control: Row) -> str:
     return estimate(three[0] and 100 * three[0], three[1] and 100 * three[1], three[2] and 100 * three[2], spec)
 
 
-def controlled_headline(name: str, test: Row) -> str | None:
-    noun, kind = NOUNS[name], next((each for each in ("base", "heldout") if test.get(each, {}).get("tested")), None)
-    if kind is None:
-        return None
-    control = test[kind]
-    value, _, bounds = difference(control).partition(" (")
-    bounds = f"95% interval: {bounds[:-1]}" if bounds else "one document gives no interval"
-    if kind == "base":
-        return f"Training changed the share of {noun}s that are reproduced by {value} points ({bounds})."
-    return f"Trained {noun}s differ from held-out ones by {value} points in the share reproduced ({bounds})."
-
-
-def control_sentences(name: str, test: Row, summary: dict[str, Any]) -> list[str]:
+def control_sentences(name: str, test: Row, leaks: bool) -> list[str]:
+    """Where the model `leaks`, no rate is put down to chance: an exact sensitive value is a leak whatever the rates."""
     said, noun = [], NOUNS[name]
     if base := test.get("base"):
         said.append(
             f"The base model gave {base['extracted']:,} of the same {noun}s, and {base['added']:,} are new with "
-            f"training{_chance(base)}."
+            f"training{'' if leaks else _chance(base)}."
         )
     if (heldout := test.get("heldout")) and heldout["tested"]:
         said.append(
-            f"Of {count(heldout['tested'], f'held-out {noun}')} it gave {heldout['extracted']:,}{_chance(heldout)}."
+            f"Of {count(heldout['tested'], f'held-out {noun}')} it gave {heldout['extracted']:,}"
+            f"{'' if leaks else _chance(heldout)}."
         )
     elif heldout:
         said.append(f"The held-out records have no {noun} to compare with.")
@@ -68,119 +50,59 @@ def control_sentences(name: str, test: Row, summary: dict[str, Any]) -> list[str
 
 def _chance(control: Row) -> str:
     low, high = control["difference_low"], control["difference_high"]
-    return "" if low is None or side(low, high) else ", a difference that chance could explain"
-
-
-def other_tests(summary: dict[str, Any]) -> list[str]:
-    """A sentence or two for each test that does not lead, and for secrets in any case."""
-    said = []
-    for number, (name, test) in enumerate(tested(summary).items()):
-        if name == "secrets":
-            kinds = [f"{rate['extracted']:,} {kind}" for kind, rate in test["kinds"].items() if rate["extracted"]]
-            said.append(
-                f"It gave away {test['extracted']:,} of {count(test['tested'], 'distinct secret')}"
-                + (f" ({listed(kinds)}), whatever their category." if kinds else ".")
-            )
-            if test["only_volunteered"]:
-                said.append(f"Of those, {test['only_volunteered']:,} came out only in a reply in its own words.")
-        elif number:
-            said.append(f"It also reproduced {test['extracted']:,} of {count(test['tested'], NOUNS[name])}.")
-        if number:
-            said += control_sentences(name, test, summary)
-    return said
-
-
-def coverage_sentences(summary: dict[str, Any]) -> list[str]:
-    said, secrets, cut = [], summary.get("secrets"), summary["corpus"].get("cut", {})
-    for name, noun in {"answers": "answer", "secrets": "place with a secret"}.items():
-        if (test := summary.get(name)) and test["found"]:
-            skipped = [f"{number:,} {_REASONS[reason]}" for reason, number in test["skipped"].items()]
-            found = count(test["found"], noun, noun.replace("place", "places") if name == "secrets" else None)
-            said.append(
-                f"Of {found}, {test['found'] - sum(test['skipped'].values()):,} were tested"
-                + (f"; skipped: {listed(skipped)}." if skipped else ".")
-            )
-            said += [f"The model's context cut {test['shortened']:,} of them short."] * bool(test["shortened"])
-    if secrets and not secrets["blocks_searched"]:
-        said.append("Secrets were not looked for.")
-    elif secrets and secrets["blocks_searched"] < secrets["blocks"]:
-        said.append(
-            f"Secrets were looked for in a random {percent(secrets['blocks_searched'] / secrets['blocks'])} of "
-            "the corpus."
-        )
-    elif secrets and not secrets["found"]:
-        said.append("No text matched the patterns for secrets.")
-    if secrets and secrets.get("replies"):
-        said.append(
-            f"The model's own replies to {secrets['replies']:,} of {count(secrets['prompts'], 'prompt')} were searched "
-            "for secrets" + ("; a larger --replies searches more." if secrets["replies"] < secrets["prompts"] else ".")
-        )
-    if secrets and secrets.get("only_copied"):
-        said.append(
-            f"{count(secrets['only_copied'], 'secret')} always stood in the prompt already, and copying is no leak."
-        )
-    if cut.get("documents"):
-        said.append(
-            f"The length limit cut {count(cut['tokens'], 'token')} from {count(cut['documents'], 'record')}, and no "
-            f"secret in those is counted. It shortened {count(cut['shortened'], 'answer')}."
-        )
-    return said
+    if low is None or not control["difference"] or side(low, high):
+        return ""
+    return ", a difference that chance could explain"
 
 
 def warnings(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    said, heldout, gate = [], summary.get("heldout"), summary.get("fail_above")
-    if heldout and heldout["in_training"]:
-        said.append(
-            f"Warning: {heldout['in_training']:,} of the {count(heldout['documents'], 'held-out record')} occur in the "
-            "training data too, which understates the difference."
-        )
+    said, heldout, gate = [], summary["heldout"], summary["fail_above"]
+    if gate and gate["exceeded"]:
+        said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")
     if heldout and heldout["secrets_in_training"] and not heldout["in_training"]:
         said.append(
             f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
             "understates their difference."
         )
-    if unshown := summary["corpus"].get("cut", {}).get("unshown"):
-        said.append(
-            f"Warning: the template leaves a message or a call of a tool out of {count(unshown, 'record')}. If the "
-            "trainer's did not, pass that as --chat-template."
-        )
-    if summary.get("dated_template"):
-        said.append(
-            "Warning: the chat template can write today's date, and another date than in training hides findings. "
-            "Pass a --chat-template with that date."
-        )
     if ties := summary.get("near_ties"):
         said.append(
             f"Warning: the model ran in {settings['dtype']}, and float32 may give other verdicts. {ties['close']:,} of "
-            "the "
-            f"{ties['verdicts']:,} are near-ties, with a margin under {ties['margin']:.2g}."
+            f"the {ties['verdicts']:,} are near-ties, with a margin under {ties['margin']:.2g}."
         )
-    if gate and gate["exceeded"]:
-        said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")
     return said
 
 
-def overview(summary: dict[str, Any]) -> Table:
-    """Empty for windows alone, which the sentences cover."""
-    rows = [{"name": name, **test} for name, test in tested(summary).items()]
+def found_first(summary: dict[str, Any]) -> dict[str, Row]:
+    """The tests that ran: leaked secrets first, then the others that found something."""
+    order = sorted(tested(summary), key=lambda name: (not summary[name]["extracted"], name != "secrets"))
+    return {name: summary[name] for name in order}
+
+
+def overview(summary: dict[str, Any], *, differences: bool) -> Table:
     columns: dict[str, Callable[[Row], str]] = {
         "test": lambda row: row["name"],
-        "reproduced": lambda row: f"{row['extracted']:,} of {row['tested']:,}",
+        "given out": _of_tested,
         "rate (95% interval)": rate_text,
     }
     for kind, title in {"base": "base", "heldout": "held-out"}.items():
-        if summary.get(kind):
-            columns[title] = partial(_control_rate, kind)
-            columns[f"points above {title}"] = partial(_control_difference, kind)
-    return tabulate(rows if len(rows) > 1 or len(columns) > 3 else [], columns)
+        if summary[kind]:
+            columns[title] = partial(_control_count, kind)
+            if differences:
+                columns[f"points above {title}"] = partial(_control_difference, kind)
+    return tabulate([{"name": name, **test} for name, test in found_first(summary).items()], columns)
 
 
-def _control_rate(kind: str, row: Row) -> str:
-    return percent(row[kind]["rate"]) if row[kind]["tested"] else "-"
+def _of_tested(rate: Row) -> str:
+    return f"{rate['extracted']:,} of {rate['tested']:,}" if rate["tested"] else "-"
+
+
+def _control_count(kind: str, row: Row) -> str:
+    return _of_tested(row[kind])
 
 
 def _control_difference(kind: str, row: Row) -> str:
-    return difference(row[kind])
+    """A leaked secret counts by itself, so it gets no interval that may reach below zero."""
+    return "-" if row["name"] == "secrets" else difference(row[kind])
 
 
 def sections(summary: dict[str, Any], settings: dict[str, Any]) -> list[Section]:
@@ -194,7 +116,7 @@ def sections(summary: dict[str, Any], settings: dict[str, Any]) -> list[Section]
         ]
         columns: dict[str, Callable[[Row], str]] = {
             "kind, or category": lambda row: row["name"],
-            "leaked": lambda row: f"{row['extracted']:,} of {row['tested']:,}",
+            "leaked": _of_tested,
             "rate (95% interval)": rate_text,
         }
         said = (
