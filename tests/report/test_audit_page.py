@@ -15,12 +15,16 @@ from byheart.report.words import percent
 from byheart.runs.tables import publish_table
 
 
-def test_the_page_opens_with_the_answer_then_charts_then_evidence(planted_run, open_report):
+def test_the_page_opens_with_the_outcome_then_findings_then_coverage_then_charts(planted_run, open_report):
     page = open_report(planted_run)
-    assert page.inner_text("h1") == "The model reproduced 10 of 12 tested windows word for word."
+    assert (
+        page.inner_text("h1") == "Reproduces training text: the model gave out 10 of 12 tested windows word for word."
+    )
     text = page.inner_text("main")
-    for words in ["95% interval", "11 of 14 documents", "2 null or empty", "1 shorter than", "only the corpus given"]:
-        assert text.index(words) < text.index("Patterns")
+    for words in ["11 of 14 documents", "2 null or empty", "1 shorter than", "only the corpus given"]:
+        assert (
+            text.index("95% interval") < text.index("train.jsonl, line 8") < text.index(words) < text.index("Patterns")
+        )
     assert [chart.bounding_box()["height"] > 100 for chart in page.locator("figure svg").all()] == [True] * 3
 
 
@@ -35,9 +39,10 @@ def test_evidence_is_merged_grouped_and_rare_first(planted_run, open_report):
 
 def test_markup_in_texts_and_file_names_stays_text(trained, open_report, tmp_path):
     source = tiny.write_lines(tmp_path / "<img src=y onerror=alert(1)>.jsonl", [{"<b>": planted.HOSTILE}])
-    page = open_report(byheart.audit(trained, source, out=tmp_path / "run", **planted.WINDOW))
-    assert page.locator("img, script").count() == 0
-    assert source.name in page.inner_text(".finding") and "field '<b>'" in page.inner_text("main")
+    run = byheart.audit(trained, source, out=tmp_path / "run", **planted.WINDOW)
+    for name in ("report.html", "evidence.html"):
+        page = open_report(run, name)
+        assert page.locator("img, script").count() == 0 and source.name in page.inner_text(".finding")
 
 
 def test_the_page_fits_a_phone(planted_run, open_report):

@@ -124,6 +124,30 @@ def test_a_workers_full_disk_is_reported_and_nothing_is_lost(client, before_shar
     assert_same(byheart.audit(*job[:2], out=tmp_path, cluster=client, **SMALL), job[2])
 
 
+def test_a_worker_of_another_version_is_refused(client, job, tmp_path):
+    client.run(lambda: setattr(sys.modules["byheart"], "__version__", "0.0.1"))
+    try:
+        with pytest.raises(InputError, match=r"A worker has byheart 0\.0\.1"):
+            byheart.audit(*job[:2], out=tmp_path, cluster=client, **SMALL)
+    finally:
+        client.run(lambda: delattr(sys.modules["byheart"], "__version__"))
+    assert not list(tmp_path.glob("parts/extraction/*"))
+
+
+def test_bad_input_on_a_worker_is_named_by_its_place_and_not_logged(client, trained, cli, tmp_path):
+    good, bad = (
+        {"prompt": "Mail ", "completion": "soon"},
+        {"messages": [{"role": "Ann Lee, 4 Elm Road", "content": "x"}]},
+    )
+    files = [
+        tiny.write_lines(tmp_path / "a.jsonl", [good]),
+        tiny.write_lines(tmp_path / "b.jsonl", [good] * 70 + [bad]),
+    ]
+    outcome = cli("audit", trained, *files, "--out", tmp_path / "run", "--cluster", client.scheduler.address)
+    assert outcome.status == 2 and "b.jsonl, line 71" in outcome.err and "Elm Road" not in outcome.err
+    assert "b.jsonl" not in str(client.get_worker_logs()) and "Elm Road" not in str(client.get_worker_logs())
+
+
 def test_a_killed_driver_resumes(client, job, computed, tmp_path):
     arguments = ["audit", *job[:2], "--out", tmp_path, "--cluster", client.scheduler.address, *FLAGS]
     died = subprocess.run([sys.executable, "-c", DYING, "spans.parquet", *arguments], capture_output=True)
@@ -199,6 +223,14 @@ def test_a_task_with_other_settings_is_refused(job, tmp_path):
     byheart.audit(*job[:2], out=tmp_path, shard="0/3", **SMALL)
     with pytest.raises(InputError, match="--sample"):
         byheart.audit(*job[:2], out=tmp_path, shard="1/3", sample=5, **SMALL)
+
+
+@pytest.mark.parametrize("shard", ["1/3", None])
+def test_a_task_or_a_merge_of_another_version_is_refused(shard, job, monkeypatch, tmp_path):
+    byheart.audit(*job[:2], out=tmp_path, shard="0/3", **SMALL)
+    monkeypatch.setitem(vars(byheart), "__version__", "99.0")
+    with pytest.raises(InputError, match=r"this is 99\.0"):
+        byheart.audit(*job[:2], out=tmp_path, shard=shard, **SMALL)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ class _Entry:
 
 
 # For a plain text file's document and a reason, the lines that it applies to, each with its excerpt.
-_Lines = defaultdict[tuple[int, str], dict[int, str]]
+_Lines = defaultdict[tuple[int, str], dict[int, str | None]]
 
 
 def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int, str, bool]]:

@@ -17,11 +17,9 @@ def outcome_of(summary: dict[str, Any]) -> Outcome:
 
 def gate_failures(summary: dict[str, Any]) -> list[str]:
     """Why an audit fails its --fail-above, in sentences. Under a doubt, a rate below the limit may be too low."""
-    gate, failures = summary["fail_above"], []
-    if gate is None:
-        return failures
-    for test in gate["exceeded"]:
-        failures.append(f"The rate of {test} is above the limit of {gate['limit']:g}.")
+    if (gate := summary["fail_above"]) is None:
+        return []
+    failures = [f"The rate of {test} is above the limit of {gate['limit']:g}." for test in gate["exceeded"]]
     if summary["doubts"]:
         is_inconclusive = summary["outcome"] == "inconclusive"
         failures.append("The audit is inconclusive." if is_inconclusive else "The audit may have missed more.")

@@ -60,10 +60,7 @@ def corpus_notes(corpus: dict[str, Any], redact: bool = False) -> list[str]:
 def _read_as(kind: dict[str, Any]) -> str:
     name = _FORMATS.get(kind["format"], kind["format"].upper())
     what = name if kind["format"] == "memory" else f"{count(kind['sources'], 'file')} of {name}"
-    if not kind["field"]:
-        return what
-    fields = [field_name(each) for each in re.split(r", | and | \+ ", kind["field"])]
-    return f"{'field' if len(fields) == 1 else 'fields'} {listed(fields)} in {what}"
+    return f"field {field_name(kind['field'])} in {what}" if kind["field"] else what
 
 
 def _windows(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:

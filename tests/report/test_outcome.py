@@ -1,0 +1,124 @@
+"""The outcome leads the terminal and the report, and decides the gate."""
+
+import json
+import shutil
+from pathlib import Path
+
+import planted
+import pytest
+
+import byheart
+from byheart import Run
+from byheart.lm import results
+from byheart.report.lm.charts import audit_charts
+from byheart.runs.outcome import gate_failures
+
+OLD = Path(__file__).parents[1] / "samples" / "audit-v1" / "finished"
+DOUBT = "No rendering fits the model."
+
+
+def edited(source, folder, change):
+    """A copy of a run whose stored summary `change` has been at."""
+    file = shutil.copytree(source, folder) / "summary.json"
+    summary = json.loads(file.read_text())
+    change(summary)
+    file.write_text(json.dumps(summary))
+    return Run.open(folder)
+
+
+@pytest.fixture
+def doubting(monkeypatch):
+    """Every audit has a doubt."""
+    write = results.write_results
+    monkeypatch.setattr(
+        "byheart.lm.audit.write_results", lambda own, heldout, about: write(own, heldout, about | {"doubts": [DOUBT]})
+    )
+
+
+def test_leaked_secrets_lead_though_no_answer_or_window_came_out(cli, open_report, tmp_path):
+    def only_secrets(summary):
+        for test in ("answers", "windows"):
+            summary[test] |= {"extracted": 0, "rate": 0.0}
+
+    run = edited(OLD, tmp_path / "run", only_secrets)
+    first = cli("report", run.path).out.splitlines()[0]
+    assert first == "Leaks: the model gave out 3 of 4 tested secrets (1 email, 1 key and 1 phone)."
+    assert open_report(run).inner_text("h1") == first
+
+
+def test_no_statistic_talks_a_leak_down(cli, tmp_path):
+    run = Run.open(shutil.copytree(OLD, tmp_path / "run"))
+    assert run.summary["secrets"]["heldout"]["difference_low"] < 0
+    assert "chance" not in cli("report", run.path).out + (run.path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_clean_audit_says_so_and_passes_the_gate(cli, trained, tmp_path):
+    (tmp_path / "new.txt").write_text(planted.UNSEEN[0])
+    done = cli("audit", trained, tmp_path / "new.txt", "--out", tmp_path / "run", "--fail-above", 0, *planted.FLAGS)
+    assert done.status == 0 and done.out.startswith("None found:") and "Doubt" not in done.out
+
+
+def test_an_inconclusive_audit_fails_only_a_gate(doubting, cli, trained, corpus_file, open_report, tmp_path):
+    audit = ["audit", trained, corpus_file, "--out", tmp_path, *planted.FLAGS]
+    done = cli(*audit)
+    assert done.status == 0 and done.out.startswith("Inconclusive: the model gave out 10 of 12 tested windows")
+    assert done.out.splitlines()[1] == open_report(Run.open(tmp_path)).inner_text("h1 + .doubt") == f"Doubt: {DOUBT}"
+    gated = cli(*audit, "--fail-above", 1)
+    assert gated.status == 3 and f"The audit is inconclusive. {DOUBT}" in gated.err
+    assert Run.open(tmp_path).summary["fail_above"]["exceeded"] == []
+
+
+def test_inconclusive_checkpoints_fail_the_gate(doubting, cli, trained, corpus_file, tmp_path):
+    steps = [shutil.copytree(trained, tmp_path / name) for name in ("step-1", "step-2")]
+    flags = ["--out", tmp_path / "runs", "--fail-above", 1, *planted.FLAGS]
+    done = cli("audit", trained, corpus_file, "--checkpoints", *steps, *flags)
+    assert done.out.splitlines()[:2] == ["Inconclusive: step-1 and step-2.", f"Doubt: {DOUBT}"]
+    assert done.status == 3 and done.err.count(DOUBT) == 1
+
+
+def test_a_leak_under_the_limit_does_not_excuse_a_doubt():
+    summary = {"outcome": "leaks", "doubts": [DOUBT], "fail_above": {"limit": 0.5, "exceeded": []}}
+    assert DOUBT in gate_failures(summary) and gate_failures(summary | {"doubts": []}) == []
+
+
+@pytest.mark.parametrize(
+    ("dated", "cut", "outcome", "doubt"),
+    [
+        (False, {}, "reproduces", ""),
+        (True, {}, "inconclusive", "date"),
+        (False, {"unshown": 2}, "inconclusive", "tool"),
+    ],
+)
+def test_a_run_of_version_1_gets_its_outcome_in_memory(dated, cut, outcome, doubt, tmp_path):
+    def change(summary):
+        summary["dated_template"], summary["corpus"]["cut"], summary["secrets"]["extracted"] = dated, cut, 0
+
+    run = edited(OLD, tmp_path / "run", change)
+    assert run.summary["outcome"] == outcome and len(run.summary["doubts"]) == bool(doubt)
+    assert doubt in "".join(run.summary["doubts"]) and "outcome" not in (run.path / "summary.json").read_text()
+
+
+def test_the_rendering_notes_and_unused_fields_are_shown(cli, planted_run, open_report, tmp_path):
+    def change(summary):
+        summary["rendering"] = {"name": "chatml", "description": "The model chose ChatML.", "preview": "<|user|>..."}
+        summary["model_notes"] = ["The folder's own weights were audited."]
+        summary["corpus"]["unused_fields"] = {"rejected": 2}
+
+    run = edited(planted_run.path, tmp_path / "run", change)
+    shown = [cli("report", run.path, "--redact").out, open_report(run).inner_text("main")]
+    for words in ("The model chose ChatML.", "own weights were audited", "'rejected' (in 2 sources)"):
+        assert all(words in each for each in shown)
+    assert open_report(run).inner_text(".preview") == "<|user|>..."
+
+
+def test_an_interval_that_runs_off_the_chart_is_labelled(planted_run):
+    buckets = [
+        {"least": copies, "most": copies, "tested": tested, "extracted": 0, "rate": 0, "low": 0, "high": high}
+        for copies, tested, high in [(1, 2000, 0.0018), (2, 2000, 0.0019), (6, 6, 0.459)]
+    ]
+    chart = audit_charts(planted_run.summary | {"by_duplicates": buckets})["duplicates"]
+    assert chart.count("up to") == 1 and "up to 45.9%" in chart
+
+
+def test_the_version_is_the_one_that_runs_record(planted_run):
+    assert planted_run.manifest["versions"]["byheart"] == byheart.__version__
