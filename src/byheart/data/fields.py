@@ -1,78 +1,82 @@
-"""From a record to its content: which field holds the text or the token ids, and whether they are sound."""
+"""From a record to its content: a dialogue, or the field that holds its text or its token ids."""
 
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.dialogues import Dialogue, as_turns, dialogue, shape_of, trained_flags
-from byheart.data.marks import Marked, runs_of
+from byheart.data.chat.messages import as_turns, other_fields
+from byheart.data.chat.shapes import ANSWER_FIELDS, REJECTED_FIELDS, Read, is_blank, lowered, read_dialogue
+from byheart.data.dialogues import Dialogue
+from byheart.data.marks import Marked
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
+from byheart.data.token_rows import TOKEN_FIELDS, examples, token_ids, written_ids
+from byheart.data.unused import doubt_unused, name_unused, strings
 from byheart.errors import InputError, field_name
 
 Content = str | NDArray[np.int64] | Dialogue | Marked
 
 USUAL_FIELDS = ["input_ids", "text"]
 
-_ANSWER_FIELDS = {"answer", "completion", "output", "reply", "response"}
 _SAMPLE_RECORDS = 64
-_MOST_NOTES = 5
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
-_WRITTEN_IDS = re.compile(r"[\[(]?[-\d\s,]*[\])]?", re.ASCII)
 _ABSENT = object()
+_MEDIA_DOUBT = "Some chats hold images or other media. The model was shown their text alone, and may give more with them."
 
 
 def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
-    """The line and content of each record. Null and missing content is the empty string."""
+    """The line and content of each record, or of each example in a packed one. Null content is the empty string."""
     sample = list(islice(records, 1))
     if sample and isinstance(sample[0].value, Mapping | None):
         sample += islice(records, _SAMPLE_RECORDS - 1)
-    rows = [record.value for record in sample if isinstance(record.value, Mapping)]
+    rows = [record for record in sample if isinstance(record.value, Mapping)]
     if rows:
         source.field = _check_field(rows, field, source) if field else _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
     for line, value in chain(sample, records):
         where = source.at(line)
-        if isinstance(value, Mapping) and (shape := _dialogue_fields(value, field)):
-            content: Content = dialogue({field: _lookup(value, field)} | dict(value) if field else value, shape, where)
-            if len(content) > MAX_RECORD_CHARACTERS:
-                raise too_large(where)
-            yield line, content
-        elif not field and (turns := as_turns(value) if isinstance(value, list) else None):
-            yield line, dialogue({"messages": turns}, ("messages",), where)
-        elif isinstance(value, Mapping):
-            content = _from_fields(value, tried, source, where)
-            if not field and (not len(content) or source.field not in USUAL_FIELDS):
-                _note_other_text(value, tried, source)
-            yield line, content
-        else:
+        if not field and isinstance(value, list) and as_turns(value, where, any_role=True):
+            value = {"messages": value}
+        if not isinstance(value, Mapping):
             yield line, _content(value, where, "the record")
+        elif read := _dialogue(value, field, where):
+            yield line, _accounted(read, value, bool(field), source, where)
+        else:
+            yield from ((line, content) for content in _from_fields(value, tried, source, where))
 
 
-def _dialogue_fields(row: Mapping[Any, Any], field: str | None) -> tuple[str, ...] | None:
-    if field:
-        return (field,) if as_turns(_lookup(row, field)) else None
-    return shape_of(row)
+def _dialogue(row: Mapping[Any, Any], field: str | None, where: str) -> Read | None:
+    if not field:
+        return read_dialogue(row, where)
+    if as_turns(value := _lookup(row, field), where, any_role=isinstance(value, list)):
+        others = {name: each for name, each in lowered(row).items() if name != "text"}
+        return read_dialogue(others | {field: value}, where, field)
+    return None
 
 
-def _note_other_text(row: Mapping[Any, Any], tried: list[str], source: Source) -> None:
-    """Where the field was our guess, the reader must hear of text that it leaves untested."""
-    for name, text in _strings(row):
-        if (
-            len(source.notes) < _MOST_NOTES
-            and _is_text(name, text)
-            and not any(same_name(name, each) for each in tried)
-        ):
-            source.note(f"some records have text in field {field_name(name)}, which was not tested (see --field)")
+def _accounted(read: Read, row: Mapping[Any, Any], is_named: bool, source: Source, where: str) -> Dialogue:
+    """The dialogue, once the rest of its record is accounted for."""
+    dialogue, text = read.dialogue, functools.cache(read.dialogue.text)
+    _check_text(text(), where)
+    name_unused(row, read.used, text, source)
+    for message in dialogue.messages:
+        if len(message) > 2:
+            name_unused({read.fields[0]: other_fields(message)}, (), str, source)
+    if not is_named:
+        doubt_unused({name: each for name, each in lowered(row).items() if name not in read.used}, text, source, where)
+    if read.has_media and _MEDIA_DOUBT not in source.doubts:
+        source.doubts.append(_MEDIA_DOUBT)
+    return dialogue
 
 
 def _is_text(name: str, text: str) -> bool:
     """An answer may be one word or a number, which in any other field is taken for a label."""
-    return not _LABEL.fullmatch(text) or (bool(text) and name.strip().casefold() in _ANSWER_FIELDS)
+    return not _LABEL.fullmatch(text) or (bool(text) and name.strip().casefold() in ANSWER_FIELDS)
 
 
 def same_name(a: Any, b: str) -> bool:
@@ -92,25 +96,26 @@ def _lookup(row: Any, field: str) -> Any:
     return _lookup(_lookup(row, outer), inner) if dot else _ABSENT
 
 
-def _check_field(rows: list[Mapping[Any, Any]], field: str, source: Source) -> str:
-    if all(_lookup(row, field) is _ABSENT for row in rows):
+def _check_field(records: list[Record], field: str, source: Source) -> str:
+    if all(_lookup(row, field) is _ABSENT for _, row in records):
         raise InputError(
-            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(rows))}. "
+            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(records))}. "
             "Pass one of them as --field."
         )
     return field
 
 
-def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
-    if shape := next(filter(None, map(shape_of, rows)), None):
-        return " and ".join(shape)
+def _choose_field(records: list[Record], source: Source) -> str:
+    if read := next(filter(None, (read_dialogue(row, source.at(line)) for line, row in records)), None):
+        return "text" if read.dialogue.stored else " and ".join(read.fields)
+    rows = [row for _, row in records]
     present = [name for name in USUAL_FIELDS if any(_lookup(row, name) is not _ABSENT for row in rows)]
     if present:
         filled = [name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)]
         return (filled or present)[0]
-    strings = [(name, text) for row in rows for name, text in _strings(row)]
-    prose = list(dict.fromkeys(name for name, text in strings if _is_text(name, text)))
-    candidates = prose or list(dict.fromkeys(name for name, _ in strings))
+    texts = [(name, text) for row in rows for name, text in strings(row) if name.casefold() not in REJECTED_FIELDS]
+    prose = list(dict.fromkeys(name for name, text in texts if _is_text(name, text)))
+    candidates = prose or list(dict.fromkeys(name for name, _ in texts))
     if len(candidates) == 1 and "[]" not in candidates[0]:
         return candidates[0]
     if any("[]" in name for name in candidates):
@@ -120,60 +125,43 @@ def _choose_field(rows: list[Mapping[Any, Any]], source: Source) -> str:
         )
     if not candidates:
         raise InputError(
-            f"{source.name} has no text in its fields ({_listed(_names(rows))}). "
+            f"{source.name} has no text in its fields ({_listed(_names(records))}). "
             "If one of them holds token ids, pass it as --field."
         )
     raise InputError(
         f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with "
-        "--field, "
-        "or name a question and its answer prompt and completion."
+        "--field, or name a question and its answer prompt and completion."
     )
 
 
-def _strings(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Each string inside `value`, with its path."""
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, Mapping) and depth < 8:
-        for name, inner in value.items():
-            yield from _strings(inner, f"{path}.{name}" if path else str(name), depth + 1)
-    elif isinstance(value, list) and depth < 8:
-        for inner in value[:_SAMPLE_RECORDS]:
-            yield from _strings(inner, f"{path}[]", depth + 1)
-
-
-def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Content:
+def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Iterable[Content]:
     values = {name: _lookup(row, name) for name in tried}
-    for name, value in values.items():
-        if not _is_blank(value):
-            is_ids = same_name(name, "input_ids")
-            content = _content(_parse_ids(value, where) if is_ids else value, where, f"field {field_name(name)}")
-            return content if isinstance(content, str) else _masked(content, row, source, where)
+    if name := next((name for name, value in values.items() if not _is_blank(value)), None):
+        value = written_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
+        content = _content(value, where, f"field {field_name(name)}")
+        name_unused(row, {name.casefold(), *TOKEN_FIELDS}, lambda: content if isinstance(content, str) else "", source)
+        return [content] if isinstance(content, str) else examples(content, row, source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, on the strength of our own guess.
-        others = list(dict.fromkeys(name for name, text in _strings(row) if _is_text(name, text)))
+        others = list(dict.fromkeys(name for name, text in strings(row) if _is_text(name, text)))
         if others:
             raise InputError(
                 f"{where}: the record has no field {field_name(source.field or 'text')}, but has text in "
                 f"{_listed(others)}. Give all records one shape, or name the field to test with --field."
             )
-    return ""
+    name_unused(row, (), str, source)
+    return [""]
 
 
 def _is_blank(value: Any) -> bool:
-    if isinstance(value, float):
-        return value != value  # pandas writes a missing value as NaN
-    return value is None or value is _ABSENT or (isinstance(value, str | list) and not value)
+    return value is _ABSENT or is_blank(value)
 
 
 def _content(value: Any, where: str, what: str) -> str | NDArray[np.int64]:
     if _is_blank(value):
         return ""
     if isinstance(value, str):
-        if len(value) > MAX_RECORD_CHARACTERS:
-            raise too_large(where)
-        if not value.isascii() and _SURROGATE.search(value):
-            raise InputError(f"{where}: the text holds half of a Unicode surrogate pair. Repair or remove it.")
+        _check_text(value, where)
         return value
     ids = token_ids(value)
     if ids is None:
@@ -186,38 +174,11 @@ def _content(value: Any, where: str, what: str) -> str | NDArray[np.int64]:
     return ids
 
 
-def token_ids(value: Any) -> NDArray[np.int64] | None:
-    """`value` as a flat array of integers, or None if it is anything else."""
-    try:
-        ids = np.asarray(value)
-    except (ValueError, TypeError):
-        return None
-    return ids.astype(np.int64) if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) else None
-
-
-def _parse_ids(value: Any, where: str) -> Any:
-    """A table's cell holds a list as text: "[1, 2]" or "[1 2]"."""
-    if not isinstance(value, str):
-        return value
-    if not _WRITTEN_IDS.fullmatch(value.strip()):
-        raise InputError(f"{where}: input_ids holds text, not token ids. Write them as [1, 2, 3].")
-    return [int(number) for number in re.findall(r"-?\d{1,30}", value)]
-
-
-def _masked(ids: NDArray[np.int64], row: Mapping[Any, Any], source: Source, where: str) -> Content:
-    """Padding was never trained on, and a run of it would pass for memorized text."""
-    trained = trained_flags(row, len(ids), lambda value: _parse_ids(value, where), where)
-    if not _is_blank(mask := _lookup(row, "attention_mask")):
-        kept = np.asarray(_parse_ids(mask, where), dtype=object) != 0
-        if kept.shape != ids.shape:
-            raise InputError(f"{where}: attention_mask and input_ids differ in length. Fix or remove the mask.")
-        if not kept.all():
-            source.note("padding marked by attention_mask was left out")
-        ids, trained = ids[kept], trained[kept]
-    if trained.all():
-        return ids
-    # Some trainers mask only the first token, which has nothing before it. That makes no prompt.
-    return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])
+def _check_text(text: str, where: str) -> None:
+    if len(text) > MAX_RECORD_CHARACTERS:
+        raise too_large(where)
+    if not text.isascii() and _SURROGATE.search(text):
+        raise InputError(f"{where}: the text holds half of a Unicode surrogate pair. Repair or remove it.")
 
 
 def _kind(value: Any) -> str:
@@ -226,8 +187,8 @@ def _kind(value: Any) -> str:
     return "a number" if isinstance(value, int | float) else f"a value of type {type(value).__name__}"
 
 
-def _names(rows: list[Mapping[Any, Any]]) -> list[str]:
-    return list(dict.fromkeys(str(name) for row in rows for name in row))
+def _names(records: list[Record]) -> list[str]:
+    return list(dict.fromkeys(str(name) for _, row in records for name in row))
 
 
 def _listed(names: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Marked:
-    ids: NDArray[np.int64]
+    ids: NDArray[Any]
     untrained: list[Span] = field(default_factory=list)  # left out of the loss
     answers: list[Span] = field(default_factory=list)  # an empty range is an answer that has no token
     assumed: list[Span] = field(default_factory=list)  # those of `untrained` that are our guess: no mask says so
@@ -21,6 +22,31 @@ class Marked:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def between(self, start: int, end: int) -> "Marked":
+        """Those tokens alone, with the marks that reach into them."""
+
+        def moved(spans: list[Span]) -> list[Span]:
+            inside = [(a, b) for a, b in spans if a < end and (b > start or a == b)]
+            return [(max(a - start, 0), max(min(b, end) - start, 0)) for a, b in inside]
+
+        marks = map(moved, (self.untrained, self.answers, self.assumed))
+        branches = [(fork - start, first - start) for fork, first in self.branches if first < end]
+        return Marked(self.ids[start:end], *marks, branches=branches)
+
+    def with_branches(self, branches: list[tuple[int, "Marked"]]) -> "Marked":
+        """Each of them comes after its fork."""
+        if not branches:
+            return self
+        whole = Marked(np.concatenate([self.ids, *(branch.ids for _, branch in branches)]))
+        at = 0
+        for fork, piece in [(0, self), *branches]:
+            for kind in ("untrained", "answers", "assumed"):
+                getattr(whole, kind).extend((at + a, at + b) for a, b in getattr(piece, kind))
+            if at:
+                whole.branches.append((fork, at))
+            at += len(piece)
+        return whole
 
     def tobytes(self) -> bytes:
         return self.ids.tobytes() + json.dumps([self.untrained, self.answers]).encode()

@@ -61,7 +61,11 @@ def _as_saved(loaded: Any, name: str | os.PathLike[str], revision: str | None) -
     if [each.ids for each in saved.encode_batch(probes, add_special_tokens=False)] == encode(loaded, probes):
         return loaded
     _log.warning("The tokenizer class of %s cuts text differently from its tokenizer.json. The file is used.", name)
-    return PreTrainedTokenizerFast(tokenizer_object=saved, name_or_path=str(name))
+    vocabulary = saved.get_vocab()  # a special token that the file lacks is the class's own guess
+    special = {role: token for role, token in loaded.special_tokens_map.items() if str(token) in vocabulary}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=saved, name_or_path=str(name), chat_template=loaded.chat_template, **special
+    )
 
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:

@@ -1,0 +1,59 @@
+"""Lists and objects that a table's cell holds as text: JSON, or as Python and NumPy print them. No code is run."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from byheart.errors import InputError
+
+MOST_LEVELS = 64
+
+_PRINTED = re.compile(
+    r"""(?x)(?P<string>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
+    |(?P<comma>(?<=[}\])])\s+(?=[{\[]|array\(|list\())  # NumPy prints an array without commas
+    |(?P<none>\bnan\b)
+    |,\s*dtype=[^)]*(?=\)) | \b(?:array|list|np\.\w+)(?=\()"""
+)
+_REPLACEMENTS = {"comma": ",", "none": "None", None: ""}
+
+
+def unpacked(value: Any, where: str) -> Any:
+    """The list or object that `value` spells, in plain Python types. Any other text stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            value = _parsed(value.strip())
+        except RecursionError:
+            raise _too_deep(where) from None
+        except (ValueError, SyntaxError, TypeError, MemoryError):
+            return value
+    return plain(value, where)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(_PRINTED.sub(lambda found: found["string"] or _REPLACEMENTS[found.lastgroup], text))
+
+
+def plain(value: Any, where: str, level: int = 0) -> Any:
+    """With lists for arrays and tuples, and no deeper than a template can follow."""
+    if isinstance(value, str):
+        return value
+    if level > MOST_LEVELS:
+        raise _too_deep(where)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: plain(inner, where, level + 1) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(inner, where, level + 1) for inner in value]
+    return value
+
+
+def _too_deep(where: str) -> InputError:
+    return InputError(f"{where}: the record is nested over the limit of {MOST_LEVELS} levels. Mend or remove it.")

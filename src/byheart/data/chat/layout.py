@@ -1,0 +1,52 @@
+"""A rendered dialogue: its text, and where the assistant's turns stand in it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from byheart.data.dialogues import Dialogue, find_in_order
+from byheart.data.marks import Span
+
+
+class Turn(NamedTuple):
+    message: int
+    opening: int  # the end of the header that all the assistant's turns share
+    loss: Span  # what a loss on answers covers: all that follows the generation prompt, with the end of the turn
+    answer: Span  # what the model must give
+
+
+class Branch(NamedTuple):
+    """A turn as it is written when it is the last, to follow the first `fork` characters of the whole text."""
+
+    fork: int
+    text: str
+    answer: Span
+
+
+@dataclass
+class Layout:
+    text: str
+    turns: list[Turn]
+    has_lead: bool = False  # the tokenizer's BOS goes before it
+    branches: list[Branch] = field(default_factory=list)
+    drops_text: bool = False  # a message or a call of a tool is nowhere in it
+    drops_tools: bool = False
+
+
+def silent_turn(message: int) -> Turn:
+    return Turn(message, 0, (0, 0), (0, 0))
+
+
+def stored_layout(record: Dialogue, end_token: str) -> Layout:
+    """The record's own `text`, which a trainer reads as any other: after a BOS, and before an end token."""
+    text = record.stored.removesuffix(end_token) + end_token
+    numbers = [number for number, each in enumerate(record.messages) if each["role"] in ("user", "assistant")]
+    contents = [record.messages[number]["content"].strip() for number in numbers]
+    pieces = [each.rpartition("</think>")[2].strip() for each in contents]
+    turns = []
+    for number, content, span in zip(numbers, contents, find_in_order(text, pieces), strict=True):
+        if record.messages[number]["role"] != "assistant":
+            continue
+        if span and text.endswith(content, 0, span[1]):  # with its reasoning
+            span = span[1] - len(content), span[1]
+        turns.append(Turn(number, span[0], span, span) if span else silent_turn(number))
+    return Layout(text, turns, has_lead=True)

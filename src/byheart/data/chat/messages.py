@@ -1,0 +1,233 @@
+"""Messages as vendors and trainers save them, in the one form that chat templates take.
+
+That form is a `role` and a string as `content`, with `tool_calls` and `reasoning_content` where there are any.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from byheart.data.chat.cells import unpacked
+from byheart.errors import InputError
+
+Message = dict[str, Any]
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
+_CALLING_ROLES = ("function_call", "tool_call")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **dict.fromkeys(["human", "prompter"], "user"),
+    **dict.fromkeys(["gpt", "model", "ai", "bot", "chatbot", "chatgpt", *_CALLING_ROLES], "assistant"),
+    **dict.fromkeys(["function", "observation", "tool_response", "function_response", "function_call_output"], "tool"),
+}
+_ROLE_FIELDS = ("role", "from", "speaker", "author", "type")
+_CONTENT_FIELDS = ("content", "value", "text", "parts", "message", "output", "refusal")
+_LOSS_FIELDS = {"weight": False, "train": False, "training": False, "loss": False, "masked": True}  # -> masks it
+_KNOWN_FIELDS = {"role", "content", "name", "id", "type", "tool_calls", "tool_call_id", "call_id", *REASONING_FIELDS}
+_CALL_PARTS = ("toolUse", "functionCall", "function_call")
+_RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
+_MEDIA = re.compile("(?i)image|audio|video|file|document|inline_?data")
+_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{.{0,4096}?['"](role|from)['"]\s*:\s*['"](user|human|system|assistant)""", re.S)
+
+
+@dataclass
+class Conversation:
+    messages: list[Message] = field(default_factory=list)
+    roles: list[str] = field(default_factory=list)  # as the record spells them
+    has_media: bool = False
+
+    def add(self, message: Message, role: str | None = None) -> None:
+        self.messages.append(message)
+        self.roles.append(role or message["role"])
+
+    def __add__(self, other: "Conversation") -> "Conversation":
+        return Conversation(self.messages + other.messages, self.roles + other.roles, self.has_media or other.has_media)
+
+
+def as_turns(value: Any, where: str, *, any_role: bool = False) -> list[Any] | None:
+    """`value` as a list of messages, if it is one, or is a message. A table's cell holds it as text.
+
+    Unless `any_role`, the first must have a known role: an answer may be JSON about people and their roles.
+    """
+    if isinstance(value, str) and not any(name in value for name in _ROLE_FIELDS):
+        return None
+    found = unpacked(value, where) if isinstance(value, str) or _may_hold_messages(value) else None
+    if isinstance(found, str) and _LIKE_MESSAGES.match(found):
+        raise InputError(f"{where}: a cell begins like a list of messages, and is cut or damaged. Save it as JSON.")
+    turns = [found] if isinstance(found, Mapping) and not isinstance(value, str) else found
+    if not (isinstance(turns, list) and turns and isinstance(turns[0], Mapping)):
+        return None
+    if any_role and {"role", "from", "speaker"} & set(turns[0]):
+        return turns
+    has_content = any(name in turns[0] for name in (*_CONTENT_FIELDS, "tool_calls", "function_call", "arguments"))
+    return turns if has_content and _role_of(turns[0]).strip().lower() in _ROLES else None
+
+
+def _may_hold_messages(value: Any) -> bool:
+    """Spares a long list of numbers the walk through it."""
+    if isinstance(value, Mapping):
+        return any(name in value for name in _ROLE_FIELDS)
+    return hasattr(value, "__len__") and getattr(value, "ndim", 1) == 1 and isinstance(next(iter(value), 0), Mapping)
+
+
+def _role_of(turn: Mapping[Any, Any]) -> str:
+    role = next((turn[name] for name in _ROLE_FIELDS if turn.get(name)), "")
+    return role if isinstance(role, str) else ""
+
+
+def is_masked(message: Message) -> bool:
+    """Whether the message itself says that the loss leaves it out."""
+    return any(
+        isinstance(message.get(name), int | float) and bool(message[name]) == masks
+        for name, masks in _LOSS_FIELDS.items()
+    )
+
+
+def other_fields(message: Message) -> dict[str, Any]:
+    """Those that templates are not known to show."""
+    return {name: value for name, value in message.items() if name not in _KNOWN_FIELDS}
+
+
+def read_messages(turns: list[Any], where: str) -> Conversation:
+    read = Conversation()
+    for number, turn in enumerate(turns, 1):
+        turn = {name: each for name, each in turn.items() if each not in (None, [])} if isinstance(turn, dict) else {}
+        written = _role_of(turn)
+        if written.strip().lower() not in _ROLES:
+            raise InputError(
+                f"{where}: message {number} has {'an unknown' if written else 'no'} role. "
+                "Use system, user, assistant or tool."
+            )
+        del turn[next(name for name in _ROLE_FIELDS if turn.get(name))]
+        _read_message(turn, written, read, f"{where}: message {number}")
+    return read
+
+
+def said(role: str, content: Any, where: str) -> Conversation:
+    """One message from a field of a record, in any form that a message's content can have."""
+    read = Conversation()
+    if isinstance(content, str) and re.match(r"""\s*\[\s*\{\s*['"](text|type)['"]""", content) and role == "system":
+        content = unpacked(content, where)
+    _read_message({"content": "" if content is None else content}, role, read, f"{where}: the {role}'s text")
+    return read
+
+
+def _read_message(turn: Message, written: str, read: Conversation, what: str) -> None:
+    kind = written.strip().lower()
+    role, name = _ROLES[kind], next((name for name in _CONTENT_FIELDS if turn.get(name, "") != ""), "content")
+    content, calls = turn.pop(name, ""), _listed(unpacked(turn.pop("tool_calls", []), what))
+    calls += map(_call, _listed(unpacked(turn.pop("function_call", []), what)))
+    if kind in _CALLING_ROLES:
+        given = _listed(unpacked(content, what)) if content else [turn]
+        if all(isinstance(each, dict) and "name" in each for each in given):
+            calls, turn, content = [*calls, *map(_call, given)], turn if content else {}, ""
+    if not all(isinstance(each, dict) for each in calls):
+        raise InputError(f"{what} has a tool call that is no object. Give each a name and arguments.")
+    parts = _Parts(what)
+    parts.read(_as_json(content) if role == "tool" and not _are_parts(content) else content)
+    read.has_media |= parts.has_media
+    for result in parts.results:
+        read.add(result)
+    message = turn | {"role": role, "content": "".join(parts.texts)}
+    if calls or parts.calls:
+        message["tool_calls"] = [*calls, *parts.calls]
+    if parts.reasoning:
+        message["reasoning_content"] = "".join(parts.reasoning)
+    is_empty = not message["content"] and "tool_calls" not in message
+    if is_empty and any(isinstance(each, str) and " " in each for each in other_fields(message).values()):
+        raise InputError(f'{what} keeps its text in another field. Name it "content".')
+    if kind in _CALLING_ROLES and not message["content"] and read.messages and read.messages[-1]["role"] == role:
+        before = read.messages[-1]  # calls that follow a reply, or each other, are one turn
+        before["tool_calls"] = [*before.get("tool_calls", []), *message.get("tool_calls", [])]
+    elif not (is_empty and parts.results):
+        read.add(message, written)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list) else [value] if value else []
+
+
+def _call(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    arguments = next((given[name] for name in ("arguments", "input", "args", "parameters") if name in given), {})
+    call = {"type": "function", "function": {"name": str(given.get("name", "")), "arguments": arguments}}
+    identifier = given.get("toolUseId") or given.get("call_id") or given.get("id")
+    return call | {"id": identifier} if identifier else call
+
+
+def _as_json(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _are_parts(content: Any) -> bool:
+    """A tool's result may also be any JSON."""
+    names = {"text", "json", "image", *_RESULT_PARTS}
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and (names & set(part) or part.get("type") in ("text", "image", "tool_result"))
+        for part in content
+    )
+
+
+class _Parts:
+    """What the parts of one message's content hold."""
+
+    def __init__(self, what: str) -> None:
+        self._what, self.has_media = what, False
+        self.texts: list[str] = []
+        self.reasoning: list[str] = []
+        self.calls: list[Any] = []
+        self.results: list[Message] = []
+
+    def read(self, content: Any) -> None:
+        if isinstance(content, list):
+            for part in content:
+                self.read(part)
+        elif isinstance(content, dict):
+            self._read_part({name: value for name, value in content.items() if value is not None})
+        elif isinstance(content, str | int | float):
+            self.texts.append(str(content))
+        else:
+            raise self._unknown()
+
+    def _read_part(self, part: dict[str, Any]) -> None:
+        kind = str(part.get("type", ""))
+        call = next((part[name] for name in _CALL_PARTS if name in part), None)
+        result = next((part[name] for name in _RESULT_PARTS if name in part), None)
+        text = next((part[name] for name in (kind, "text", "value", "content") if name in part), None)
+        if isinstance(call, dict) or kind in ("tool_use", "tool_call", "function_call"):
+            self.calls.append(_call(call or part.get("function") or part))
+        elif isinstance(result, dict) or kind == "tool_result":
+            self._read_result(result or part)
+        elif _MEDIA.search(kind or " ".join(map(str, part))):
+            self.has_media = True
+        elif "reasoningContent" in part or "parts" in part:  # Bedrock's reasoning, and Gemini's system instruction
+            inner = _Parts(self._what)
+            inner.read(part.get("parts") or _nested_text(part["reasoningContent"]))
+            (self.texts if "parts" in part else self.reasoning).extend(inner.texts)
+        elif "json" in part:
+            self.texts.append(_as_json(part["json"]))
+        elif isinstance(text, str):
+            (self.reasoning if kind in REASONING_FIELDS or part.get("thought") else self.texts).append(text)
+        elif kind != "redacted_thinking" and "cachePoint" not in part:
+            raise self._unknown()
+
+    def _read_result(self, result: dict[str, Any]) -> None:
+        content, inner = result.get("content", result.get("response", "")), _Parts(self._what)
+        inner.read(content if _are_parts(content) else _as_json(content))
+        self.has_media |= inner.has_media
+        names = {"name": result.get("name"), "tool_call_id": result.get("toolUseId") or result.get("tool_use_id")}
+        known = {name: value for name, value in names.items() if value}
+        self.results.append(known | {"role": "tool", "content": "".join(inner.texts)})
+
+    def _unknown(self) -> InputError:
+        return InputError(f"{self._what} holds something other than text. Give its content as a string.")
+
+
+def _nested_text(value: Any) -> Any:
+    while isinstance(value, dict):
+        value = value.get("reasoningText", value.get("text", ""))
+    return value

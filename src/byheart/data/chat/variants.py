@@ -1,0 +1,83 @@
+"""The messages of a dialogue as one trainer or another hands them to its template."""
+
+import json
+from typing import Any, Literal
+
+from byheart.data.chat.messages import REASONING_FIELDS, Message
+from byheart.data.dialogues import Dialogue
+from byheart.data.training import Arguments, Rendering
+
+EMPTY_THINK = "<think>\n\n</think>\n\n"
+
+
+def numbered_messages(record: Dialogue, rendering: Rendering) -> dict[int, Message]:
+    """By their numbers in the record."""
+    messages = {}
+    for number, message in enumerate(record.messages):
+        if number == 0 and record.has_system_field and not rendering.system_field:
+            continue
+        messages[number] = message
+        if rendering.written_roles and record.roles and record.roles[number] != message["role"]:
+            called = with_calls_inline(message, "json") if "call" in record.roles[number] else message
+            messages[number] = called | {"role": record.roles[number]}
+    return messages
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    changed = function_of(call) | changes
+    return call | {"function": changed} if isinstance(call.get("function"), dict) else changed
+
+
+def with_arguments(message: Message, form: Arguments) -> Message:
+    """OpenAI saves the arguments of a call as a string of JSON, and most templates expect an object."""
+    if form == "written" or "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = _parsed(function_of(call).get("arguments", {}))
+        is_ready = form == "object" or isinstance(arguments, str)
+        calls.append(with_function(call, arguments=arguments if is_ready else _dumped(arguments)))
+    return message | {"tool_calls": calls}
+
+
+def with_calls_inline(message: Message, form: Literal["tags", "json"]) -> Message:
+    """In its content: between the tags of Qwen and Hermes, or as bare JSON."""
+    if "tool_calls" not in message:
+        return message
+    functions = map(function_of, message["tool_calls"])
+    calls = [_dumped({"name": each.get("name"), "arguments": _parsed(each.get("arguments", {}))}) for each in functions]
+    if form == "tags":
+        calls = [f"<tool_call>\n{each}\n</tool_call>" for each in calls]
+    return _without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)), "").strip("\n")
+
+
+def with_reasoning_inline(message: Message, *, even_if_empty: bool = False) -> Message:
+    reasoning, content = reasoning_of(message), message["content"]
+    if reasoning:
+        content = f"<think>\n{reasoning}\n</think>\n\n{content}"
+    elif even_if_empty and "</think>" not in content:
+        content = EMPTY_THINK + content
+    return _without(message, *REASONING_FIELDS) | {"content": content}
+
+
+def _without(message: Message, *names: str) -> Message:
+    return {name: value for name, value in message.items() if name not in names}
+
+
+def _parsed(arguments: Any) -> Any:
+    try:
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _dumped(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

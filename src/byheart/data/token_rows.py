@@ -1,0 +1,104 @@
+"""Records that hold token ids: their padding, their loss mask, and the examples that were packed into one."""
+
+import re
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byheart.data.chat.shapes import is_blank, lowered
+from byheart.data.marks import Marked, runs_of
+from byheart.data.records import Source
+from byheart.errors import InputError
+
+Ids = NDArray[np.int64]
+
+_MASKS = {"labels": -100, "completion_mask": 0, "assistant_masks": 0, "loss_mask": 0}  # -> the value that masks
+_WRITTEN_IDS = re.compile(r"[\[(]?[-\d\s,]*[\])]?", re.ASCII)
+
+TOKEN_FIELDS = {"input_ids", "attention_mask", "position_ids", "seq_lengths", *_MASKS}
+
+
+def token_ids(value: Any) -> Ids | None:
+    """`value` as a flat array of integers, or None if it is anything else."""
+    try:
+        ids = np.asarray(value)
+    except (ValueError, TypeError):
+        return None
+    return ids.astype(np.int64) if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) else None
+
+
+def written_ids(value: Any, name: str, where: str) -> Any:
+    """A table's cell holds a list as text: "[1, 2]" or "[1 2]"."""
+    if not isinstance(value, str):
+        return value
+    if not _WRITTEN_IDS.fullmatch(value.strip()):
+        raise InputError(f"{where}: {name} holds text, not token ids. Write them as [1, 2, 3].")
+    return [int(number) for number in re.findall(r"-?\d{1,30}", value)]
+
+
+def examples(ids: Ids, row: Mapping[Any, Any], source: Source, where: str) -> list[Ids | Marked]:
+    """Padding was never trained on, and a run of it would pass for memorized text."""
+    columns = _Columns(row, len(ids), where)
+    trained = np.ones(len(ids), bool)
+    for name, masked in _MASKS.items():
+        if (mask := columns.per_token(name)) is not None:
+            trained &= mask != masked
+    attention = columns.per_token("attention_mask")
+    kept = np.ones(len(ids), bool) if attention is None else attention != 0
+    if not kept.all():
+        source.note("padding marked by attention_mask was left out")
+    edges = [0, *_example_starts(columns, attention, kept), len(ids)]
+    if len(edges) > 2:
+        source.note("packed rows were split into their examples")
+    return [_marked(ids[a:b][kept[a:b]], trained[a:b][kept[a:b]]) for a, b in pairwise(edges)]
+
+
+def _marked(ids: Ids, trained: NDArray[np.bool_]) -> Ids | Marked:
+    if trained.all():
+        return ids
+    # Some trainers mask only the first token, which has nothing before it. That makes no prompt.
+    return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])
+
+
+def _example_starts(columns: "_Columns", attention: NDArray[Any] | None, kept: NDArray[np.bool_]) -> list[int]:
+    """Where a packed example begins that could not attend to those before it."""
+    real = np.flatnonzero(kept)
+    if (lengths := columns.numbers("seq_lengths")) is not None:
+        if (lengths < 0).any() or lengths.sum() not in (len(kept), len(real)):
+            raise InputError(f"{columns.where}: seq_lengths does not add up to input_ids. Fix or remove it.")
+        starts = np.cumsum(lengths[lengths > 0], dtype=np.int64)[:-1]
+        return (starts if lengths.sum() == len(kept) else real[starts]).tolist()
+    if attention is not None and attention.max() > 1:  # LLaMA-Factory numbers the examples
+        return real[1:][np.diff(attention[real]) != 0].tolist()
+    if (positions := columns.per_token("position_ids")) is not None:
+        return real[1:][np.diff(positions[real]) < 0].tolist()
+    return []
+
+
+class _Columns:
+    def __init__(self, row: Mapping[Any, Any], tokens: int, where: str) -> None:
+        self._values, self._tokens, self.where = lowered(row), tokens, where
+
+    def numbers(self, name: str) -> NDArray[Any] | None:
+        """None if the field is absent, or holds a class."""
+        value: Any = self._values.get(name)
+        if isinstance(value, str) and (name != "labels" or value.lstrip().startswith("[")):
+            value = written_ids(value, name, self.where)
+        if is_blank(value) or isinstance(value, str | int | float | np.generic):
+            return None
+        try:
+            numbers = np.asarray(value)
+        except (ValueError, TypeError):
+            numbers = np.asarray(None)
+        if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
+            raise InputError(f"{self.where}: {name} is no flat list of numbers. Fix or remove {name}.")
+        return numbers
+
+    def per_token(self, name: str) -> NDArray[Any] | None:
+        numbers = self.numbers(name)
+        if numbers is not None and len(numbers) != self._tokens:
+            raise InputError(f"{self.where}: {name} and input_ids differ in length. Fix or remove {name}.")
+        return numbers
