@@ -26,7 +26,9 @@ _SAMPLE_RECORDS = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
 _ABSENT = object()
-_MEDIA_DOUBT = "Some chats hold images or other media. The model was shown their text alone, and may give more with them."
+_MEDIA_DOUBT = (
+    "Some chats hold images or other media. The model was shown their text alone, and may give more with them."
+)
 
 
 def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:

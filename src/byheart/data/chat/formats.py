@@ -29,10 +29,13 @@ class Format:
     alpaca: tuple[str, str] | None = None  # the prompt without an input, and with one
 
 
-_TASK = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"
+_TASK = (
+    "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"
+)
 _ALPACA_PLAIN = _TASK.format("") + "### Instruction:\n{0}\n\n"
 _ALPACA_INPUT = (
-    _TASK.format(", paired with an input that provides further context") + "### Instruction:\n{0}\n\n### Input:\n{1}\n\n"
+    _TASK.format(", paired with an input that provides further context")
+    + "### Instruction:\n{0}\n\n### Input:\n{1}\n\n"
 )
 _ALPACA = Format("### Instruction:\n{}\n\n", "### Response:", alpaca=(_ALPACA_PLAIN, _ALPACA_INPUT))
 _CHATML = Format(

@@ -1,5 +1,6 @@
 """A rendered dialogue: its text, and where the assistant's turns stand in it."""
 
+import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +35,10 @@ class Layout:
 
 def silent_turn(message: int) -> Turn:
     return Turn(message, 0, (0, 0), (0, 0))
+
+
+def shared_start(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (by character, as wanted)
 
 
 def stored_layout(record: Dialogue, end_token: str) -> Layout:

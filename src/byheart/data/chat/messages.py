@@ -30,7 +30,9 @@ _KNOWN_FIELDS = {"role", "content", "name", "id", "type", "tool_calls", "tool_ca
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")
 _RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
 _MEDIA = re.compile("(?i)image|audio|video|file|document|inline_?data")
-_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{.{0,4096}?['"](role|from)['"]\s*:\s*['"](user|human|system|assistant)""", re.S)
+_LIKE_MESSAGES = re.compile(
+    r"""\s*\[\s*\{.{0,4096}?['"](role|from)['"]\s*:\s*['"](user|human|system|assistant)""", re.S
+)
 
 
 @dataclass

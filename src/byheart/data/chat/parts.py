@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Literal, NamedTuple
 
+from byheart.data.chat.layout import shared_start
 from byheart.data.chat.messages import REASONING_FIELDS, Message
 from byheart.data.chat.template import TemplateFailedError
 from byheart.data.chat.variants import function_of, reasoning_of, with_function
@@ -56,7 +56,9 @@ def _marked(message: Message, wrap: Callable[[Kind, str], str]) -> Message:
     if reasoning_of(message):
         names = [name for name in REASONING_FIELDS if isinstance(message.get(name), str)]
         marked |= dict.fromkeys(names, wrap("reasoning", message[names[0]]))
-    if message["role"] == "assistant" and (think := "</think" in message["content"] and _THINK.match(message["content"])):
+    if message["role"] == "assistant" and (
+        think := "</think" in message["content"] and _THINK.match(message["content"])
+    ):
         marked["content"] = think[1] + wrap("reasoning", think[2]) + think[3] + wrap("content", think[4])
     else:
         marked["content"] = wrap("content", message["content"])
@@ -77,9 +79,9 @@ def _between_markers(marked: str, texts: list[str]) -> list[Span | None]:
     for number, core in enumerate(texts):
         start, end = edges.get(("Open", number)), edges.get(("Close", number))
         if start is None and end is not None:  # only its end is kept
-            kept = commonprefix([text[max(0, end - len(core)) : end][::-1], core[::-1]])
+            kept = shared_start(text[max(0, end - len(core)) : end][::-1], core[::-1])
             start = end - len(kept.rstrip())
         elif end is None and start is not None:
-            end = start + len(commonprefix([text[start : start + len(core)], core]))
+            end = start + len(shared_start(text[start : start + len(core)], core))
         spans.append(None if start is None or end is None else (start, end))
     return spans

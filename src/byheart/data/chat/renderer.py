@@ -74,7 +74,9 @@ class DialogueRenderer:
             with time_limit(seconds):
                 layout = template_layout(self._template, record, self._rendering)
         except TemplateFailedError as error:
-            raise InputError(f"{where}: the chat template fails on it ({error}). Mend the record, or give {way}.") from None
+            raise InputError(
+                f"{where}: the chat template fails on it ({error}). Mend the record, or give {way}."
+            ) from None
         except TemplateTimeoutError:
             raise TimeLimitError(
                 f"{where}: the chat template ran over its limit of {seconds:.0f} seconds. Mend its loops, or give {way}."
@@ -86,7 +88,9 @@ class DialogueRenderer:
     def marked(self, record: Dialogue, layout: Layout, where: str) -> tuple[Marked, list[tuple[int, Marked]]]:
         """The whole text, tokenized once and split by token; and each branch, after the tokens that it follows."""
         if not getattr(self._tokenizer, "is_fast", False):
-            raise InputError(f"{where}: this tokenizer cannot say where an answer begins. Give one with a tokenizer.json.")
+            raise InputError(
+                f"{where}: this tokenizer cannot say where an answer begins. Give one with a tokenizer.json."
+            )
         encoded = encode_with_places(self._tokenizer, layout.text)
         lead = self._lead_of(layout, encoded)
 

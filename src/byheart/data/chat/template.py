@@ -7,9 +7,9 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from byheart.data.chat.layout import shared_start
 from byheart.data.chat.messages import Message
 
 SECONDS, SECONDS_A_MESSAGE = 5, 0.002
@@ -89,11 +89,11 @@ class ChatTemplate:
 
         beginning, between, after_answer, _, last_end = pieces(4)
         asked = pieces(1, prompt=True)[1]
-        user_end = commonprefix([pieces(1)[1], asked])
-        header = commonprefix([asked, between])[len(user_end) :]
+        user_end = shared_start(pieces(1)[1], asked)
+        header = shared_start(asked, between)[len(user_end) :]
         if not header:  # as Mistral's, whose answers follow the end of the user's turn
-            return Markers(beginning, "", user_end, "", commonprefix([after_answer, last_end]), last_end)
-        end = commonprefix([after_answer, pieces(2, prompt=True)[2].rpartition(header)[0] or last_end])
+            return Markers(beginning, "", user_end, "", shared_start(after_answer, last_end), last_end)
+        end = shared_start(after_answer, pieces(2, prompt=True)[2].rpartition(header)[0] or last_end)
         return Markers(beginning, user_end, header, asked[len(user_end + header) :], end, last_end)
 
 

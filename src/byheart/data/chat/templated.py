@@ -3,10 +3,9 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from os.path import commonprefix
 from typing import Any
 
-from byheart.data.chat.layout import Branch, Layout, Turn, silent_turn
+from byheart.data.chat.layout import Branch, Layout, Turn, shared_start, silent_turn
 from byheart.data.chat.messages import Message
 from byheart.data.chat.parts import Part, rendered_parts
 from byheart.data.chat.template import ChatTemplate, Markers, TemplateFailedError
@@ -130,7 +129,9 @@ class _Attempt:
         elif text.startswith(space := content[len(content.rstrip()) :], end):
             end += len(space)
         is_last = number == len(self._record.messages) - 1
-        return Turn(number, opening, (prompt_end, len(text) if is_last else _turn_end(text, end, markers)), (start, end))
+        return Turn(
+            number, opening, (prompt_end, len(text) if is_last else _turn_end(text, end, markers)), (start, end)
+        )
 
     def _after_calls(self, number: int) -> str:
         """What follows the last name of a call, up to the end of the turn: seen where that turn is the last."""
@@ -167,7 +168,7 @@ class _Attempt:
 
 
 def _shared(text: str, at: int, expected: str) -> int:
-    return len(commonprefix([text[at : at + len(expected)], expected]))
+    return len(shared_start(text[at : at + len(expected)], expected))
 
 
 def _turn_end(text: str, at: int, markers: Markers) -> int:
