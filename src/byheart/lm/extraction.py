@@ -49,6 +49,7 @@ class Extractor:
         """`window_tokens` is the longest window, BOS included."""
         self._module, self._device, self._vocabulary = model.module, model.device, model.vocabulary
         self._continuation, self._batch_size = continuation_tokens, batch_size
+        self._short_rope_tokens = model.short_rope_tokens
         self._keeps_logits = "logits_to_keep" in inspect.signature(self._module.forward).parameters
         generator = torch.Generator().manual_seed(0)
         probe = torch.randint(self._vocabulary, (2, window_tokens), generator=generator).to(self._device)
@@ -141,7 +142,10 @@ class Extractor:
     def _plain(self, windows: Tensor, scores: Scores, rows: Tensor) -> None:
         total = self._continuation
         prompt, done = windows.shape[1] - total, 0
-        for end in sorted({min(_FIRST_ROUND_TOKENS, total), total}):
+        ends = {min(_FIRST_ROUND_TOKENS, total), total}
+        if self._short_rope_tokens and prompt <= self._short_rope_tokens:  # no round may cross longrope's limit
+            ends.add(min(self._short_rope_tokens - prompt + 1, total))
+        for end in sorted(ends):
             logits = self._logits(windows[rows, : prompt + end - 1], end - done)
             truth = windows[rows, prompt + done : prompt + end]
             right = logits.argmax(2) == truth  # an exact tie goes to the lower id, as in `generate`

@@ -17,18 +17,22 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
             f"The audit in {run.path} was of a model in memory. Pass that model, or its folder as --model."
         )
     origin = origins["model"] if given is None else given
+    commits = origins.get("commits", {})
     model = CausalModel(
         origin,
         revision=origins["revision"] if origin == origins["model"] else None,
         spare_base=origins.get("adapter_base"),
         dtype=run.manifest["settings"].get("dtype") or "float32",
+        pinned_commit=commits.get("model") if origin == origins["model"] else None,
+        pinned_base_commit=commits.get("adapter_base"),
         **loading,
     )
     with progress.step("Loading the model"):
         try:
             weights = model.fingerprint
         except InputError as error:
-            raise InputError(f"{error} If the audited model has moved, give it as --model.") from error
+            commit = f" The audit was of commit {model.pinned_commit}." if model.pinned_commit else ""
+            raise InputError(f"{error}{commit} If the audited model has moved, give it as --model.") from error
     if weights != before["model_weights"] or model.config_fingerprint() != before["model_configuration"]:
         what = "weights" if weights != before["model_weights"] else "configuration"
         raise RunMismatchError(
@@ -47,9 +51,10 @@ def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> 
     name = origins["tokenizer"] if given is None else given
     if name is None:
         raise InputError("The audit used a tokenizer that has no name. Pass it, or its folder as --tokenizer.")
-    loaded = load_tokenizer(
-        name, trust_remote_code=trust_remote_code, revision=origins["revision"] if name == origins["model"] else None
-    )
+    revision = origins["revision"] if name == origins["model"] else None
+    if name == origins["tokenizer"]:
+        revision = origins.get("commits", {}).get("tokenizer") or revision
+    loaded = load_tokenizer(name, trust_remote_code=trust_remote_code, revision=revision)
     if before not in (None, tokenizer_fingerprint(loaded)):
         raise RunMismatchError(
             f"The tokenizer changed since the audit in {run.path}. Give the audited one as --tokenizer."

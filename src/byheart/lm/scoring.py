@@ -12,7 +12,7 @@ from byheart.lm.sampling import Sampling, log_chances
 from byheart.lm.scores import not_finite
 from byheart.nets.batching import by_length, padded
 from byheart.nets.causal import CausalModel
-from byheart.nets.forcing import Forcing, own_logits
+from byheart.nets.forcing import Forcing
 from byheart.nets.memory import Halving
 
 Array = NDArray[Any]
@@ -75,6 +75,8 @@ class Scorer:
         def score(batch: Array) -> None:
             tokens, real = padded([sequences[each] for each in batch])
             mask = padded([wanted[each] for each in batch])[0].bool()
+            if not mask.any():
+                return
             found = (
                 torch.cat([self._of_logits(*piece, greedy) for piece in self._forcing(tokens, real, mask)])
                 .cpu()
@@ -98,12 +100,14 @@ class Scorer:
         """The matched tokens and the margin. A near-tie goes to the model's own pass on this sequence alone."""
         matched = int((lead > 0).cumprod().sum())
         if abs(lead[: matched + 1]).min() <= _NEAR_TIE:
-            tokens = torch.from_numpy(sequence)
-            logits, truth = (
-                own_logits(self._model, tokens[None, :-1], len(lead))[0],
-                tokens[-len(lead) :].to(self._model.device),
-            )
-            matched, lead = int((logits.argmax(1) == truth).cumprod(0).sum()), leads(logits, truth).cpu().numpy()
+            tokens, matched, pieces = torch.from_numpy(sequence), 0, []
+            for logits, truth in self._forcing.alone(tokens, torch.arange(len(tokens)) >= len(tokens) - len(lead)):
+                right = logits.argmax(1) == truth  # an exact tie goes to the lower id, as in `generate`
+                matched += int(right.cumprod(0).sum())
+                pieces.append(leads(logits, truth).cpu().numpy())
+                if not right.all():
+                    break
+            lead = np.concatenate(pieces)
         return matched, float(lead[: matched + 1].min())
 
 

@@ -1,6 +1,5 @@
 """PEFT adapters: loaded whole or not at all, and merged into their base where that changes nothing."""
 
-import copy
 import importlib
 import json
 import os
@@ -13,6 +12,7 @@ import torch
 from byheart.errors import InputError
 from byheart.nets.devices import evaluating
 from byheart.nets.fingerprints import weights_fingerprint
+from byheart.nets.live import converted
 
 _PROBE_TOKENS = 8
 
@@ -115,9 +115,9 @@ def is_adapted(module: Any) -> bool:
     return type(module).__module__.startswith("peft.")
 
 
-def without_adapter_layers(module: Any) -> Any:
-    """A merged float32 copy of a live PEFT model, which runs as fast as its base; or else the model itself."""
-    return _merged(copy.deepcopy(module).float()) or module
+def without_adapter_layers(module: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A copy of a live PEFT model: merged, so that it runs as fast as its base, or else with its adapter layers."""
+    return _merged(converted(module, device, dtype, adapted=True)) or converted(module, device, dtype, adapted=True)
 
 
 def _merged(model: Any) -> Any:

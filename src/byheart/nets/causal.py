@@ -1,6 +1,5 @@
 """Loading a Hugging Face causal language model, whole or not at all."""
 
-import copy
 import hashlib
 import json
 import logging
@@ -18,7 +17,8 @@ from byheart.errors import InputError
 from byheart.nets.adapters import is_adapted, load_adapter, named_base, same_weights, without_adapter_layers
 from byheart.nets.devices import choose_device
 from byheart.nets.fingerprints import weights_fingerprint
-from byheart.nets.loading import has_tokenizer, without_autocast
+from byheart.nets.live import converted, without_autocast
+from byheart.nets.loading import has_tokenizer
 from byheart.nets.memory import ran_out, too_large
 from byheart.nets.pretrained import Pretrained
 
@@ -148,9 +148,9 @@ class CausalModel:
             raise InputError(
                 f"{self.name} is an adapter, and needs its base model.{error} Name the base with --base."
             ) from error
-        if named and (base.given, base.revision) != (named, revision) and not _same_place(base.given, named):
+        if named and not (_same_place(base.given, named) and base.revision == revision):
             wanted = f"{named}@{revision}" if revision else named
-            return _Adaptation(base, f"The base that the adapter names, {wanted}, was not found. {base.name} is used.")
+            return _Adaptation(base, f"The adapter's own base, {wanted}, cannot be loaded, so {base.name} is used.")
         return _Adaptation(base)
 
     def _beside_weights(self, named: str, revision: str | None) -> _Adaptation:
@@ -160,13 +160,14 @@ class CausalModel:
             return _Adaptation(own if self.adapter_beside else None)
         try:
             base = self._find_base(named, revision, own)
+            base_weights = None if base is own else base._module()
         except InputError:
             return _Adaptation(
-                note=f"{self.name} {both}. The weights are loaded without the adapter, whose base was not found.",
-                doubt=f"The adapter in {self.name} was not tested, as its base was not found and so the weights "
-                "beside it could not be compared with it. Name the base with --base, or take the adapter's files out.",
+                note=f"{self.name} {both} whose base cannot be loaded. The weights are loaded without the adapter.",
+                doubt=f"The adapter in {self.name} was not tested: its base cannot be loaded, so it is unknown "
+                "whether the weights beside it are that base. Name the base with --base, or remove a stale adapter.",
             )
-        if base is own or same_weights(own._module(), base._module()):
+        if base_weights is None or same_weights(own._module(), base_weights):
             return _Adaptation(own, f"{self.name} {both}. The weights are the adapter's base, so both are loaded.")
         return _Adaptation(
             note=f"{self.name} {both}. The weights are not the adapter's base, {base.name}, so they are loaded "
@@ -243,6 +244,14 @@ class CausalModel:
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
     @cached_property
+    def short_rope_tokens(self) -> int | None:
+        """Under longrope, the longest pass with the short frequencies. A longer one has the long ones throughout."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # there may be one a type of layer
+        limits = (each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope")
+        return next(limits, None)
+
+    @cached_property
     def vocabulary(self) -> int:
         """How many token ids the model can both read and predict."""
         layers = self.module.get_input_embeddings(), self.module.get_output_embeddings()
@@ -258,30 +267,30 @@ class CausalModel:
         """The model in its dtype on its device. A live one that is not already so is copied, never changed."""
         _ = self.notes
         try:
-            return self._module().to(self.device)
+            return self._module().to(self.device) if isinstance(self.given, str) else self._live_module()
         except RuntimeError as error:
             if ran_out(error):
                 raise too_large(f"the weights of {self.name}") from error
             raise
 
     def _module(self) -> Any:
-        dtype = getattr(torch, self.dtype)
+        """Loaded anew, on the CPU."""
         if base := self._adaptation.base:
             with self._files.loading():
                 module, self._unmerged = load_adapter(self.given, self._files.revision, base._module, self.allow_pickle)
             return module
-        if isinstance(self.given, str):
-            return self._files.weights(self.config, dtype)
-        weights = list(self.given.parameters())
+        return self._files.weights(self.config, getattr(torch, self.dtype))
+
+    def _live_module(self) -> Any:
+        module, dtype = getattr(self.given, "_orig_mod", self.given), getattr(torch, self.dtype)  # under torch.compile
+        weights = list(module.parameters())
         if any(weight.is_meta for weight in weights):
             raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
-        module = without_autocast(self.given)
         if is_adapted(module):
-            module = without_adapter_layers(module)
-            weights = list(module.parameters())
-        if all(weight.dtype == dtype and weight.device == self.device for weight in weights):
-            return module
-        return copy.deepcopy(module).to(self.device, dtype)
+            return without_adapter_layers(module, self.device, dtype)
+        if all(weight.dtype == dtype == torch.float32 and weight.device == self.device for weight in weights):
+            return without_autocast(module)
+        return converted(module, self.device, dtype)
 
 
 def _same_place(first: str, second: str) -> bool:

@@ -44,7 +44,7 @@ class Head:
     def __init__(self, model: CausalModel, centre: Tensor) -> None:
         layer, config = model.module.get_output_embeddings(), model.config.get_text_config()
         self.weight, self.centre = layer.weight.detach(), centre.to(model.device)
-        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._scale = _factor(config, "logit_scale") / _factor(config, "logits_scaling")
         self._cap = getattr(config, "final_logit_softcapping", None)
         offsets = torch.cat([rows.cpu().double() @ centre.cpu().double() for rows in self.weight.split(4096)])
         offsets += 0 if getattr(layer, "bias", None) is None else layer.bias.detach().cpu()
@@ -79,3 +79,9 @@ class Head:
                 f"The logits of {model.name} do not follow from its output layer's weights, so residuals cannot "
                 "be recomputed. If that layer has an adapter, merge it."
             )
+
+
+def _factor(config: Any, name: str) -> float:
+    """Some configurations hold a word here, which their model ignores. `Head` checks its result in any case."""
+    value = getattr(config, name, None)
+    return value if isinstance(value, int | float) and value else 1

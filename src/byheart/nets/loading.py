@@ -1,6 +1,5 @@
 """What loading any published model has in common."""
 
-import copy
 import errno
 import importlib
 import os
@@ -59,16 +58,6 @@ def load_classifier(name: str, **options: Any) -> tuple[Any, list[str]]:
             name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
         )
     return model, sorted(found["missing_keys"])
-
-
-def without_autocast(module: Any) -> Any:
-    """The module, sharing its weights, without the half-precision forward that accelerate gives it for training."""
-    if "_original_forward" not in vars(module):
-        return module
-    bare = copy.copy(module)
-    for name in ("forward", "_original_forward"):
-        vars(bare).pop(name, None)
-    return bare
 
 
 def timm() -> Any:
