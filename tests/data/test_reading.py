@@ -71,14 +71,27 @@ SAME_DATA = {
     "array.json": json.dumps(ROWS),
     "indented.json.gz": gzip.compress(json.dumps(ROWS, indent=2).encode()),
     "array.jsonl": json.dumps(ROWS),
+    "array.txt": json.dumps(ROWS),
+    "indented.txt": json.dumps(ROWS, indent=2),
+    "spaced.txt": JSONL.replace('{"', '{ "'),
+    "wrapped.json": json.dumps({"version": "1", "data": ROWS, "count": 3}, indent=2),
+    "wrapped.jsonl": json.dumps({"type": "text_only", "instances": ROWS}),
+    "wrapped-texts.json": json.dumps({"texts": TEXTS}),
+    "wrapped-bodies.json": json.dumps({"v": 2, "pages": [{"body": text} for text in TEXTS]}),
+    "wrapped-splits.json": json.dumps({"train": ROWS, "test": [{"text": "Held out."}]}),
+    "by-id.json": json.dumps({f"page-{row['id']}": row for row in ROWS}),
+    "lists.json": json.dumps({"id": [0, 1, 2], "text": TEXTS}),
     "a.parquet": parquet({"id": [0, 1, 2], "text": TEXTS}),
     "plain.csv": table(),
     "excel.CSV": "\ufeff" + table(end="\r\n"),
-    "all-crlf.csv": table().replace("\n", "\r\n"),
     "semicolons.csv": table(";"),
     "hint.csv": "sep=;\n" + table(";"),
     "title.csv": "Export of 3 May\n\n" + table(),
     "padded-title.csv": "Export,\n,\n" + table(header=("id", "body")),
+    "wide-title.csv": "Exported,2024-05-03\n\n" + table(),
+    "title-word.csv": "Messages\n" + table(header=("id", "body")),
+    "late.csv": "\n" * 30_000 + table(),
+    "unnamed.csv": table(header=("", "0")),
     "upper.csv": table(header=("ID", " Text ")),
     "index.csv": table(header=("", "body")),
     "plain.tsv": table("\t"),
@@ -96,6 +109,7 @@ def test_every_way_of_saving_gives_the_same_documents(name, save):
     [
         ("blank-lines.jsonl", [2, 4, 6]),
         ("indented.json.gz", [2, 6, 10]),
+        ("wrapped.json", [4, 8, 12]),
         ("title.csv", [4, 5, 7]),
         ("a.parquet", [1, 2, 3]),
     ],
@@ -109,6 +123,8 @@ def test_a_json_array_may_be_cut_into_blocks_anywhere(block, save, monkeypatch):
     monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", block)
     rows = [row | {"extra": [True, None, -1.5e10]} for row in ROWS]
     assert read(save("a.json", json.dumps(rows, indent=1))) == TEXTS
+    assert read(save("b.json", json.dumps({"size": 1234.5e-7, "data": rows, "count": 12345}))) == TEXTS
+    assert read(save("c.json", json.dumps({"input_ids": [12345, 678, 90123]}))) == [[12345, 678, 90123]]
 
 
 def test_folders_and_globs_are_read_in_sorted_order_and_each_file_once(save, tmp_path):
@@ -167,7 +183,13 @@ BAD_FILES = [
     ("a.csv", table() + "3,one,too many\n", "line 6: the row has 3 cells"),
     ("a.csv", table() + '3,"never closed\n', "line 6: a quoted cell"),
     ("a.csv", "text,text\na,b\n", "2 columns are named 'text'"),
-    ("a.xlsx", b"PK\x03\x04\0\0", "Export a spreadsheet as CSV"),
+    ("a.xlsx", b"PK\x03\x04\0\0", "cannot be read as a spreadsheet"),
+    ("a.zip", b"PK\x03\x04\0\0", "Unpack an archive"),
+    ("a.csv", table().encode("utf-16-le"), "UTF-16 without"),
+    ("a.txt", json.dumps(ROWS[::-1]).replace('"id": 2, ', "")[:-9], "line 1: this is not valid JSON"),
+    ("a.json", '{"data": [{"text": "a"}]', "ends inside the object"),
+    ("a.json", '{"data" [1]}', "expecting ':'"),
+    ("a.json", '{"columns": ["id", "text"], "data": [[1]]}', "one cell for each"),
 ]
 
 
@@ -188,9 +210,7 @@ def test_bad_paths_and_fields(save, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
 def test_a_record_over_the_limit_is_refused(name, save, monkeypatch):
-    from byheart.data import fields
-
-    for module in (fields, inputs, json_files, streams):
+    for module in (inputs, json_files, streams):
         monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 1000)
     words = "word " * 300
     content = {"a.csv": f"text\n{words}", "a.txt": words}.get(name, json.dumps({"text": words}))

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +17,10 @@ from byheart.data.json_files import read_json, read_json_lines
 from byheart.data.objects import parts_of, read_objects
 from byheart.data.parquet_files import read_parquet
 from byheart.data.paths import Exclude, find_files, printable
-from byheart.data.records import MAX_RECORD_CHARACTERS, FileText, Reading, Record, Source
+from byheart.data.records import MAX_RECORD_CHARACTERS, SPREADSHEETS, FileText, Reading, Record, Source, too_large
+from byheart.data.sniffing import format_of
 from byheart.data.splits import Split
+from byheart.data.spreadsheets import NO_RECORDS, choose_sheets, read_sheet
 from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.errors import InputError
 
@@ -45,6 +46,7 @@ class Inputs:
         self.skipped: dict[str, str] = {}  # file name -> why it is not read
         self.tokenizer: str | None = None  # the fingerprint of the one that made the ids, if known
         self._paths: list[Path] = []
+        self._sheets: list[int] = []  # for each path, which sheet of a workbook is meant
         self._objects: list[Any] | None = None
         self._split = split
         items = _as_items(corpus)
@@ -64,6 +66,7 @@ class Inputs:
         one = copy.copy(self)
         one.sources = [copy.deepcopy(self.sources[number])]
         one._paths, one._stamps = [self._paths[number]], [self._stamps[number]]
+        one._sheets = self._sheets[number : number + 1]
         return one
 
     def check_start(self) -> None:
@@ -94,44 +97,75 @@ class Inputs:
 
     def _add_files(self, patterns: Iterable[Any], exclude: Exclude) -> None:
         files, self.skipped = find_files(patterns, exclude, split=self._split)
-        for path, named in files:
-            kind = _format_of(path, self.reading)
-            if kind:
-                self._paths.append(path)
-                self.sources.append(Source(printable(path), kind))
+        kinds = [format_of(path, self.reading) for path, _ in files]
+        only_workbooks = all(kind in (*SPREADSHEETS, None) for kind in kinds)
+        for (path, named), kind in zip(files, kinds, strict=True):
+            if kind in SPREADSHEETS:
+                self._add_workbook(path, kind, needed=named or only_workbooks)
+            elif kind:
+                self._add(path, Source(printable(path), kind))
             elif named or len(files) == 1 or suffix_of(path) in (*FORMATS, ".txt"):
                 raise InputError(
-                    f"{path} is not text: it holds zero bytes. Export a spreadsheet as CSV, and unpack an "
-                    "archive; for UTF-16 without a byte-order mark, pass --encoding utf-16-le."
+                    f"{path} is not text: it holds zero bytes. Unpack an archive; "
+                    "for UTF-16 without a byte-order mark, pass --encoding utf-16-le."
                 )
             else:
                 self.skipped[str(path)] = "not text"
         self.skipped = {printable(name): reason for name, reason in self.skipped.items()}
         if not self.sources:
-            raise InputError(f"None of the {len(files)} files is text. Give JSON, Parquet, CSV or text files.")
+            raise InputError(
+                f"None of the {len(files)} files holds text. Give JSON, Parquet, CSV, Excel or text files."
+            )
         if self.reading.field and all(source.format == "text" for source in self.sources):
             raise InputError(
                 f"{self.sources[0].name} is read as plain text, which has no field {self.reading.field!r}. "
                 "Leave out --field, or say what kind of file it is with --format."
             )
 
+    def _add(self, path: Path, source: Source, sheet: int = 0) -> None:
+        self._paths.append(path)
+        self.sources.append(source)
+        self._sheets.append(sheet)
+
+    def _add_workbook(self, path: Path, kind: str, *, needed: bool) -> None:
+        """Sheets go by their numbers, since their names may be personal."""
+        reasons = choose_sheets(path, self.reading.field, self._split, needed=needed)
+        unused = [f"sheet {sheet}" for sheet, reason in reasons.items() if reason == NO_RECORDS]
+        if not reasons and needed:
+            self._add(path, Source(printable(path), kind), 1)
+        for sheet, reason in reasons.items():
+            name = printable(path) + (f" (sheet {sheet})" if len(reasons) > 1 else "")
+            if reason:
+                self.skipped[name] = reason
+            else:
+                self._add(path, Source(name, kind, unused=list(unused)), sheet)
+
     def _records(self, number: int) -> Iterator[Record]:
-        source = self.sources[number]
+        source, field = self.sources[number], self.reading.field
         if self._objects is not None:
-            yield from read_objects(self._objects, source)
-        elif source.format == "arrow":
-            yield from read_arrow(self._paths[number], source)
-        elif source.format == "parquet":
-            yield from read_parquet(self._paths[number], source)
-        elif source.format in ("csv", "tsv"):
-            with streams.open_text(self._paths[number], self.reading.encoding, newline="") as text:
+            return read_objects(self._objects, source)
+        path = self._paths[number]
+        if source.format == "arrow":
+            return read_arrow(path, source)
+        if source.format == "parquet":
+            return read_parquet(path, source)
+        if source.format in SPREADSHEETS:
+            return read_sheet(path, self._sheets[number], source, field)
+        return self._text_records(path, source)
+
+    def _text_records(self, path: Path, source: Source) -> Iterator[Record]:
+        is_json = source.format in ("json", "jsonl")
+        with streams.open_text(path, self.reading.encoding, newline=None if is_json else "") as text:
+            if is_json:
+                read = read_json if source.format == "json" else read_json_lines
+                yield from read(text, source, self.reading.field, self._split)
+            elif source.format == "text":
+                whole = text.read(MAX_RECORD_CHARACTERS + 1)
+                if len(whole) > MAX_RECORD_CHARACTERS:
+                    raise too_large(source.at(1))
+                yield Record(1, FileText(whole))
+            else:
                 yield from read_csv(text, source, self.reading.field)
-        elif source.format == "text":
-            with streams.open_text(self._paths[number], self.reading.encoding, newline="") as text:
-                yield Record(1, FileText(text.read(MAX_RECORD_CHARACTERS + 1)))
-        else:
-            with streams.open_text(self._paths[number], self.reading.encoding) as text:
-                yield from (read_json if source.format == "json" else read_json_lines)(text, source)
 
 
 def paths_in(corpus: Any) -> Sequence[Any] | None:
@@ -161,38 +195,6 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
         all(isinstance(item, os.PathLike) or could_be_path(item) for item in items)
         or (isinstance(items[0], os.PathLike) and all(isinstance(item, str | os.PathLike) for item in items))
     )
-
-
-def _format_of(path: Path, reading: Reading) -> str | None:
-    """The file's format, or None for a binary file."""
-    start = streams.head(path)
-    kind = reading.format or FORMATS.get(suffix_of(path))
-    if kind == "arrow":
-        return kind
-    if kind == "parquet" or (start.startswith(b"PAR1\x15") and reading.format != "text"):
-        return "parquet"
-    text = start.decode(streams.encoding_of(start, reading.encoding), "replace").lstrip()
-    if "\0" in text[:1024]:
-        return None
-    if reading.format:
-        return reading.format
-    if kind == "jsonl" and re.match(r"\[\s*[{\"]|\{\s*\n", text):  # an array or indented records
-        return "json"
-    # Tested as plain text, JSON's escapes would hide what the model knows.
-    return kind or ("jsonl" if _opens_with_json_record(text) else "text")
-
-
-def _opens_with_json_record(text: str) -> bool:
-    line, newline, _ = text.partition("\n")
-    if not line.startswith('{"'):
-        return False
-    try:
-        json.loads(line)
-    except json.JSONDecodeError as error:
-        return not newline and error.msg.startswith("Unterminated string")  # longer than the sample
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _stamp(path: Path) -> tuple[int, int]:

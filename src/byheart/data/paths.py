@@ -112,7 +112,7 @@ class _Search:
         for child in children:
             if child.name in left_out:
                 self.skipped[str(child)] = left_out[child.name]
-            elif child.name.startswith("."):
+            elif child.name.startswith((".", "~$")):  # Excel marks an open workbook with the second
                 self.skipped[str(child)] = "hidden"
             elif child.name != "dataset_dict.json":
                 yield child

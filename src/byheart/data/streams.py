@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ import pyarrow as pa
 from byheart.data.records import MAX_RECORD_CHARACTERS, Source, too_large
 from byheart.errors import InputError, first_line
 
+MAX_BLANK_LINES = 2_000_000  # a spreadsheet may export all its 1,048,576 rows
+MAX_BLANK_CHARACTERS = 100_000_000
+
+_BLANK_LINE = re.compile(r'[\s\ufeff,;|"\[\]]*+')
 _DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\x28\xb5\x2f\xfd": lambda path: pa.CompressedInputStream(path.open("rb"), "zstd"),
@@ -27,7 +32,7 @@ _BYTE_ORDER_MARKS = {  # UTF-32's come first because they begin with UTF-16's
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
     (codecs.BOM_UTF8,): "utf-8-sig",
 }
-_HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 16
 
 
 @contextmanager
@@ -47,7 +52,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 def head(path: Path) -> bytes:
     with open_bytes(path) as stream:
-        return stream.read(_HEAD_BYTES)
+        return stream.read(HEAD_BYTES)
 
 
 def encoding_of(start: bytes, given: str | None) -> str:
@@ -74,7 +79,7 @@ def _undecodable_line(path: Path, encoding: str) -> int:
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     with open_bytes(path) as stream:
         try:
-            while block := stream.read(_HEAD_BYTES):
+            while block := stream.read(HEAD_BYTES):
                 line += decoder.decode(block).count("\n")
         except UnicodeDecodeError as error:
             line += error.object[: error.start].decode(encoding, "replace").count("\n")
@@ -83,9 +88,36 @@ def _undecodable_line(path: Path, encoding: str) -> int:
     return line
 
 
+class Blanks:
+    """Counts what holds no record. A small compressed file can hold hours of it, with no progress to show."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._lines = self._characters = 0
+
+    def add(self, lines: int, characters: int, line: int) -> None:
+        self._lines += lines
+        self._characters += characters
+        if self._lines > MAX_BLANK_LINES or self._characters > MAX_BLANK_CHARACTERS:
+            raise InputError(
+                f"{self._source.at(line)}: the blank lines or spaces up to here are over the limit of "
+                f"{MAX_BLANK_LINES:,} lines or {MAX_BLANK_CHARACTERS:,} characters in a row. Remove them."
+            )
+
+    def allow_more(self) -> None:
+        """After a record. It does not end the run, or one record in a million lines would lift the limit."""
+        if self._lines or self._characters:
+            self._lines, self._characters = max(self._lines - 100, 0), max(self._characters - 10_000, 0)
+
+
 def bounded_lines(text: TextIO, source: Source) -> Iterator[str]:
-    """The lines of `text`, refusing one that is over the record limit before reading all of it."""
+    """The lines of `text`, refusing one that is over the record limit before reading all of it, and endless blanks."""
+    blanks = Blanks(source)
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARACTERS:
             raise too_large(source.at(number))
+        if _BLANK_LINE.fullmatch(line):
+            blanks.add(1, len(line), number)
+        else:
+            blanks.allow_more()
         yield line

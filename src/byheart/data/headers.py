@@ -1,0 +1,132 @@
+"""Finding a table's header, and judging whether it is one.
+
+A data row taken for the header goes untested, and its cells would be shown as field names.
+"""
+
+import re
+from collections import Counter
+from enum import IntEnum
+from typing import NamedTuple
+
+from byheart.data.records import RECORD_FIELDS
+
+Row = tuple[int, list[str]]  # first line, cells
+
+SAMPLE_ROWS = 200
+_TITLE_ROWS = 12  # how far down the header may stand
+_NAME = re.compile(r"(?!.*\d{3})(?!.*\.$)[^\W\d][\w.\[\]()/#:-]{0,48}( [\w.\[\]()/#:&-]{1,24}){0,3}|#|")
+_IDENTIFIER = re.compile(r"[^\W\d]\w*[_.]\w+|[a-z]+([A-Z][a-z]+)+")
+_LABEL = re.compile(r"[!-~]{0,24}")
+_NUMBER = re.compile(r"[-+$€£(]?\d[\d\s.,:/()%TZ+-]*|true|false", re.IGNORECASE)  # or a date, a time or a truth value
+_USUAL_WORDS = RECORD_FIELDS | frozenset(
+    """
+    id ids index idx no number key row name title subject label labels category class type kind tag source target url
+    date time timestamp author user customer assistant role language lang split score rating meta metadata data
+    body content contents message comment review note description summary abstract sentence paragraph passage
+    document doc article story tweet post query request reply context chat dialog dialogue transcript utterance
+    email mail sms ticket record entry line value sample example code tokens feedback details report bio address
+    remark caption quote poem lyrics essay letter problem solution translation src tgt txt msg
+    inhalt nachricht frage antwort texte contenu réponse texto contenido mensaje pregunta respuesta testo tekst
+    текст 文本 内容 问题 回答 本文 テキスト 텍스트
+    """.split()  # noqa: SIM905
+)
+
+
+class Certainty(IntEnum):
+    DATA = 0  # it looks like a data row
+    UNCLEAR = 1  # short words, which could be names or data
+    LIKELY = 2
+    SURE = 3  # all names, and one of them is a record's field
+
+
+class Header(NamedTuple):
+    number: int  # among the rows, from 0
+    certainty: Certainty
+    hides_rows: bool = False  # the rows above it could be records as well as a title
+
+
+def find_header(rows: list[Row], field: str | None) -> Header:
+    """The first row that is as wide as the table, unless it is no header and a narrower one above it is."""
+    cells = [each for _, each in rows]
+    width = _width(cells)
+    first = next((number for number, row in enumerate(cells[:_TITLE_ROWS]) if len(trimmed(row)) >= width), 0)
+
+    def judged(number: int) -> Header:
+        return Header(number, _certainty(cells[number], cells[number + 1 :], field))
+
+    # The last columns may have no names, and one column may hold delimiters without quotes.
+    above = [judged(number) for number in range(first) if sum(map(bool, cells[number])) > 1]
+    best = max([judged(first), *above], key=lambda each: each.certainty)
+    if best.certainty >= Certainty.LIKELY:
+        return best
+    for header in map(judged, range(min(len(rows), first + 4))):
+        if header.certainty == Certainty.SURE:
+            if header.number < first or _follows_blank_line(rows, header.number):
+                return header
+            if width == 1:  # here a title is as wide as the table
+                return header._replace(hides_rows=True)
+    return judged(first)
+
+
+def column_names(header: list[str], field: str | None) -> list[str]:
+    """A cell that does not look like a name is never used as one."""
+    return [
+        name if name and (_NAME.fullmatch(name) or _is_chosen(name, field)) else f"column {number}"
+        for number, name in enumerate(map(str.strip, header), 1)
+    ]
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    end = len(cells)
+    while end and not cells[end - 1].strip():
+        end -= 1
+    return cells[:end]
+
+
+def _width(rows: list[list[str]]) -> int:
+    """Without the empty cells that spreadsheets pad rows with. Titles may outnumber the rows of a short table."""
+    lengths = Counter(len(row) for row in rows[_TITLE_ROWS:] or rows[-2:])
+    usual = max(lengths, key=lambda length: (lengths[length], length))
+    return max((len(trimmed(row)) for row in rows[:_TITLE_ROWS] if len(row) == usual), default=usual)
+
+
+def _follows_blank_line(rows: list[Row], number: int) -> bool:
+    line, cells = rows[number - 1]
+    return rows[number][0] - line > 1 + sum(cell.count("\n") for cell in cells)
+
+
+def _is_chosen(name: str, field: str | None) -> bool:
+    return field is not None and name.casefold() == field.strip().casefold()
+
+
+def _is_usual(name: str) -> bool:
+    words = re.findall(r"[^\W\d_]+", name.casefold())
+    return bool(words and _NAME.fullmatch(name)) and not _USUAL_WORDS.isdisjoint([words[-1], words[-1].rstrip("s")])
+
+
+def _certainty(header: list[str], body: list[list[str]], field: str | None) -> Certainty:
+    names = [cell.strip() for cell in header]
+    if any(_is_chosen(name, field) for name in names):
+        return Certainty.SURE
+    if trimmed(names[not names[0] :]) == list(map(str, range(len(list(filter(None, names)))))):
+        return Certainty.LIKELY  # pandas numbers columns that have no names
+    body = [row for row in body if row != header]
+    columns = [[cell for row in body if at < len(row) and (cell := row[at].strip())] for at in range(len(names))]
+    pairs = list(zip(names, columns, strict=True))
+    over_text = [name for name, column in pairs if not all(map(_LABEL.fullmatch, column))]
+    over_numbers = [name for name, column in pairs if column and all(map(_NUMBER.fullmatch, column))]
+    are_names = all(map(_NAME.fullmatch, names))
+    known = [name for name in names if name.casefold() in RECORD_FIELDS]
+    if known and (not over_text or set(known) & set(over_text)) and are_names:
+        return Certainty.SURE
+    if set(known) & set(over_text) or any(map(_is_usual, over_numbers)):
+        return Certainty.LIKELY
+    # A label such as "text" in a column of labels comes again further down.
+    if not are_names or any(name in column for name, column in pairs):
+        return Certainty.DATA
+    is_named = (
+        bool(over_numbers)
+        or any(_is_usual(name) or _IDENTIFIER.fullmatch(name) for name in over_text)
+        or all(_is_usual(name) for name in names if name)
+    )
+    return Certainty.LIKELY if is_named else Certainty.UNCLEAR
