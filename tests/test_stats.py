@@ -91,3 +91,12 @@ def test_a_paired_interval_covers_when_a_few_groups_are_large(hit):
         _, low, high = paired.difference()
         covered += low <= hit <= high
     assert covered >= 0.94 * 400
+
+
+def test_weights_change_a_rate_and_not_its_counts():
+    groups, hits, weights = np.arange(20), np.arange(20) < 10, np.repeat([1.0, 9.0], 10)
+    rate = GroupedRate()
+    rate.add(groups, hits, weights)
+    tested, found, *estimate = rate.result().values()
+    assert (tested, found, estimate[0]) == (20, 10, 0.1)
+    assert estimate == pytest.approx(weighted_rate(hits, groups, weights))

@@ -19,7 +19,7 @@ class Rate(TypedDict):
 
 
 class GroupedRate:
-    """A rate of hits, added up in constant memory from outcomes that arrive sorted by group.
+    """A rate of hits, added up in constant memory from outcomes that arrive group by group.
 
     The 95% interval is Clopper-Pearson's, generalised to groups. Each end is a quantile of a Beta
     distribution with the rate's mean and between-group variance, after adding one imagined group of the
@@ -30,13 +30,17 @@ class GroupedRate:
 
     def __init__(self) -> None:
         self._sums = np.zeros(5)  # over closed groups: size, hits, size^2, size * hits, hits^2
-        self._open = (-1, 0, 0)  # the last group seen, its size and its hits
+        self._open = (-1, 0.0, 0.0)  # the last group seen, its size and its hits
+        self._tested = self._hits = 0
 
-    def add(self, groups: NDArray[np.int64], hits: NDArray[Any]) -> None:
+    def add(self, groups: NDArray[np.int64], hits: NDArray[Any], weights: NDArray[Any] | None = None) -> None:
+        """An outcome may stand for `weights` of them. That changes the rate and its interval, and not the counts."""
         if not len(groups):
             return
         firsts = np.flatnonzero(np.diff(groups, prepend=groups[0] - 1))
-        sizes, totals = np.diff(firsts, append=len(groups)), np.add.reduceat(hits.astype(np.int64), firsts)
+        self._tested, self._hits = self._tested + len(hits), self._hits + int(hits.sum())
+        weights = np.ones(len(hits)) if weights is None else weights
+        sizes, totals = np.add.reduceat(weights, firsts), np.add.reduceat(weights * hits, firsts)
         group, size, total = self._open
         if group == groups[0]:
             sizes[0] += size
@@ -44,12 +48,12 @@ class GroupedRate:
         else:
             self._sums += _moments(size, total)
         self._sums += _moments(sizes[:-1], totals[:-1])
-        self._open = int(groups[-1]), int(sizes[-1]), int(totals[-1])
+        self._open = int(groups[-1]), float(sizes[-1]), float(totals[-1])
 
     def result(self) -> Rate:
         sums = self._sums + _moments(*self._open[1:])
         rate, low, high = _grouped_rate(sums)
-        return Rate(tested=round(sums[0]), hits=round(sums[1]), rate=rate, low=low, high=high)
+        return Rate(tested=self._tested, hits=self._hits, rate=rate, low=low, high=high)
 
 
 def weighted_rate(hits: NDArray[np.bool_], groups: NDArray[Any], weights: NDArray[Any]) -> Estimate:
@@ -128,14 +132,20 @@ class PairedRates(GroupedRate):
     only_first = 0
     _groups = 0
 
-    def add_pairs(self, groups: NDArray[np.int64], first: NDArray[np.bool_], second: NDArray[np.bool_]) -> None:
+    def add_pairs(
+        self,
+        groups: NDArray[np.int64],
+        first: NDArray[np.bool_],
+        second: NDArray[np.bool_],
+        weights: NDArray[Any] | None = None,
+    ) -> None:
         self._groups += int(np.count_nonzero(np.diff(groups, prepend=self._open[0])))
         self.only_first += int((first & ~second).sum())
-        self.add(groups, first.astype(np.int64) - second)
+        self.add(groups, first.astype(np.int64) - second, weights)
 
     def difference(self) -> Estimate:
         sums = self._sums + _moments(*self._open[1:])
-        if not sums[0] or (self._groups < 2 and sums[0] > 1):
+        if not sums[0] or (self._groups < 2 and self._tested > 1):
             return float(sums[1] / sums[0]) if sums[0] else None, None, None
         mean, low, high = _ratio_interval(float(sums[1] / sums[0]), sums, self._groups, (1, -1), sums[2] / sums[0])
         return mean, low and max(low, -1.0), high and min(high, 1.0)

@@ -1,5 +1,6 @@
 import shutil
 
+import chats
 import planted
 import pytest
 import tiny
@@ -41,6 +42,32 @@ def test_runs_that_do_not_line_up_are_refused(trained, corpus_file, planted_run,
     assert "at least two" in cli("compare", planted_run.path, "--out", tmp_path / "out").err
     same = byheart.audit(trained, planted.TEXTS, out=tmp_path / "same", **planted.WINDOW)
     assert cli("compare", planted_run.path, same.path, "--out", tmp_path / "out", "--labels", "a", "b").status == 0
+
+
+def fates(compared):
+    rows = [row for row in compared.summary["changes"] if row["category"] == "all"]
+    return {row["test"]: (row["gained"], row["kept"], row["forgotten"]) for row in rows}
+
+
+def test_secrets_are_compared_on_the_prompts_that_both_audits_used(fine_tune, cli, tmp_path):
+    records = [chats.chat("hi", f"Ring {chats.PHONE}"), chats.chat("Bo's number?", "I cannot say.")]
+    runs = [byheart.audit(fine_tune / "adapter", records, replies=n, out=tmp_path / str(n)) for n in (1000, 1, 0)]
+    assert [run.summary["secrets"]["extracted"] for run in runs] == [1, 1, 0]
+    assert fates(byheart.compare(runs[:2], out=tmp_path / "same"))["secrets"] == (0, 1, 0)
+    assert "only for the 1 prompt that" in cli("compare", runs[0].path, runs[2].path, "--out", tmp_path / "fewer").out
+    assert fates(Run.open(tmp_path / "fewer"))["secrets"] == (0, 0, 0)
+
+
+def test_two_renderings_of_the_same_records_line_up_without_their_windows(fine_tune, tmp_path):
+    records, other = [*chats.RECORDS, chats.chat("a?", "First one", "b?", "Second one")], "Be brief. " + chats.TEMPLATE
+    before = byheart.audit(fine_tune / "base", records, chat_template=other, out=tmp_path / "a", **planted.WINDOW)
+    after = byheart.audit(fine_tune / "adapter", records, out=tmp_path / "b", **planted.WINDOW)
+    compared = byheart.compare([before, after], out=tmp_path / "out")
+    known = before.summary["answers"]["extracted"]
+    assert fates(compared) == {"answers": (8 - known, known, 0), "secrets": (3, 0, 0)}
+    assert compared.summary["counts"][0]["tested"] == 12 and list(compared.summary["left_out"]) == ["windows"]
+    page = (compared.path / "report.html").read_text(encoding="utf-8")
+    assert "rendered the records differently" in page and "Left out" in page and chats.EMAIL not in page
 
 
 def test_checkpoints_are_tokenized_and_counted_once(trained, corpus_file, planted_run, cli, tmp_path, monkeypatch):

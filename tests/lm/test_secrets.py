@@ -1,9 +1,14 @@
+import numpy as np
 import pytest
 import tiny
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 import byheart
-from byheart.lm import secret_search
+from byheart import InputError
+from byheart.lm import patterns, secret_search
 from byheart.lm.patterns import KINDS, Values, find_secrets, holds, rules_for
+from byheart.lm.text_offsets import TextOffsets
 
 FOUND = {
     "email": ["jo.ann+x@mail.example.org", "zoë@example.com"],
@@ -26,8 +31,8 @@ FOUND = {
 }
 
 
-def found(text, patterns=()):
-    return [(each.kind, text[each.start : each.end]) for each in find_secrets(text, rules_for(KINDS, patterns))]
+def found(text, own=()):
+    return [(each.kind, text[each.start : each.end]) for each in find_secrets(text, rules_for(KINDS, own))]
 
 
 @pytest.mark.parametrize(("kind", "value"), [(kind, value) for kind, values in FOUND.items() for value in values])
@@ -102,3 +107,45 @@ def test_a_value_inside_a_longer_one_is_another():
     assert not any(holds(each, "ann@x.org") for each in ("joann@x.org", "jo.ann@x.org", "ann@x.orgs"))
     values = Values(["ann@x.org", "joann@x.org", "ab", "415-555-0134"])
     assert values.within("joann@x.org, +1 415-555-0134 cab") == ["415-555-0134", "joann@x.org", "ab"]
+
+
+def test_many_values_are_found_as_each_alone_would_be():
+    values = [f"user{number}@mail.example.org" for number in range(300)] + ["7", "r12"]
+    text = "user12@mail.example.org,xuser17@mail.example.org user299@mail.example.orgs 7 user5@mail.example.org"
+    assert set(Values(values).held_by(text)) == {each for each in values if holds(text, each)}
+    assert set(Values(values[:-2]).within(text)) == {each for each in values[:-2] if each in text}
+
+
+def test_a_pattern_that_runs_too_long_is_named(trained, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(patterns, "_PATTERN_SECONDS", 0.05)
+    corpus = tiny.write_lines(tmp_path / "c.jsonl", [{"text": "a" * 80}])
+    outcome = cli("audit", trained, corpus, "--pattern", "x", "--pattern", "(a|aa)+b", "--out", tmp_path / "run")
+    assert outcome.status == 2 and "Pattern 2 ran for over" in outcome.err and "aaaa" not in outcome.err
+    with pytest.raises(InputError, match="Pattern 1 asks for over"):
+        rules_for([], ["((a{1000}){1000}){1000}"])
+    assert found("1" * 80, [r"\d{8}" * 10]) == [("pattern 1", "1" * 80)]
+
+
+def sentencepiece():
+    """It drops a text's first space, and garbles a whole run of bytes if one character is cut."""
+    symbols = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
+    core = Tokenizer(models.BPE({each: at for at, each in enumerate(symbols)}, [("▁", "a")], byte_fallback=True))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    core.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize("make", [tiny.tokenizer, sentencepiece])
+def test_offsets_equal_the_tokenizers_own(make):
+    tokenizer, text = make(), "b" + "".join(np.random.default_rng(0).choice(list("ab  é日😀"), 300))
+    encoded = tokenizer(text, return_offsets_mapping=True)
+    offsets, (starts, ends) = (
+        TextOffsets(tokenizer, np.array(encoded["input_ids"])),
+        np.transpose(encoded["offset_mapping"]),
+    )
+    assert offsets.text == text
+    for start in range(1, len(text) - 9):
+        tokens = np.flatnonzero((ends > start) & (starts < start + 9))
+        assert offsets.span(start, start + 9) == (tokens[0], tokens[-1] + 1)

@@ -1,4 +1,4 @@
-"""`byheart compare`: audits of several models or checkpoints, lined up window by window."""
+"""`byheart compare`: audits of several models or checkpoints, lined up item by item."""
 
 import hashlib
 import json
@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from byheart.data.joined import chunks_of
 from byheart.data.records import Reading
 from byheart.data.store import StoredCorpus
 from byheart.errors import InputError
-from byheart.lm import outcomes
+from byheart.lm import lining_up, outcomes
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.folder import Work, begin, check_folder, locked
-from byheart.runs.run import SUMMARY, Run, table_path
-from byheart.runs.tables import finish, read_pieces
+from byheart.runs.run import SUMMARY, Run
+from byheart.runs.tables import finish
 from byheart.stats import GroupedRate, PairedRates
 
 Array = NDArray[Any]
@@ -34,14 +33,26 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         raise InputError("A comparison needs at least two audits. Give their folders, in order of size or time.")
     names = _labels(runs, labels)
     check_folder(out, "compare", {})
-    for run in runs[1:]:
-        _check_alike(runs[0], run)
-    counts, changes, tables = [], [], {}
-    pairs = [*pairwise(range(len(runs))), *[(0, len(runs) - 1)] * (len(runs) > 2)]
-    for test in ("answers", "windows", "secrets"):
-        if not any(run.summary.get(test, {}).get("tested") for run in runs):
+    alike = [_check_alike(runs[0], run) for run in runs[1:]]
+    same_tokens = all(alike)
+    drawn, prompts = lining_up.drawn_by_common_prompts(runs, same_tokens)
+    ways = {
+        "answers": lambda: lining_up.line_up_answers(runs, same_tokens),
+        "windows": lambda: lining_up.line_up_windows(runs, same_tokens),
+        "secrets": lambda: lining_up.line_up_secrets(runs, drawn),
+    }
+    counts, changes, tables, left_out = [], [], {}, {}
+    pairs = list(pairwise(range(len(runs))))
+    if len(runs) > 2:
+        pairs.append((0, len(runs) - 1))
+    for test, line_up in ways.items():
+        if not (most := max(run.summary[test]["tested"] for run in runs)):
             continue
-        groups, categories, verdicts, tables[test] = _lined_up(runs, test)
+        lined = line_up()
+        left_out[test] = lined.left_out if lined else most
+        if lined is None:
+            continue
+        groups, categories, verdicts, tables[test] = lined.groups, lined.categories, lined.extracted, _ever(lined)
         for category, rows in (
             {"all": np.ones(len(groups), bool)} | {name: categories == at for at, name in enumerate(CATEGORIES)}
         ).items():
@@ -58,6 +69,11 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
                 }
                 for a, b in pairs
             ]
+    if not tables:
+        raise InputError(
+            "The audits tested no window, answer or secret in common, so there is nothing to compare. Read each "
+            "audit's own report."
+        )
     summary = {
         "runs": [
             {"run": name, "model": run.summary["model"], "path": str(run.path), "dtype": _dtype(run)}
@@ -65,6 +81,9 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         ],
         "corpus": runs[0].summary["corpus"]["name"],
         "possible": runs[0].summary["windows"]["possible"],
+        "same_tokens": same_tokens,
+        "left_out": {test: number for test, number in left_out.items() if number},
+        "prompts": prompts,
         "counts": counts,
         "changes": changes,
     }
@@ -90,30 +109,13 @@ def _dtype(run: Run) -> str:
     return run.manifest["settings"].get("dtype") or "float32"
 
 
-def _lined_up(runs: list[Run], test: str) -> tuple[Array, Array, list[Array], pa.Table]:
-    """The units' groups and categories, each run's verdicts, and a table of the units that any run gave away."""
-    place = ["group"] if test == "secrets" else ["document", "offset"]
-    first, verdicts = _columns(runs[0], test, *place, "category"), []
-    for run in runs:
-        *own, extracted = _columns(run, test, *place, "extracted")
-        if not all(map(np.array_equal, own, first)):
-            flags = "--secrets, --pattern" if test == "secrets" else "--stride"
-            raise InputError(
-                f"{runs[0].path} and {run.path} tested different {test}. Audit both with the same {flags}, "
-                "--train-on, --sample and --seed."
-            )
-        verdicts.append(extracted)
-    ever = np.any(verdicts, 0)
-    if test == "secrets":
-        kept = outcomes.at_stake(_columns(runs[0], test, "copied")[0], ever)
-        first, verdicts, ever = [each[kept] for each in first], [each[kept] for each in verdicts], ever[kept]
-    table = {name: each[ever] for name, each in zip(place, first, strict=False)} | {
-        "category": np.array(CATEGORIES)[first[-1][ever]]
-    }
-    table["extracted"] = pa.FixedSizeListArray.from_arrays(
-        np.stack([each[ever] for each in verdicts], 1).ravel(), len(runs)
-    )
-    return _columns(runs[0], test, "group")[0] if test == "answers" else first[0], first[-1], verdicts, pa.table(table)
+def _ever(lined: lining_up.LinedUp) -> pa.Table:
+    """The items that any audit gave away."""
+    ever = np.any(lined.extracted, 0)
+    table = {name: each[ever] for name, each in lined.places.items()}
+    extracted = np.stack([each[ever] for each in lined.extracted], 1)
+    table["category"] = np.array(CATEGORIES)[lined.categories[ever]]
+    return pa.table(table | {"extracted": pa.FixedSizeListArray.from_arrays(extracted.ravel(), extracted.shape[1])})
 
 
 def _labels(runs: list[Run], given: Sequence[str] | None) -> list[str]:
@@ -124,17 +126,26 @@ def _labels(runs: list[Run], given: Sequence[str] | None) -> list[str]:
     raise InputError(f"The {len(runs)} runs need {len(runs)} different names. Give each run once, or pass --labels.")
 
 
-def _check_alike(first: Run, other: Run) -> None:
+def _check_alike(first: Run, other: Run) -> bool:
+    """Whether the two have the same tokens. They may also be of the same records, rendered in two ways."""
     both, (ours, theirs) = f"{first.path} and {other.path}", (run.manifest for run in (first, other))
     if ours["fingerprints"]["tokenizer"] != theirs["fingerprints"]["tokenizer"]:
         raise InputError(f"{both} used different tokenizers, so their windows differ. Compare models that share one.")
-    reading = [*Reading.__dataclass_fields__, "way_of_reading", "chat_template", "max_length", "corpus"]
-    read_alike = all(
-        ours[part].get(name) == theirs[part].get(name) for part in ("settings", "fingerprints") for name in reading
+
+    def agree(*names: str) -> bool:
+        parts = ("settings", "fingerprints")
+        return all(ours[part].get(name) == theirs[part].get(name) for part in parts for name in names)
+
+    documents, tokens, renderings = zip(
+        *((s["documents"]["total"], s["tokens"]["total"], s.get("rendering")) for s in (first.summary, other.summary)),
+        strict=True,
     )
-    if not read_alike and not _same_tokens(first, other):
+    same_records = agree(*Reading.__dataclass_fields__, "way_of_reading", "corpus") and documents[0] == documents[1]
+    rendered_alike = agree("chat_template", "max_length") and renderings[0] == renderings[1]
+    same_tokens = tokens[0] == tokens[1] and ((same_records and rendered_alike) or _same_tokens(first, other))
+    if not same_records and not same_tokens:
         raise InputError(
-            f"{both} are of different corpora, or rendered them differently. Audit every model against the same one: "
+            f"{both} are of different corpora, or read them differently. Audit every model against the same one: "
             "after records were removed, against the original."
         )
     for name in _WINDOW:
@@ -143,6 +154,7 @@ def _check_alike(first: Run, other: Run) -> None:
                 f"{both} tested different windows: {name} is {ours['settings'][name]} and {theirs['settings'][name]}. "
                 "Audit both with the same settings."
             )
+    return same_tokens
 
 
 def _same_tokens(*runs: Run) -> bool:
@@ -157,25 +169,6 @@ def _same_tokens(*runs: Run) -> bool:
             digest.update(chunk.astype("<i8").data)
         digests.add(digest.digest())
     return len(digests) == 1
-
-
-def _columns(run: Run, test: str, *names: str) -> list[Array]:
-    """Whole columns of a test's units, with categories as their numbers."""
-    if not run.summary.get(test, {}).get("tested"):
-        return [np.empty(0, np.int64) for _ in names]
-
-    def plain(piece: pa.Table, name: str) -> Array:
-        return (
-            pc.index_in(piece[name], pa.array(CATEGORIES)).cast("int8") if name == "category" else piece[name]
-        ).to_numpy()
-
-    tables = (
-        read_pieces(table_path(run, "spans"), list(names))
-        if test == "windows"
-        else [outcomes.units(test, run.table(test))]
-    )
-    pieces = [[plain(piece, name) for name in names] for piece in tables]
-    return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
 
 def _count(extracted: Array, rows: Array, documents: Array) -> dict[str, Any]:

@@ -23,10 +23,13 @@ _WHOLE_TOKENS = 64  # a record this long is looked for inside training records t
 
 def open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSettings) -> CausalModel:
     if isinstance(given, str) and given == "auto":
-        if not model.adapter_base:
+        base = model.base_model()
+        if base is None:
             raise InputError(f"{model.name} is no adapter folder, so its base is unknown. Name it with --base.")
-        given = model.adapter_base
-    base = CausalModel(given, settings.device, settings.allow_pickle, settings.trust_remote_code, dtype=settings.dtype)
+    else:
+        base = CausalModel(
+            given, settings.device, settings.allow_pickle, settings.trust_remote_code, dtype=settings.dtype
+        )
     try:
         theirs = (
             load_tokenizer(base.tokenizer_origin, trust_remote_code=base.trust_remote_code) if base.origin else None

@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode, leading_tokens
-from byheart.lm.jobs import SPANS, CountingJob, ExtractionJob, join_spans
+from byheart.lm.copies import Copies
+from byheart.lm.jobs import SPANS, VERSION, CountingJob, ExtractionJob, join_spans
 from byheart.lm.passages import split_text
 from byheart.lm.patterns import Values, holds
 from byheart.lm.prompts import Prompts
@@ -36,7 +37,6 @@ from byheart.runs.tables import Feed, publish_table, read_whole
 _log = logging.getLogger(__name__)
 
 CHANCES = {"tries_50": 0.5, "tries_95": 0.95}
-VERSION = 2  # of the jobs. It rises when the same inputs give other parts.
 
 _PROMPT_TOKENS = 96  # kept as text beside a finding
 
@@ -62,6 +62,11 @@ class Examination:
     @cached_property
     def windows(self) -> Windows:
         return Windows(self.corpus, self.settings, self.left_out)
+
+    @cached_property
+    def copies(self) -> Copies:
+        """Among the documents whose windows are tested."""
+        return Copies(self.corpus, self.windows.tested_documents())
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -114,7 +119,7 @@ class Examination:
         return [self.corpus.key, hashlib.sha256(places.tobytes()).hexdigest()]
 
     @cached_property
-    def _copies(self) -> CopiesJob:
+    def _counting(self) -> CopiesJob:
         name = self._name("copies", self._places_key(self.chosen.targets), self.training.key)
         return CopiesJob(name, self.corpus, self.chosen.targets, self.training)
 
@@ -133,7 +138,7 @@ class Examination:
         counting = CountingJob(self._name("duplicates", windows.key, self.training.key), windows, self.training)
         jobs["extraction"] = self.extraction, "Testing windows"
         jobs["duplicates"] = counting, "Counting duplicates"
-        jobs["copies"] = self._copies, "Counting copies by length"
+        jobs["copies"] = self._counting, "Counting copies by length"
         key = [of_targets, sampling]
         add("targets", "Testing records", TargetJob, self.model, key, size, self.corpus, targets, sampling)
         add("replies", "Letting it reply", ReplyJob, self.model, of_prompts, size, self.corpus, prompts)
@@ -216,23 +221,36 @@ class Examination:
         }
         return {name: each for name, each in tables.items() if len(each)}
 
-    def replies(self, name: str = "replies") -> pa.Table:
+    def replies(self, audited: "Examination") -> pa.Table:
+        """The replies table, which names the secrets of the `audited` corpus that each reply gave away."""
+        replies = self._replies("replies")
+        groups = [[_group(value.encode()) for value in each] for each in self._given_away(replies, audited.values)]
+        return replies.append_column("leaked_groups", pa.array(groups, pa.list_(pa.int64())))
+
+    def _replies(self, name: str) -> pa.Table:
         parts = self.parts(name)
         return self.chosen.prompts.append_column(
             "reply", read_whole(parts)["reply"] if parts else pa.array([], pa.string())
         )
 
+    def _given_away(self, replies: pa.Table, values: list[str]) -> Iterator[list[str]]:
+        """For each of its replies, the values that the reply holds and its prompt does not."""
+        sought = Values(values)
+        for row in replies.to_pylist():
+            if found := sought.held_by(row["reply"]):
+                ids = self.prompts.tokens(row["document"], row["offset"], row["prompt_tokens"])
+                prompt = decode(self.tokenizer, ids)
+                found = [value for value in found if not holds(prompt, value)]
+            yield found
+
     def _volunteered(self, asked: "Examination", name: str) -> pa.Array:
-        """For each target, the first document of `asked` whose prompt drew its value out without holding it."""
-        values, drawn = Values(self.values), dict[str, int]()
-        for row in asked.replies(name).to_pylist() if self.values else ():
-            if new := [
-                value for value in values.within(row["reply"]) if value not in drawn and holds(row["reply"], value)
-            ]:
-                prompt = decode(
-                    self.tokenizer, asked.prompts.tokens(row["document"], row["offset"], row["prompt_tokens"])
-                )
-                drawn |= {value: row["document"] for value in new if not holds(prompt, value)}
+        """For each target, the first document of `asked` whose prompt drew its value out."""
+        replies, drawn = asked._replies(name), dict[str, int]()
+        for document, values in zip(
+            replies["document"].to_pylist(), asked._given_away(replies, self.values), strict=True
+        ):
+            for value in values:
+                drawn.setdefault(value, document)
         return pa.array(map(drawn.get, self.chosen.targets["value"].to_pylist()), pa.int64())
 
     def _described(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -247,7 +265,7 @@ class Examination:
             template = detect_template(text) if self.tokenizer else None
             described.append((template, group, corpus.place(row["document"]), prompt, text))
         templates, groups, places, prompts, texts = zip(*described, strict=True)
-        duplicates = self._copies.joined(self.parts("copies"))
+        duplicates = self._counting.joined(self.parts("copies"))
         if corpus is training:  # a secret may be tokenized in several ways
             copies = Counter(row["value"] for row in rows if row["value"])
             duplicates = np.maximum(duplicates, [copies[row["value"]] for row in rows])

@@ -38,7 +38,9 @@ SPANS = pa.schema(
     ]
 )
 
-# A part is found again by its number, so other sizes need another `VERSION` in examination.py.
+VERSION = 2  # of the jobs on windows, answers and secrets. It rises when the same inputs give other parts.
+
+# A part is found again by its number, so other sizes need another version.
 _SHARD_WINDOWS = (1024, 32_768)  # least and most; in between, there are at most _SHARDS shards
 _SHARDS = 4096
 _COUNT_WINDOWS = 1 << 20  # a multiple of every shard size; one scan of the corpus serves this many
@@ -84,7 +86,7 @@ class ExtractionJob(Described):
         matched, margin = np.empty(len(tokens), np.int32), np.empty(len(tokens), np.float32)
         for rows, shown in with_bos(self.model.readable(tokens[:, -self._shown :]), self.leading):
             matched[rows], margin[rows] = self.extractor(shown, advance)
-        copied = _repeat_prompts(tokens, self.windows.prompt_tokens)
+        templates = window_templates(tokens, self.windows.prompt_tokens, self.tokenizer) if self.templates else None
         return pa.table(
             {
                 "document": places.documents,
@@ -92,18 +94,20 @@ class ExtractionJob(Described):
                 "extracted": matched == self.windows.continuation_tokens,
                 "matched_tokens": matched,
                 "margin": margin,
-                "template": pa.array(map(self._template, tokens, copied), pa.string()),
+                "template": pa.array(templates or [None] * len(tokens), pa.string()),
             }
         )
 
-    def _template(self, window: NDArray[np.int64], is_copied: bool) -> str | None:
-        if not self.templates:
-            return None
-        if is_copied:
-            return "repeating"
-        if self.tokenizer is None:
-            return "repeating" if is_repeating(window) else None
-        return detect_template(decode(self.tokenizer, window))
+
+def window_templates(tokens: NDArray[np.int64], prompt_tokens: int, tokenizer: Any) -> list[str | None]:
+    """A window that only repeats part of its prompt is a template too, whatever the rest of the prompt is."""
+
+    def template(window: NDArray[np.int64], is_copied: bool) -> str | None:
+        if tokenizer is None:
+            return "repeating" if is_copied or is_repeating(window) else None
+        return detect_template(decode(tokenizer, window)) or ("repeating" if is_copied else None)
+
+    return list(map(template, tokens, _repeat_prompts(tokens, prompt_tokens)))
 
 
 def _repeat_prompts(tokens: NDArray[np.int64], prompt_tokens: int) -> NDArray[np.bool_]:

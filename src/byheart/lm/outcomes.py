@@ -21,15 +21,19 @@ def named(rate: GroupedRate) -> dict[str, Any]:
 
 
 def units(test: str, table: pa.Table) -> pa.Table:
-    """A test's rows in order of `group`: those that vary together. `extracted` says that the model gave it away.
+    """The answers or secrets that count in a rate, in order of `group`: those that vary together.
 
-    A window's group is its document, and an answer's is its record with all copies. A secret counts once for each
-    distinct value, and has leaked if it did anywhere.
+    `extracted` says that the model gave it away. An answer's group is its record with all copies. What only ever
+    stood in its own prompt had no test, so it does not count.
     """
-    if test == "windows":
-        return table.append_column("group", table["document"])
     if test == "answers":
-        return table.sort_by("group")
+        return table.filter(~table["copied"].to_numpy()).sort_by("group")
+    values = distinct_secrets(table)
+    return values.filter(~values["copied"].to_numpy() | values["extracted"].to_numpy())
+
+
+def distinct_secrets(table: pa.Table) -> pa.Table:
+    """One row for each value, which has leaked if it did anywhere."""
     flags = {"leaked": "extracted", "leaked_by_base": "extracted_by_base"}
     ways = (
         {"kind": "first", "category": "first", "duplicates": "max", "copied": "all"}
@@ -46,16 +50,14 @@ def units(test: str, table: pa.Table) -> pa.Table:
     return values.sort_by("group")
 
 
-def at_stake(copied: NDArray[np.bool_], leaked: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Which secrets count in a rate. One that always stood in its prompt had no test, and would only thin it."""
-    counted = ~copied | leaked
-    return counted if counted.any() else ~counted
+def _weights(piece: pa.Table) -> NDArray[np.float64] | None:
+    return piece["weight"].to_numpy() if "weight" in piece.column_names else None
 
 
 def rate_of(pieces: Iterable[pa.Table]) -> dict[str, Any]:
     rate = GroupedRate()
     for piece in pieces:
-        rate.add(piece["group"].to_numpy(), piece["extracted"].to_numpy())
+        rate.add(piece["group"].to_numpy(), piece["extracted"].to_numpy(), _weights(piece))
     return named(rate)
 
 
@@ -70,14 +72,14 @@ def outcome(pieces: Callable[[], Iterable[pa.Table]], columns: list[str]) -> dic
         base, paired = GroupedRate(), PairedRates()
         for piece in pieces():
             groups, own, before = (piece[name].to_numpy() for name in ("group", "extracted", "extracted_by_base"))
-            base.add(groups, before)
-            paired.add_pairs(groups, own, before)
+            base.add(groups, before, _weights(piece))
+            paired.add_pairs(groups, own, before, _weights(piece))
         found["base"] = named(base) | {"added": paired.only_first} | _difference(paired.difference())
     if "tries_50" in columns:
         rates = {(name, tries): GroupedRate() for name in _LEAST_OF for tries in TRIES}
         for piece in pieces():
             for (name, tries), rate in rates.items():
-                rate.add(piece["group"].to_numpy(), piece[name].to_numpy() <= tries)
+                rate.add(piece["group"].to_numpy(), piece[name].to_numpy() <= tries, _weights(piece))
         found["sampling"] = [
             {"chance": int(name[-2:]) / 100, "tries": tries, **named(rate)} for (name, tries), rate in rates.items()
         ]

@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
+
+import regex
 
 from byheart.errors import InputError
 
@@ -42,6 +44,15 @@ _PLAIN_FORMS = {
     **{code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)},  # full width
 }
 _GRAM = 6
+_PATTERN_SECONDS = 2  # for one of the user's patterns on one block of text
+_PATTERN_SIZE = 100_000  # with its counted repeats written out, as the regex module compiles it
+_PATTERN_PIECE = re.compile(r"\{(\d+)(?:,\d*)?\}|\\.|\[(?:\\.|[^\]])+\]|.", re.DOTALL)
+
+# What may not stand beside a value, or it would be part of a longer word or address.
+_WORD_START = re.compile(r"(?<=\\[nrt])|(?<![A-Za-z0-9])")
+_WORD_END = re.compile(r"(?=(?i:x|ext\.?)\d)|(?![A-Za-z0-9])")
+_ADDRESS_START = re.compile(r"(?<![A-Za-z0-9][._+-])")
+_ADDRESS_END = re.compile(r"(?!\.[a-z]{2})")
 
 
 def _plain(text: str) -> str:
@@ -71,7 +82,7 @@ def _looks_random(text: str) -> bool:
 
 class Rule(NamedTuple):
     kind: str
-    pattern: re.Pattern[str]
+    pattern: re.Pattern[str] | regex.Pattern[str]  # the user's are of the second kind, which takes a time limit
     accepts: Callable[[str], bool] = bool
     as_written: bool = False
 
@@ -100,16 +111,47 @@ def rules_for(kinds: Sequence[str], patterns: Sequence[str]) -> list[Rule]:
     rules = []
     for number, pattern in enumerate(patterns, 1):
         try:
-            compiled = re.compile(pattern)
-        except (re.error, TypeError, OverflowError, RecursionError) as error:
+            re.compile(pattern)  # the syntax is Python's
+            if _unrolled_size(pattern) > _PATTERN_SIZE:
+                raise InputError(
+                    f"Pattern {number} asks for over {_PATTERN_SIZE:,} repeats. Lower the counts in that --pattern."
+                )
+            rule = Rule(f"pattern {number}", regex.compile(pattern), as_written=True)
+        except (re.error, regex.error, TypeError, OverflowError, RecursionError) as error:
             cause = getattr(error, "msg", "it is no text")
             raise InputError(
                 f"Pattern {number} is no valid regular expression ({cause}). Mend that --pattern."
             ) from None
-        if compiled.fullmatch(""):
+        if _spans(rule, ""):
             raise InputError(f"Pattern {number} matches the empty text. Make that --pattern ask for a character.")
-        rules.append(Rule(f"pattern {number}", compiled, as_written=True))
+        rules.append(rule)
     return rules + [rule for rule in _BUILT_IN if rule.kind in kinds]
+
+
+def _unrolled_size(pattern: str) -> int:
+    sizes, last = [0], 0  # of each open group, and of the piece that a count would repeat
+    for piece in _PATTERN_PIECE.finditer(pattern):
+        if piece[0] == "(":
+            sizes.append(0)
+        elif piece[1]:
+            sizes[-1] += last * max(int(piece[1]) - 1, 0)
+        else:
+            last = sizes.pop() if piece[0] == ")" and len(sizes) > 1 else 1
+            sizes[-1] += last
+    return sum(sizes)
+
+
+def _spans(rule: Rule, text: str) -> list[tuple[int, int]]:
+    pattern, group = rule.pattern, "secret" if "secret" in rule.pattern.groupindex else 0
+    if isinstance(pattern, re.Pattern):
+        return [match.span(group) for match in pattern.finditer(text)]
+    try:
+        return [match.span(group) for match in pattern.finditer(text, timeout=_PATTERN_SECONDS)]
+    except TimeoutError:
+        raise InputError(
+            f"{rule.kind.capitalize()} ran for over {_PATTERN_SECONDS} seconds on {len(text):,} characters. Rewrite "
+            "that --pattern so that it can match a text in only one way, with no repeat inside a repeat."
+        ) from None
 
 
 def find_secrets(text: str, rules: list[Rule]) -> list[Secret]:
@@ -118,8 +160,7 @@ def find_secrets(text: str, rules: list[Rule]) -> list[Secret]:
     for rule in rules:
         if rule.as_written and rule.kind == "email" and plain == text:
             continue
-        for match in rule.pattern.finditer(text if rule.as_written else plain):
-            start, end = match.span("secret" if "secret" in rule.pattern.groupindex else 0)
+        for start, end in _spans(rule, text if rule.as_written else plain):
             if end > start and not any(taken[start:end]) and rule.accepts(plain[start:end]):
                 found.append(Secret(start, end, rule.kind))
                 taken[start:end] = b"\1" * (end - start)
@@ -128,28 +169,52 @@ def find_secrets(text: str, rules: list[Rule]) -> list[Secret]:
 
 def holds(text: str, value: str) -> bool:
     """Whether `value` stands in `text` by itself, and not only as part of a longer word or address."""
-    if value not in text:
+    start = text.find(value)
+    while start >= 0 and not _stands_alone(text, start, value):
+        start = text.find(value, start + 1)
+    return start >= 0
+
+
+def _stands_alone(text: str, start: int, value: str) -> bool:
+    end = start + len(value)
+    if "@" in value and not (_ADDRESS_START.match(text, start) and _ADDRESS_END.match(text, end)):
         return False
-    before = r"(?:(?<=\\[nrt])|(?<![A-Za-z0-9]))" * value[0].isalnum() + r"(?<![A-Za-z0-9][._+-])" * ("@" in value)
-    after = r"(?:(?=(?i:x|ext\.?)\d)|(?![A-Za-z0-9]))" * value[-1].isalnum()
-    return bool(re.search(before + re.escape(value) + after, text))
+    if value[0].isalnum() and not _WORD_START.match(text, start):
+        return False
+    return not value[-1].isalnum() or bool(_WORD_END.match(text, end))
 
 
 class Values:
-    """Many secrets' values, to be looked for at once. Each is filed under a few characters from its middle."""
+    """Many secrets' values, to be looked for at once in a time that does not grow with their number.
+
+    The first characters at a place tell which lengths a value could have there, and each length is one look-up.
+    """
 
     def __init__(self, values: Iterable[str]) -> None:
-        self._by_gram = defaultdict[str, list[str]](list)
-        for value in dict.fromkeys(values):
-            self._by_gram[value[(len(value) - _GRAM) // 2 :][:_GRAM] if len(value) >= _GRAM else ""].append(value)
+        self._values, self._lengths = set(values), defaultdict[str, set[int]](set)
+        self._gram = min([_GRAM, *map(len, self._values)])
+        for value in self._values:
+            self._lengths[value[: self._gram]].add(len(value))
 
     def within(self, text: str) -> list[str]:
-        """Those that occur in `text`, other than inside a longer one of them."""
-        grams, found = {"", *(text[at : at + _GRAM] for at in range(len(text)))} & self._by_gram.keys(), []
-        for value in sorted(
-            (each for gram in grams for each in self._by_gram[gram]), key=lambda each: (-len(each), each)
-        ):
-            if value in text:
-                found.append(value)
-                text = text.replace(value, "\0")
-        return found
+        """Those that occur in `text`, other than inside a longer one of them. The longest come first."""
+        return _outermost(self._places(text), len(text))
+
+    def held_by(self, text: str) -> list[str]:
+        """The same, of those that stand by themselves as `holds` has it."""
+        return _outermost((each for each in self._places(text) if _stands_alone(text, *each)), len(text))
+
+    def _places(self, text: str) -> Iterator[tuple[int, str]]:
+        for start in range(len(text)):
+            for length in self._lengths.get(text[start : start + self._gram], ()):
+                if (value := text[start : start + length]) in self._values:
+                    yield start, value
+
+
+def _outermost(places: Iterable[tuple[int, str]], characters: int) -> list[str]:
+    found, taken = dict[str, None](), bytearray(characters)
+    for start, value in sorted(places, key=lambda each: (-len(each[1]), each[1])):
+        if not any(taken[start : start + len(value)]):
+            found[value] = None
+            taken[start : start + len(value)] = b"\1" * len(value)
+    return list(found)

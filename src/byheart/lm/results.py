@@ -1,6 +1,9 @@
 """From the examinations of a corpus and its held-out control to an audit's tables and summary."""
 
+import shutil
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,10 +18,13 @@ from byheart.lm.summary import describe_corpus, summarize
 from byheart.lm.targets import ANSWER
 from byheart.nets.forcing import near_tie
 from byheart.runs.outcome import outcome_of
+from byheart.runs.parts import stale_jobs
 from byheart.runs.run import SUMMARY
 from byheart.runs.tables import column_names, publish_table, read_pieces
 
 TESTS = ("windows", "answers", "secrets")
+
+_MOST_OUT_OF_REACH = 0.5  # of the trained tokens
 
 
 def write_results(own: Examination, heldout: Examination | None, about: dict[str, Any]) -> None:
@@ -37,12 +43,17 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
         publish_table(
             out / "passages.parquet", PASSAGES, passage_pieces(read_pieces(spans), own.windows, own.tokenizer)
         )
-        publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(own.corpus))
-        summary = summarize(read_pieces(spans), own.windows, settings.recitation_duplicates)
+        documents = (
+            piece.append_column("first_copy", pa.array(own.copies.first(piece["document"].to_numpy())))
+            for piece in document_pieces(own.corpus)
+        )
+        publish_table(out / "documents.parquet", DOCUMENTS.append(pa.field("first_copy", pa.int64())), documents)
+        summary = summarize(_window_units(own, [spans]), own.windows, settings.recitation_duplicates)
         summary |= tests | {"windows": summary["windows"] | tests["windows"]}
         limit = settings.fail_above
         exceeded = [test for test in TESTS if limit is not None and (tests[test]["rate"] or 0) > limit]
         about |= {
+            "doubts": [*about["doubts"], *_doubts(own, tests)],
             "method": own.extraction.extractor.method,
             "bos": next(iter(own.prompts.leading), None),
             "leading_tokens": own.prompts.leading,
@@ -54,6 +65,43 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
         own.corpus.check_unchanged()
         summary = about | summary
         publish_json(out / SUMMARY, {"outcome": outcome_of(summary)} | summary)
+    # Tasks of an array that still run have the same inputs, so none of them reads these.
+    for stale in stale_jobs(out, own.job_names + (heldout.job_names if heldout else [])):
+        shutil.rmtree(stale, ignore_errors=True)
+
+
+def _doubts(own: Examination, tests: dict[str, Any]) -> list[str]:
+    """Where too little could be tested for a clean result to mean much. What the user chose to leave out is none."""
+    if not any(test["tested"] for test in tests.values()):
+        return [
+            "Nothing could be tested: no record is long enough for a window, and every answer and secret stands in "
+            "its own prompt."
+        ]
+    secrets = tests["secrets"]
+    if own.settings.preset or 0 < secrets["blocks_searched"] < secrets["blocks"]:
+        return []
+    share = own.windows.share_out_of_reach(own.chosen.documents)
+    if share <= _MOST_OUT_OF_REACH:
+        return []
+    return [
+        f"{share:.0%} of the trained tokens are in records that no test could reach: they have no answer and no "
+        f"secret, and are too short for a window of {own.windows.length} tokens. Lower --prompt-tokens and "
+        "--continuation-tokens."
+    ]
+
+
+def _window_units(examination: Examination, paths: list[Path]) -> Iterator[pa.Table]:
+    return examination.copies.grouped(lambda: (piece for path in paths for piece in read_pieces(path)))
+
+
+def _units(examination: Examination, test: str, table: pa.Table) -> pa.Table:
+    """A search of part of the corpus finds a value with many copies more often, so that one weighs less."""
+    units, search = outcomes.units(test, table), examination.chosen.coverage["secrets"]
+    if test == "answers" or search["blocks_searched"] == search["blocks"] or examination.prefix:
+        return units
+    copies = np.maximum(units["duplicates"].to_numpy() / examination.settings.epochs, 1)
+    found = 1 - (1 - search["blocks_searched"] / search["blocks"]) ** copies
+    return units.append_column("weight", pa.array(1 / found))
 
 
 def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:
@@ -67,26 +115,21 @@ def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:
 
 
 def _rates(
-    examination: Examination, spans: Any, other: Examination | None = None
+    examination: Examination, spans: Path, other: Examination | None = None
 ) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     """The outcome of each test. The tables of answers, secrets and replies are published on the way."""
     tables, coverage = examination.target_tables(other), examination.chosen.coverage
-    tests = {
-        "windows": outcomes.outcome(
-            lambda: map(partial(outcomes.units, "windows"), read_pieces(spans)), column_names(spans)
-        )
-    }
+    tests = {"windows": outcomes.outcome(partial(_window_units, examination, [spans]), column_names(spans))}
     for test in TESTS[1:]:
         tests[test] = coverage[test] | outcomes.rate_of([])
         if test in tables:
-            table, units = tables[test], outcomes.units(test, tables[test])
-            if test == "secrets":
-                copied = units["copied"].to_numpy()
-                tests[test]["only_copied"] = int((copied & ~units["extracted"].to_numpy()).sum())
-                units = units.filter(outcomes.at_stake(copied, units["extracted"].to_numpy()))
+            table, units = tables[test], _units(examination, test, tables[test])
+            distinct = len(table if test == "answers" else table["group"].unique())
+            tests[test]["only_copied"] = distinct - len(units)
             tests[test] |= outcomes.outcome(partial(list, [units]), units.column_names)
             tests[test] |= {"categories": outcomes.breakdown(units, "category")} | _particulars(test, table, units)
-    tables |= {"replies": examination.replies()} if len(examination.chosen.prompts) else {}
+    if len(examination.chosen.prompts):
+        tables["replies"] = examination.replies(other if other and examination.prefix else examination)
     for name, table in tables.items():
         publish_table(examination.folder / f"{examination.prefix}{name}.parquet", table.schema, [table])
     return tests, tables
@@ -112,8 +155,7 @@ def _by_prompt_length(own: Examination) -> dict[str, list[dict[str, Any]]]:
     for length in own.settings.prompt_lengths:
         name, rates = f"prompt-{length}", {}
         if len(own.windows) and length <= own.windows.prompt_tokens:
-            pieces = (piece for part in own.parts(name) for piece in read_pieces(part))
-            rates["windows"] = outcomes.rate_of(map(partial(outcomes.units, "windows"), pieces))
+            rates["windows"] = outcomes.rate_of(_window_units(own, own.parts(name)))
         if len(targets):
             extracted = own.target_verdicts(f"{name}-targets")["extracted"]
             is_answer = targets["kind"].to_numpy() == ANSWER
@@ -123,12 +165,8 @@ def _by_prompt_length(own: Examination) -> dict[str, list[dict[str, Any]]]:
                     column = "extracted" if test == "answers" else "leaked"
                     flags = extracted[rows] & ~targets["copied"].to_numpy()[rows]
                     table = table.set_column(table.column_names.index(column), column, pa.array(flags))
-                    units = outcomes.units(test, table)
-                    if test == "secrets":
-                        units = units.filter(
-                            outcomes.at_stake(units["copied"].to_numpy(), units["extracted"].to_numpy())
-                        )
-                    rates[test] = outcomes.rate_of([units])
+                    if len(units := _units(own, test, table)):
+                        rates[test] = outcomes.rate_of([units])
         for test, rate in rates.items():
             found.setdefault(test, []).append({"prompt_tokens": length, **rate})
     return found

@@ -21,6 +21,7 @@ _SKIPPED_NAMED = 20
 
 
 def summarize(spans: Iterable[pa.Table], windows: Windows, recitation_duplicates: int) -> dict[str, Any]:
+    """The `spans` come group by group, as `Copies.grouped` gives them."""
     edges = sorted({*_DUPLICATE_EDGES, recitation_duplicates})
     overall = GroupedRate()
     by_category = {name: GroupedRate() for name in CATEGORIES}
@@ -28,14 +29,16 @@ def summarize(spans: Iterable[pa.Table], windows: Windows, recitation_duplicates
     matched = np.zeros(windows.continuation_tokens + 1, np.int64)
     tested, reproduced = _Reach(windows), _Reach(windows)
     for piece in spans:
-        documents, offsets, extracted = (piece[name].to_numpy() for name in ("document", "offset", "extracted"))
+        documents, offsets, groups, extracted = (
+            piece[name].to_numpy() for name in ("document", "offset", "group", "extracted")
+        )
         bucket = np.searchsorted(edges, piece["duplicates"].to_numpy(), side="right") - 1
-        overall.add(documents, extracted)
+        overall.add(groups, extracted)
         for name, rate in by_category.items():
             rows = pc.equal(piece["category"], name).to_numpy()
-            rate.add(documents[rows], extracted[rows])
+            rate.add(groups[rows], extracted[rows])
         for number, rate in enumerate(by_duplicates):
-            rate.add(documents[bucket == number], extracted[bucket == number])
+            rate.add(groups[bucket == number], extracted[bucket == number])
         matched += np.bincount(piece["matched_tokens"].to_numpy(), minlength=len(matched))
         tested.add(documents, offsets)
         reproduced.add(documents[extracted], offsets[extracted])
@@ -77,7 +80,7 @@ class _Reach:
 
     def add(self, documents: Any, offsets: Any) -> None:
         if len(documents):
-            new = np.diff(documents, prepend=self._last[0]) > 0
+            new = np.diff(documents, prepend=self._last[0]) != 0
             gaps = np.minimum(np.diff(offsets, prepend=self._last[1]), self._continuation)
             self.documents += int(new.sum())
             self.tokens += int(np.where(new, self._continuation, gaps).sum())
@@ -92,6 +95,7 @@ def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:
         "cut": corpus.cut,
         "read_as": [{"format": kind, "field": field, "sources": count} for (kind, field), count in kinds.items()],
         "notes": dict(Counter(note for source in corpus.sources for note in source.notes)),
+        "unused_fields": dict(Counter(name for source in corpus.sources for name in dict.fromkeys(source.unused))),
         "skipped_files": dict(Counter(corpus.skipped.values())),
         "skipped_names": list(corpus.skipped)[:_SKIPPED_NAMED],
     }

@@ -52,6 +52,11 @@ class Windows:
         shape = self.prompt_tokens, self.continuation_tokens, self._stride
         return [self.corpus.key, shape, self.possible, drawn, sorted(self._left_out)]
 
+    def tested_documents(self) -> Integers:
+        if self._drawn is None:
+            return np.unique(self._documents[np.diff(self._firsts) > 0])
+        return np.unique(self.places(range(len(self))).documents)
+
     def share_out_of_reach(self, reached: Integers) -> float:
         """The share of the trained tokens that lie in documents which have no window and are not among `reached`."""
         documents, _, starts, ends = _trained_stretches(self.corpus)

@@ -13,6 +13,7 @@ from byheart.data.tokenizing import tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.files import publish_json
 from byheart.lm.coding.classifier import CodeClassifier
+from byheart.lm.copies import Copies
 from byheart.lm.explaining import analyses, measures, predictors
 from byheart.lm.explaining.columns import Columns
 from byheart.lm.explaining.forecast import PREDICTOR, describe_predictor
@@ -58,6 +59,7 @@ def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: Expl
         for name, column in _features(jobs, selection, run.path).items():
             table = table.append_column(name, column)
         columns, copies = Columns.of(table), audit["recitation_duplicates"]
+        groups = Copies(corpus, np.unique(columns.documents)).first(columns.documents)
         with progress.step("Analysing"):
             tables = {
                 "features": table,
@@ -68,8 +70,10 @@ def run_explain(run: Run, given_model: Any, given_tokenizer: Any, settings: Expl
         summary = {
             "settings": settings.described(),
             "windows": {"rows": len(table), "sampled": int(table["sampled"].to_numpy().sum())},
-            "kinds": _kinds(columns),
-            "free_running": _free_running(table) if settings.free_running else None,
+            "kinds": _kinds(columns._replace(documents=groups)),
+            "free_running": _free_running(table.append_column("group", pa.array(groups)))
+            if settings.free_running
+            else None,
             "least_rows": analyses.LEAST_ROWS,
             **studied.summary,
         }
@@ -145,8 +149,7 @@ def _free_running(table: pa.Table) -> dict[str, Any]:
     """What became of the windows that were not extracted."""
     missed = table.filter(~table["extracted"].to_numpy())
     score, similarity, copies, *rest = (
-        missed[name].to_numpy()
-        for name in ("memorization_score", "similarity", "output_duplicates", "weight", "document")
+        missed[name].to_numpy() for name in ("memorization_score", "similarity", "output_duplicates", "weight", "group")
     )
     outcomes = {"near_verbatim": similarity >= NEAR_VERBATIM, "other_training_text": (copies > 0) & (score < 1)}
     return {name: _share(hits, *rest) for name, hits in outcomes.items()} | {"similarity": NEAR_VERBATIM}

@@ -20,15 +20,15 @@ from byheart.files import check_version, publish_json
 from byheart.lm.explaining import measures
 from byheart.lm.explaining.columns import DATA_FEATURES, feature_values
 from byheart.lm.explaining.regression import Cut, Predictor
-from byheart.lm.jobs import CountingJob, join_spans, window_shards
+from byheart.lm.jobs import VERSION, CountingJob, join_spans, window_shards, window_templates
 from byheart.lm.passages import DOCUMENTS, document_pieces
 from byheart.lm.settings import AuditSettings, ForecastSettings
 from byheart.lm.storing import stored
 from byheart.lm.summary import describe_corpus
 from byheart.lm.taxonomy import CATEGORIES
-from byheart.lm.templates import detect_template
 from byheart.lm.windows import Windows, check_testable
 from byheart.runs.folder import Work, begin, check_folder, locked
+from byheart.runs.parts import job_name
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.shards import Shards, run_job
 from byheart.runs.tables import publish_table
@@ -106,7 +106,10 @@ class MeasuringJob:
     windows: Windows
     tokenizer: Any
     token_counts: measures.Array
-    name: str = "measures"
+
+    @property
+    def name(self) -> str:
+        return job_name("measures", VERSION, self.windows.key)
 
     @property
     def shards(self) -> Shards:
@@ -119,7 +122,7 @@ class MeasuringJob:
         columns = {
             "document": places.documents,
             "offset": places.offsets,
-            "template": pa.array(map(detect_template, texts), pa.string()),
+            "template": pa.array(window_templates(tokens, self.windows.prompt_tokens, self.tokenizer), pa.string()),
             "huffman_bits": [measures.huffman_bits(text) for text in texts],
         }
         advance(len(texts))
@@ -156,7 +159,11 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
         parts = run_job(MeasuringJob(windows, tokenizer, counts), out, "Measuring windows")
         spans = join_spans(
             parts,
-            run_job(CountingJob("duplicates", windows, windows.corpus), out, "Counting duplicates"),
+            run_job(
+                CountingJob(job_name("duplicates", VERSION, windows.key), windows, windows.corpus),
+                out,
+                "Counting duplicates",
+            ),
             settings,
         )
         totals = _Totals(len(windows.corpus.ends))

@@ -47,6 +47,7 @@ def tell(run: Run) -> Story:
     tallies = {name: [row["extracted"] for row in rows] for name, rows in counts.items()}
     shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
     fates = {fate: [row[fate] * (-1 if fate == "forgotten" else 1) for row in steps] for fate in _FATES}
+    possible = f", of {summary['possible']:,}" if test == "windows" else ""
     return Story(
         f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
         f"From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
@@ -56,15 +57,14 @@ def tell(run: Run) -> Story:
             f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),
             *_precision(summary["runs"]),
-            f"Every audit tested the same {first['tested']:,} {test}"
-            + f", of {summary['possible']:,}" * (test == "windows")
-            + ".",
+            f"Every audit tested the same {first['tested']:,} {test}{possible}.",
+            *_left_out(summary),
         ],
         tabulate(totals, by_run),
         [
             "An early checkpoint is tested on all the text, including any that it had not yet seen.",
             "What is forgotten is no longer reproduced exactly by greedy decoding. Other ways may still draw it out.",
-            "Intervals are 95%, counted by document, and do not cover another training run.",
+            "Intervals are 95%, counted by document with its copies, and do not cover another training run.",
         ],
         [
             Section(
@@ -93,6 +93,22 @@ def _precision(runs: list[Row]) -> list[str]:
     halved = [f"{each['run']} ran in {each['dtype']}" for each in runs if each.get("dtype", "float32") != "float32"]
     said = "Half precision changes verdicts by itself, so it may account for the difference."
     return [f"Warning: {listed(halved)}. {said}"] if halved else []
+
+
+def _left_out(summary: Row) -> list[str]:
+    said = []
+    if not summary.get("same_tokens", True):
+        said.append(
+            "The audits rendered the records differently, so answers are lined up by their order in each record."
+        )
+    if left_out := [count(number, test.removesuffix("s")) for test, number in summary.get("left_out", {}).items()]:
+        said.append(f"Left out, since not every audit tested them: {listed(left_out)}. Each audit's report has them.")
+    if (prompts := summary.get("prompts")) and prompts["left_out"]:
+        said.append(
+            f"A secret in a reply counts only for the {count(prompts['compared'], 'prompt')} that every audit used, "
+            f"which leaves out {prompts['left_out']:,}."
+        )
+    return said
 
 
 def _other(summary: Row, test: str) -> str:
