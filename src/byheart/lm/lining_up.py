@@ -85,7 +85,7 @@ def line_up_secrets(runs: list[Run], drawn: list[set[int]]) -> LinedUp | None:
 
 
 def drawn_by_common_prompts(runs: list[Run], same_tokens: bool) -> tuple[list[set[int]], dict[str, int]]:
-    """The groups of the secrets in each audit's replies to the prompts that all used, and how many prompts those are."""
+    """The groups of the secrets in each audit's replies to the prompts that all used, and counts of prompts."""
     drawn, counts = [set[int]() for _ in runs], {"compared": 0, "left_out": 0}
     for store, (name, column) in _REPLIES.items():
         tables = [run.table(name) for run in runs if name in run.summary["tables"]]
