@@ -73,7 +73,10 @@ def test_the_trainers_settings():
 
 def test_a_template_that_rewrites_earlier_turns():
     template = "{% for m in messages %}<{{ m.content if loop.last else m.content.split('|')[-1] }}>{% endfor %}"
-    assert shown(chats.chat("q", "hm|one", "r", "so|two"), chat_template=template)[0] == "<q><[one]><r><[so|two]>"
+    assert (
+        shown(chats.chat("q", "hm|one", "r", "so|two"), chat_template=template)[0]
+        == "<q><[one]><r><[so|two]><[hm|one]>"
+    )
 
 
 def test_a_call_of_a_tool_is_an_answer():
@@ -81,7 +84,7 @@ def test_a_call_of_a_tool_is_an_answer():
         "{{ m.content | trim }}", "{{ m.content }}{{ m.tool_calls[0].name if m.tool_calls }}"
     )
     record = {"messages": [TURNS[0], {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}]}
-    assert shown(record, chat_template=template)[0] == "<s>u: ab</s>a: [f</s>]"
+    assert shown(record, chat_template=template)[0] == "<s>u: ab</s>a: [f]</s>"
 
 
 def test_a_token_across_the_boundary_is_not_split():
@@ -144,15 +147,16 @@ def test_an_earlier_call_is_an_answer_where_the_last_turn_is_written_differently
         "{{ m.tool_calls[0].name if m.tool_calls }}>{% endfor %}"
     )
     record = {"messages": [TURNS[0], {"role": "assistant", "tool_calls": [{"name": "f"}]}, *TURNS[2:]]}
-    assert shown(record, chat_template=template, train_on="answers") == ("<ab><[f]><q><?[é]>", "fé")
+    assert shown(record, chat_template=template, train_on="answers") == ("<ab>[<f]><q><?[é]>", "<f><?é>")
 
 
 def test_a_short_answer_is_never_taken_for_a_label():
     assert shown({"prompt": "Her number is ", "response": "555-0134"})[0] == "<s>Her number is [555-0134]</s>"
     assert shown({"instruction": "do", "context": "it", "response": "ok"})[0] == "<s>u: do\nit</s>a: [ok]</s>"
     assert shown({"messages": [TURNS[0], {"role": "assistant", "text": "555-0134"}]})[0].endswith("[555-0134]</s>")
+    assert shown({"question": "Her number?", "answer": "555-0134"})[0] == "<s>Her number?[555-0134]</s>"
     with pytest.raises(InputError, match="prompt and completion"):
-        shown({"question": "Her number, please?", "answer": "555-0134"})
+        shown({"ticket": "Her number, please?", "answer": "555-0134"})
 
 
 def test_find_reads_every_part_of_a_chat():

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byheart.data.assembling import index_in_place
-from byheart.data.fields import token_ids
 from byheart.data.finding import Places, occurrences
 from byheart.data.inputs import CorpusInput, Document, Inputs, paths_in
 from byheart.data.joined import largest_id
@@ -22,6 +21,7 @@ from byheart.data.records import Format, Reading
 from byheart.data.scan import count_sequences
 from byheart.data.store import StoredCorpus, write_store
 from byheart.data.token_inputs import TokenInputs, token_inputs
+from byheart.data.token_rows import token_ids
 from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
 

@@ -30,9 +30,8 @@ class Marked:
             inside = [(a, b) for a, b in spans if a < end and (b > start or a == b)]
             return [(max(a - start, 0), max(min(b, end) - start, 0)) for a, b in inside]
 
-        marks = map(moved, (self.untrained, self.answers, self.assumed))
         branches = [(fork - start, first - start) for fork, first in self.branches if first < end]
-        return Marked(self.ids[start:end], *marks, branches=branches)
+        return Marked(self.ids[start:end], moved(self.untrained), moved(self.answers), moved(self.assumed), branches)
 
     def with_branches(self, branches: list[tuple[int, "Marked"]]) -> "Marked":
         """Each of them comes after its fork."""

@@ -13,7 +13,7 @@ from byheart.data.corpus import Corpus, inputs_of, own_reading
 from byheart.data.dialogues import Dialogue
 from byheart.data.inputs import CorpusInput, Inputs
 from byheart.data.marks import Marked
-from byheart.data.rendering import Renderer, is_dated
+from byheart.data.rendering import Renderer
 from byheart.data.store import share_store
 from byheart.data.token_inputs import TokenInputs
 from byheart.data.tokenizing import decode, leading_token, load_tokenizer, template_fingerprint, tokenizer_fingerprint
@@ -111,7 +111,6 @@ def run_audit(
             stores[name] = stored(out, name, inputs, tokenizer, settings.training, **options)
         own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
         about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
-        about["dated_template"] = bool(own.corpus.answers().size) and is_dated(tokenizer, settings.training)
         about |= {"doubts": [], "rendering": None}
         unseen = None
         if "heldout" in stores:

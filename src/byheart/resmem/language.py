@@ -19,8 +19,8 @@ from torch import Tensor
 from byheart import progress
 from byheart.checks import whole
 from byheart.data.corpus import documents_of
-from byheart.data.fields import token_ids
 from byheart.data.paths import anchored
+from byheart.data.token_rows import token_ids
 from byheart.data.tokenizing import decode, encode, leading_tokens, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.neighbors import Nearest

@@ -155,7 +155,7 @@ def _listed(value: Any) -> list[Any]:
 def _call(given: Any) -> Any:
     if not isinstance(given, dict):
         return given
-    arguments = next((given[name] for name in ("arguments", "input", "args", "parameters") if name in given), {})
+    arguments: Any = next((given[name] for name in ("arguments", "input", "args", "parameters") if name in given), {})
     call = {"type": "function", "function": {"name": str(given.get("name", "")), "arguments": arguments}}
     identifier = given.get("toolUseId") or given.get("call_id") or given.get("id")
     return call | {"id": identifier} if identifier else call

@@ -79,7 +79,7 @@ class DialogueRenderer:
             ) from None
         except TemplateTimeoutError:
             raise TimeLimitError(
-                f"{where}: the chat template ran over its limit of {seconds:.0f} seconds. Mend its loops, or give {way}."
+                f"{where}: the chat template ran over its limit of {seconds:.0f} seconds. Mend it, or give {way}."
             ) from None
         if len(layout.text) > 2 * MAX_RECORD_CHARACTERS:
             raise too_large(where)

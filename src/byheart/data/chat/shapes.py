@@ -239,6 +239,7 @@ def _continued(prompt: Conversation, answer: Conversation) -> Conversation:
 
 def _declared(tool: dict[str, Any]) -> list[Any]:
     """Bedrock's and Gemini's declarations in OpenAI's form. Any other stays as it is, as trainers pass it on."""
+    functions: list[Any]
     if isinstance(spec := tool.get("toolSpec"), dict):
         schema = spec.get("inputSchema")
         function = {name: value for name, value in spec.items() if name != "inputSchema"}

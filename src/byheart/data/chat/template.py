@@ -90,7 +90,8 @@ class ChatTemplate:
         beginning, between, after_answer, _, last_end = pieces(4)
         asked = pieces(1, prompt=True)[1]
         user_end = shared_start(pieces(1)[1], asked)
-        header = shared_start(asked, between)[len(user_end) :]
+        # Two tags that differ still begin alike, and that beginning is no part of the header.
+        header = re.sub(r"<[^<>\s]*\Z", "", shared_start(asked, between))[len(user_end) :]
         if not header:  # as Mistral's, whose answers follow the end of the user's turn
             return Markers(beginning, "", user_end, "", shared_start(after_answer, last_end), last_end)
         end = shared_start(after_answer, pieces(2, prompt=True)[2].rpartition(header)[0] or last_end)
