@@ -84,6 +84,21 @@ def test_image_files_in_any_mode(tmp_path):
         assert read(tmp_path / name)[0][0] == pytest.approx(wanted), name
 
 
+@pytest.mark.parametrize("suffix", ["pgm", "png", "tiff"])
+@pytest.mark.parametrize("brightest", [250, 300])
+def test_the_depth_comes_from_the_file_and_not_from_its_values(suffix, brightest, tmp_path):
+    Image.fromarray(np.full((4, 4), brightest, np.uint16)).save(tmp_path / f"dark.{suffix}")
+    with Image.open(tmp_path / f"dark.{suffix}") as image:
+        for given in (tmp_path / f"dark.{suffix}", [image]):
+            assert read(given)[0][0] == pytest.approx(np.full((1, 4, 4), brightest / 65535))
+
+
+def test_32_bit_values_above_a_byte_have_no_known_white(tmp_path):
+    Image.fromarray(np.full((4, 4), 300, np.int32)).save(tmp_path / "deep.tiff")
+    with pytest.raises(InputError, match=r"deep\.tiff has signed or 32-bit values"):
+        read(tmp_path / "deep.tiff")
+
+
 def test_a_folder_gives_labels_and_a_corrupt_image_keeps_its_number(tmp_path):
     for name in ["cat/a.png", "cat/b.png", "dog/deep/c.png"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from byheart.errors import InputError, first_line
 
@@ -52,19 +52,33 @@ def _too_large(name: str) -> InputError:
 
 def from_pillow(image: Image.Image, name: str, side: int | None = None) -> Pixels:
     """Upright, over white if it is transparent, and shrunk where its shorter side is far above `side`."""
+    bits = _depth(image)  # which a turned copy does not know
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("F", "I")):  # deep grey, which Pillow's own conversion would clip at 255
-        array = np.asarray(image)
-        is_16_bit = image.mode.startswith("I;") or (
-            image.mode == "I" and array.min() >= 0 and 255 < array.max() < 1 << 16
-        )
-        return from_array(array.astype(np.uint16) if is_16_bit else array, name)
+        array, white = np.asarray(image), (1 << bits) - 1
+        if image.mode == "F":
+            return from_array(array, name)
+        if array.min() < 0 or array.max() > white:
+            raise InputError(
+                f"{name} has signed or 32-bit values from {array.min()} to {array.max()}, so its white is unknown. "
+                "Give it with 8 or 16 unsigned bits."
+            )
+        return array[None].astype(np.float32) / np.float32(white)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("L" if image.mode in ("1", "L") else "RGB")
     if side and (factor := min(image.size) // (2 * side)) > 1:
         image = image.reduce(factor)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1) / np.float32(255)
+
+
+def _depth(image: Image.Image) -> int:
+    """The bits that the values of a deep grey image span, by its format. 32-bit integers are taken to hold bytes."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (8,))[0]
+        return bits if bits <= 16 else 8
+    # Pillow stretches a PGM file's own range to 16 bits.
+    return 16 if image.mode.startswith("I;") or image.format in ("PNG", "PPM") else 8
 
 
 def from_array(value: Any, name: str) -> Pixels:
