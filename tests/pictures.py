@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 TINY_PAIR = {"width": 4, "size": 16, "candidates": 12, "shared": 8, "extra": 60, "epochs": 5, "augment": "weak"}
+SMALL_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+SMALL_TOWER |= {"image_size": 16, "patch_size": 8}
 
 
 def noise(count=12, seed=0, channels=3, size=12):
@@ -32,6 +34,22 @@ def convnet(seed=0, width=4):
         nn.Flatten(),
         nn.Linear(6, 5),
     ).eval()
+
+
+def small_timm_resnet(**options):
+    import timm
+
+    torch.manual_seed(0)
+    facts = {"input_size": (3, 16, 16), "mean": (0.1, 0.2, 0.3), "test_input_size": None}
+    options |= {"channels": (8, 8, 16, 16), "zero_init_last": False}
+    return timm.create_model("test_resnet", pretrained_cfg_overlay=facts, **options).eval()
+
+
+def timm_folder(net, folder):
+    from timm.models._hub import save_for_hf
+
+    save_for_hf(net, folder, safe_serialization=True)
+    return folder
 
 
 def values(run, table, column):

@@ -82,7 +82,7 @@ def test_a_transformer_block_has_four_taps_that_add_up(name):
     ],
 )
 def test_a_resnet_is_tapped_at_its_stem_and_after_each_block(build, units):
-    subject = subject_of(build())
+    subject = subject_of(build(), size=32)
     assert [tap.units for tap in subject.taps] == units
     assert min(subject.read(noise(2, size=32), torch.min)[1]) >= 0
 

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from byheart.errors import InputError
-from byheart.nets.taps import Mask, first_tensor
+from byheart.nets.encoder_outputs import choose_key, entry, family_of
+from byheart.nets.taps import Mask
+
+PROJECTION = "visual_projection"  # its name in the image-text models of transformers
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,25 @@ class Encoder(nn.Module):
         self.net: Any = net
         self.name, self.intake, self.recipe = name, intake, recipe
         self.masks: list[Mask] = []
-        self._family = getattr(getattr(net, "config", None), "model_type", None)
+        self.channel_order: list[int] | None = None  # in which `net` takes the channels, after normalization
+        self.output_key: str | None = None  # which of the things that `net` returns is the embedding
+        self.projects = False  # whether the embedding then passes through the PROJECTION module of `net`
+        self.prefers_pooler = False
+        self.is_saved = False  # then its output was chosen before it was saved
+        self._family = family_of(net)
+
+    def choose_output(self, pixels: Tensor, wanted: str | None) -> None:
+        """Settle which of the things that the network returns for `pixels` is the embedding."""
+        if wanted is not None or not (self.is_saved or self.projects):
+            self.output_key = choose_key(self._run(pixels), wanted, self.prefers_pooler, self.name)
+            self.projects = False
+
+    def noise(self) -> Tensor:
+        """Two fixed images of the size that it takes, on its device."""
+        assert self.intake.channels and self.intake.size
+        shape, generator = (2, self.intake.channels, *self.intake.size), torch.Generator().manual_seed(0)
+        device = next(self.parameters(), torch.empty(0)).device
+        return torch.rand(shape, generator=generator, dtype=torch.float32).to(device)
 
     def add_mask(self, mask: Mask) -> None:
         mask.reset()
@@ -49,15 +70,19 @@ class Encoder(nn.Module):
         return (pixels - mean).div_(std)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        embeddings = self._pooled(entry(self._run(pixels), self.output_key))
+        return self.net.get_submodule(PROJECTION)(embeddings) if self.projects else embeddings
+
+    def _run(self, pixels: Tensor) -> Any:
         pixels = self.normalize(pixels)
+        if self.channel_order:
+            pixels = pixels[:, self.channel_order]
         if self._family == "vit_mae":
             # It drops and shuffles patches even in eval mode. Rising noise keeps them in order.
             self.net.config.mask_ratio, patch = 0.0, self.net.config.patch_size
             order = torch.arange((pixels.shape[2] // patch) * (pixels.shape[3] // patch), device=pixels.device)
-            output = self.net(pixel_values=pixels, noise=order.float().expand(len(pixels), -1))
-        else:
-            output = self.net(pixel_values=pixels) if self._family else self.net(pixels)
-        return self._pooled(first_tensor(getattr(output, "last_hidden_state", output)))
+            return self.net(pixel_values=pixels, noise=order.float().expand(len(pixels), -1))
+        return self.net(pixel_values=pixels) if self._family else self.net(pixels)
 
     def _pooled(self, output: Tensor | None) -> Tensor:
         if output is None or not output.ndim:
@@ -71,10 +96,15 @@ class Encoder(nn.Module):
     def copy(self) -> "Encoder":
         return copied(self)
 
+    def wiring(self) -> dict[str, Any]:
+        """What departs from the usual channel order and output, by attribute."""
+        found = {"channel_order": self.channel_order, "output_key": self.output_key, "projects": self.projects}
+        return {name: value for name, value in found.items() if value}
+
     def fingerprint(self) -> str:
-        """A hash of the weights, buffers, layers and their options, masks and intake."""
+        """A hash of the weights, buffers, layers and their options, masks, intake and wiring."""
         layers = [(type(each).__name__, re.sub("0x[0-9a-f]+", "", each.extra_repr())) for each in self.net.modules()]
-        facts = [layers, asdict(self.intake), self.masks]
+        facts = [layers, asdict(self.intake), self.masks, *self.wiring().items()]
         digest = hashlib.sha256(repr(facts).encode())
         for tensor in self.net.state_dict().values():
             if isinstance(tensor, Tensor):

@@ -14,12 +14,25 @@ from byheart.errors import InputError
 from byheart.files import check_version, publish_json, publishing
 from byheart.nets.backbones import build_backbone
 from byheart.nets.encoder import Encoder, Intake, copied
+from byheart.nets.encoder_outputs import trains_its_pooler
+from byheart.nets.image_processors import PROCESSOR, model_file
 from byheart.nets.loading import check_exists, loading, timm
+from byheart.nets.mask_folding import fold_masks
 from byheart.nets.taps import Mask
+from byheart.nets.timm_encoders import build_timm, from_timm, timm_config, timm_intake, timm_recipe
+from byheart.nets.transformers_encoders import (
+    add_projection,
+    from_live_transformers,
+    from_transformers,
+    load_net,
+    save_transformers,
+    stored_projection,
+)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "encoder.json"
-WEIGHTS = "model.safetensors"
+_CONFIG = "config.json"
+_UNPRUNED = "unpruned"  # in the name of weights that lack their masks, where no other library looks for them
 
 
 def open_encoder(given: Any) -> Encoder:
@@ -35,10 +48,14 @@ def open_encoder(given: Any) -> Encoder:
         )
     if isinstance(given, Encoder):
         return given.copy().float().eval()
-    net, recipe = copied(given), {"library": "own", "class": type(given).__name__}
+    net, name = copied(given), type(given).__name__
     if type(net).__module__.startswith("transformers.models.") and hasattr(net, "base_model"):
-        net, recipe = net.base_model, {"library": "transformers"}
-    return Encoder(net, type(given).__name__, Intake(), recipe).float().eval()
+        encoder = from_live_transformers(net)
+    else:
+        encoder = Encoder(net, name, Intake(), {"library": "own", "class": name})
+        encoder.prefers_pooler = trains_its_pooler(net)
+    encoder.intake = timm_intake(encoder.net)
+    return encoder.float().eval()
 
 
 def load_encoder(path: str | os.PathLike[str], into: nn.Module | None = None) -> Encoder:
@@ -52,28 +69,53 @@ def load_encoder(path: str | os.PathLike[str], into: nn.Module | None = None) ->
     with loading(str(folder)), torch.random.fork_rng([]):
         index = json.loads((folder / INDEX).read_bytes())
         check_version(index, FORMAT_VERSION, folder)
-        recipe = index["recipe"]
+        recipe, variant = index["recipe"], _UNPRUNED if index.get("unfolded") else None
         if recipe["library"] == "transformers":
-            net = _transformers_net(str(folder))
+            net = load_net(str(folder), variant)
         else:
             net = _build(recipe, into, folder).float()
-            net.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
+            net.load_state_dict(safetensors.torch.load_file(_weights(folder, variant)))
         intake: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in index["intake"].items()}
         encoder = Encoder(net, str(folder), Intake(**intake), recipe)
+        encoder.is_saved = True
+        encoder.channel_order, encoder.output_key = index.get("channel_order"), index.get("output_key")
+        if index.get("projects"):
+            weight = stored_projection(str(folder), variant)
+            assert weight is not None, "its projection is missing"
+            add_projection(encoder, weight)
         for mask in index["masks"]:
             encoder.add_mask(Mask(**mask))
     return encoder.eval()
 
 
 def save_encoder(encoder: Encoder, folder: Path) -> None:
+    """Save for `load_encoder`, and for the network's own library if the weights can express the masks."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / INDEX).unlink(missing_ok=True)
-    if encoder.recipe["library"] == "transformers":  # which then follows its own renaming of weights
-        encoder.net.to(memory_format=torch.contiguous_format).save_pretrained(folder)
+    for stale in [folder / INDEX, folder / _CONFIG, folder / PROCESSOR, *folder.glob("model*.safetensors*")]:
+        stale.unlink(missing_ok=True)
+    encoder, unfolded = fold_masks(encoder)
+    recipe, variant = encoder.recipe, _UNPRUNED if unfolded else None
+    if recipe["library"] == "transformers":
+        save_transformers(encoder, folder, variant)
     else:
-        save_tensors(encoder.net.state_dict(), folder / WEIGHTS)
-    about = {"recipe": encoder.recipe, "intake": asdict(encoder.intake), "masks": list(map(asdict, encoder.masks))}
+        save_tensors(encoder.net.state_dict(), _weights(folder, variant))
+    if recipe["library"] == "own" and not unfolded:
+        recipe = timm_recipe(encoder) or recipe
+    if recipe["library"] == "timm" and not unfolded:
+        publish_json(folder / _CONFIG, timm_config(encoder, recipe))
+    about = {"recipe": recipe, "intake": asdict(encoder.intake), "masks": list(map(asdict, encoder.masks))}
+    about |= encoder.wiring() | {"unfolded": unfolded}
     publish_json(folder / INDEX, {"format": "byheart-encoder", "format_version": FORMAT_VERSION, **about})
+
+
+def unfolded_layers(folder: Path) -> list[str]:
+    """The layers whose masks keep the saved weights from being those of the pruned network."""
+    index = json.loads((folder / INDEX).read_bytes())
+    return index.get("unfolded", [mask["module"] for mask in index["masks"]])
+
+
+def _weights(folder: Path, variant: str | None) -> Path:
+    return folder / (f"model.{variant}.safetensors" if variant else "model.safetensors")
 
 
 def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
@@ -86,7 +128,7 @@ def _build(recipe: dict[str, Any], into: nn.Module | None, folder: Path) -> nn.M
     if recipe["library"] == "byheart":
         return build_backbone(**recipe["options"])
     if recipe["library"] == "timm":
-        return timm().create_model(recipe["architecture"], num_classes=0, **recipe["options"])
+        return build_timm(recipe)
     if into is None:
         raise InputError(
             f"{folder} holds weights for your own class {recipe['class']}. In Python, load them with "
@@ -103,68 +145,12 @@ def _by_name(name: str) -> Encoder:
     check_exists(name)
     if (Path(name) / "encoders").is_dir():
         raise InputError(f"{name} holds several encoders. Name one of the folders in {Path(name) / 'encoders'}.")
-    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
+    if Path(name).is_dir() and not (Path(name) / _CONFIG).exists():
         raise InputError(f"{name} has no config.json or {INDEX}. The encoder comes first, then the images.")
     if "/" not in name and not Path(name).exists():
         if not timm().is_model(name) or not (hub := timm().get_pretrained_cfg_value(name, "hf_hub_id")):
             raise InputError(f"{name} is no folder and no trained timm model. A hub name looks like owner/name.")
         name = hub
     with loading(name):
-        config = json.loads(_file(name, "config.json").read_bytes())
-        return _from_timm(name, config) if "pretrained_cfg" in config else _from_transformers(name)
-
-
-def _file(name: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(name) / file if Path(name).is_dir() else Path(hf_hub_download(name, file))
-
-
-def _from_timm(name: str, config: dict[str, Any]) -> Encoder:
-    _file(name, WEIGHTS).stat()  # without it, timm would turn to a pickle
-    net = timm().create_model(f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}", True, num_classes=0)
-    facts = net.pretrained_cfg
-    channels, *size = facts["input_size"]
-    options = {"in_chans": channels, **config.get("model_args", {})}
-    options |= {"img_size": size} if facts.get("fixed_input_size") else {}
-    recipe = {"library": "timm", "architecture": config["architecture"], "options": options}
-    return Encoder(net, name, Intake(tuple(size), channels, tuple(facts["mean"]), tuple(facts["std"])), recipe)
-
-
-def _transformers_net(name: str) -> Any:
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    loader: Any = transformers.AutoModel
-    net, found = loader.from_pretrained(
-        name,
-        config=getattr(config, "vision_config", config),
-        dtype=torch.float32,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if net.main_input_name != "pixel_values":
-        raise InputError(f"{name} does not take images. Give a vision encoder.")
-    if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
-        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
-    if found["missing_keys"]:
-        net.pooler = None  # a classifier's checkpoint has none, and the embedding does not use it
-    return net
-
-
-def _from_transformers(name: str) -> Encoder:
-    net = _transformers_net(name)
-    try:
-        facts = json.loads(_file(name, "preprocessor_config.json").read_bytes())
-    except FileNotFoundError:
-        facts = {}
-    size: Any = (facts.get("do_center_crop") and facts.get("crop_size")) or facts.get("size")
-    size = size or getattr(net.config, "image_size", None)
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
-    normalizes = facts.get("do_normalize", True) and "image_mean" in facts
-    mean, std = (tuple(facts[key]) if normalizes else None for key in ("image_mean", "image_std"))
-    size = (size, size) if isinstance(size, int) else size and tuple(size)
-    intake = Intake(size, getattr(net.config, "num_channels", 3), mean, std)
-    return Encoder(net, name, intake, {"library": "transformers"})
+        config = json.loads(model_file(name, _CONFIG).read_bytes())
+        return from_timm(name, config) if "pretrained_cfg" in config else from_transformers(name)

@@ -14,7 +14,7 @@ from byheart.data.images import Images, open_images
 from byheart.errors import InputError
 from byheart.nets.devices import evaluating
 from byheart.nets.encoder import Encoder
-from byheart.nets.encoder_files import save_encoder
+from byheart.nets.encoder_files import save_encoder, unfolded_layers
 from byheart.nets.layers import weighted_layers
 from byheart.nets.taps import Tap
 from byheart.runs.folder import Work, begin, locked
@@ -167,9 +167,10 @@ def run_edits(
             rows += [_row(edit, data, each, right[0]) for edit, each in zip(edits, right, strict=True)]
             comparisons += _comparisons(edits, data, right)
         summary = {"encoder": names["encoder"], "strategy": edits[1].strategy, "comparisons": comparisons}
+        unfolded = {edit.folder: unfolded_layers(out / edit.folder) for edit in edits if edit.folder}
         finish(
             out,
-            summary | {"probes": {name: each.describe() for name, each in probes.items()}},
+            summary | {"probes": {name: each.describe() for name, each in probes.items()}, "unfolded": unfolded},
             {"edits": table_of(rows)},
         )
     return Run.open(out)

@@ -67,6 +67,8 @@ class ScoreSettings(_Settings):
     """With --std, normalize by these values, one a channel. By default, by the encoder's own."""
     std: tuple[float, ...] | None = None
     """See --mean."""
+    output_key: str | None = None
+    """The key of the embedding, for an encoder that returns several tensors. By default, chosen by their names."""
     batch_size: int | None = None
     """Images in one pass, each with all its views. By default, chosen by their size."""
 
@@ -78,6 +80,8 @@ class ScoreSettings(_Settings):
             one_of("augment", self.augment, get_args(Preset))
         if self.layers is not None:
             self._set("layers", tuple(map(str, self._several("layers"))))
+        if self.output_key is not None:
+            self._set("output_key", str(self.output_key))
         if (self.mean is None) != (self.std is None):
             raise InputError("--mean and --std go together. Give both, or neither.")
         if self.mean is not None:

@@ -85,7 +85,9 @@ class Subject:
             self.encoder.intake = replace(intake, size=size, channels=channels)
             try:
                 with evaluating(self.encoder, self.device), torch.random.fork_rng([]):
-                    self.embed(torch.zeros(2, channels, *size, dtype=torch.float32))
+                    black = torch.zeros(2, channels, *size, dtype=torch.float32, device=self.device)
+                    self.encoder.choose_output(black, settings.output_key)
+                    self.embed(black)
             except InputError:
                 raise
             except Exception as error:  # the user's own forward

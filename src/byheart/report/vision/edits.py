@@ -41,7 +41,8 @@ def tell(run: Run) -> Story:
     where: dict[str, Callable[[Row], str]] = {"folder": lambda row: row["encoder"]}
     where["layers"] = lambda row: count(len(row["layers"]), "layer") if prunes else ", ".join(row["layers"])
     opening = "byheart.load_encoder opens each of them."
-    opening += " Only it applies the pruning: the weight files alone are those of the original." * prunes
+    if prunes and "unfolded" not in summary:  # a run of the first release
+        opening += " Only it applies the pruning: the weight files alone are those of the original."
     sections.append(Section("Saved encoders", opening, table=tabulate(saved, where)))
     done = edit.format(amount(after).removeprefix("1 "))
     return Story(
@@ -54,6 +55,7 @@ def tell(run: Run) -> Story:
             f"Each edit was made on a copy, and a new linear probe was fitted on {probe['train']:,} images and "
             f"tested on {probe['test']:,} others, in {probe['classes']:,} classes, from {probe['name']}."
             + (f" Skipped: {count(probe['corrupt'], 'corrupt image')}." if probe["corrupt"] else ""),
+            *_not_exported(summary.get("unfolded", {})),
         ],
         tabulate(curves["probe"], columns),
         [
@@ -63,6 +65,18 @@ def tell(run: Run) -> Story:
         sections,
         source=SOURCE,
     )
+
+
+def _not_exported(unfolded: dict[str, list[str]]) -> list[str]:
+    folders = [folder for folder, layers in unfolded.items() if layers]
+    layers = list(dict.fromkeys(layer for each in unfolded.values() for layer in each))
+    if not folders:
+        return []
+    more = f" and {len(layers) - 3:,} more" if len(layers) > 3 else ""
+    return [
+        f"No weights can express the pruning of {', '.join(layers[:3])}{more}, so only byheart.load_encoder opens "
+        f"{', '.join(folders)}. For weights that any library loads, prune other --layers."
+    ]
 
 
 def _pooled(edits: list[Row]) -> list[Row]:
