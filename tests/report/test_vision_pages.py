@@ -31,9 +31,24 @@ def test_a_pair_is_localized_with_its_controls(cli, pair, open_report, tmp_path)
         "LayerMem by depth", "The most and least memorized images", "UnitMem by layer",
         "The top units' images", "Classes", "Deja Vu",
     ]  # fmt: skip
+    assert "held-out" in page.locator("figure svg").first.text_content()
+    assert not any("base64" in (tmp_path / name).read_text() for name in ("report.html", "summary.json"))
+    page = open_report(Run.open(tmp_path), "evidence.html")
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert set(widths) == {16} and len(widths) >= 12 + 8
-    assert "held-out" in page.locator("figure svg").first.text_content()
+
+
+def test_a_redacted_run_has_no_page_with_images(cli, pair, tmp_path):
+    arguments = ["vision", "localize", pair.path, "--layers", "layer1", "--views", "2", "--out", tmp_path]
+    assert cli(*arguments, "--redact", "--shard", "1/2").status == 0
+    assert cli(*arguments).status == 0  # the mark outlives the flag
+    assert [page.name for page in tmp_path.glob("*.html")] == ["report.html"]
+
+
+def test_redacting_a_finished_run_deletes_its_evidence(tmp_path):
+    for redact in (False, True):
+        byheart.localize(nn.Sequential(nn.ReLU()), noise(), out=tmp_path, redact=redact)
+        assert (tmp_path / "report.html").exists() and (tmp_path / "evidence.html").exists() != redact
 
 
 def test_a_messy_folder_without_a_control(cli, pair, open_report, tmp_path):
@@ -50,6 +65,8 @@ def test_a_messy_folder_without_a_control(cli, pair, open_report, tmp_path):
     assert "\x1b" not in out + err
     page = open_report(Run.open(tmp_path / "run"))
     assert "with no control" in page.inner_text("h1") and "not that anything was memorized" in page.inner_text(".lead")
+    assert page.locator("script").count() == 0
+    page = open_report(Run.open(tmp_path / "run"), "evidence.html")
     assert page.locator("script, figcaption b").count() == 0 and "<b>0.jpg" in page.inner_text("main")
 
 
@@ -58,9 +75,7 @@ def test_a_transformer_and_an_unclean_control(open_report, tmp_path):
     heldout = torch.cat([noise()[:3], noise(5, seed=1)])
     page = open_report(byheart.localize(nets[0], noise(), reference=nets[1], heldout=heldout, out=tmp_path))
     assert "Attention against fully connected" in titles(page)
-    assert "3 of the held-out images are also among" in page.inner_text(
-        "main"
-    ) and "compares 8 of each" in page.inner_text("main")
+    assert all(words in page.inner_text("main") for words in ("3 copies of training images", "compares 5 of each"))
 
 
 def test_layer_names_stay_text_and_dead_layers_are_shown(open_report, tmp_path):

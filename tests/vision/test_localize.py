@@ -141,13 +141,11 @@ def test_controls_use_equally_many_images(tmp_path):
     def run(name, heldout):
         return byheart.localize(convnet(), noise(20), reference=convnet(1), heldout=heldout, out=tmp_path / name)
 
-    more, fewer, same = run("more", noise(50, 1)), run("fewer", noise(8, 1)), run("same", noise(20))
+    more, fewer = run("more", noise(50, 1)), run("fewer", noise(8, 1))
     assert more.summary["sets"]["heldout"]["scored"] == 20
     assert values(fewer, "units", "unitmem") == values(more, "units", "unitmem")
-    assert set(values(same, "layers", "gap") + values(same, "unit_layers", "gap")) == {0}
     for row in fewer.table("unit_layers").to_pylist():
         assert row["gap"] == pytest.approx(row["matched_unitmem"] - row["heldout_unitmem"])
-    assert same.summary["sets"]["heldout"]["also_seen"] == 20
     for row in more.table("layers").to_pylist():
         assert row["gap_low"] < row["gap"] == pytest.approx(row["layermem"] - row["heldout_layermem"])
 
@@ -193,7 +191,7 @@ def test_an_interrupted_run_resumes_and_other_work_is_refused(monkeypatch, tmp_p
         (changed, noise(), {}, "the encoder changed"),
         (strided, noise(), {}, "the encoder changed"),
         (convnet(), noise(seed=1), {}, "the images changed"),
-        (convnet(), noise(), {"heldout": noise()}, "the heldout changed"),
+        (convnet(), noise(), {"heldout": noise(seed=1)}, "the heldout changed"),
         (convnet(), noise(), {"views": 3}, "views=10, not 3"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -221,6 +219,7 @@ def broken():
         (convnet(), {"reference": convnet()[:3]}, "4 is .* missing in the other"),
         (convnet(), {"images": noise(1)}, "at least two"),
         (convnet(), {"heldout": noise(0)}, "at least two"),
+        (convnet(), {"heldout": noise()}, "12 of the 12 held-out images are training images"),
         (convnet(), {"images": None}, "No images"),
         (convnet(), {"images": noise() * 4 - 2}, "before any normalization"),
         (convnet(), {"images": noise(2, size=600)}, "size=224"),
@@ -290,12 +289,30 @@ def test_a_published_encoder_against_itself(name, layers, kinds, tmp_path):
     assert 0 < run.summary["unitmem"] < 1
 
 
-def test_trained_images_among_the_heldout_ones_are_found_outside_the_sample(pair, tmp_path):
-    run = byheart.localize(convnet(), noise(40), heldout=noise(40).flip(0), sample=4, out=tmp_path / "sample")
-    assert run.summary["sets"]["heldout"]["also_seen"] == 4
-    independent = np.load(pair.path / "images.npy")[12:24]
-    run = byheart.localize(pair, heldout=independent, out=tmp_path / "pair")
-    assert run.summary["sets"]["heldout"]["also_seen"] == 12 and not run.summary["random_split"]
+def test_training_images_are_dropped_from_the_control(tmp_path):
+    def run(name, heldout):
+        return byheart.localize(convnet(), noise(40), reference=convnet(1), heldout=heldout, out=tmp_path / name)
+
+    mixed, clean = run("mixed", torch.cat([noise(20, 1), noise(40)[:20]])), run("clean", noise(20, 1))
+    assert [mixed.summary["sets"]["heldout"][key] for key in ("total", "scored", "dropped")] == [40, 20, 20]
+    assert all(mixed.table(name).equals(clean.table(name)) for name in ("layers", "units", "sources"))
+
+
+def test_copies_are_found_outside_the_sample_and_in_another_form(tmp_path):
+    grey = stripes(40)[0]
+    copies = np.repeat(grey[:30, ..., None], 3, 3) / 255
+    heldout = np.concatenate([copies, np.random.default_rng(0).random((10, 16, 16, 3))])
+    run = byheart.localize(convnet(), grey, heldout=heldout, sample=4, out=tmp_path)
+    scored = [row["image"] for row in run.table("sources").to_pylist() if row["set"] == "heldout"]
+    assert run.summary["sets"]["heldout"]["dropped"] == 30 and len(scored) == 4 and min(scored) >= 30
+
+
+def test_a_pair_knows_the_originals_of_its_resized_images(tmp_path):
+    images = stripes(12, size=24)[0]
+    sizes = {"candidates": 2, "shared": 4, "extra": 4}
+    pair = byheart.train_pair(images, out=tmp_path / "pair", width=2, size=8, epochs=1, **sizes)
+    run = byheart.localize(pair, heldout=images, out=tmp_path / "scores")
+    assert run.summary["sets"]["heldout"]["dropped"] == 8 and not run.summary["random_split"]
 
 
 def test_another_reference_has_no_independent_or_shared_images(pair, tmp_path):

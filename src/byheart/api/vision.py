@@ -47,6 +47,7 @@ def localize(
     augment: str | Callable[[Any], Any] | None = None,
     views: int = ScoreSettings.views,
     seed: int = ScoreSettings.seed,
+    redact: bool = False,
     cluster: Any = None,
     shard: str | None = None,
     **settings: Any,
@@ -55,8 +56,8 @@ def localize(
 
     `reference` is a like encoder that never saw `images`, and adds LayerMem. `heldout` are images that neither
     saw, and are the control. A pair brings all three. `augment` is a preset, or a random function of one image
-    (C, H, W); by default it is the pair's training augmentation, else "simclr". The result is a `Run`, or None
-    with `shard`.
+    (C, H, W); by default it is the pair's training augmentation, else "simclr". `redact` leaves out
+    evidence.html, the page that shows images. The result is a `Run`, or None with `shard`.
     """
     settings |= {"layers": layers, "augment": augment, "views": views, "seed": seed}
 
@@ -66,9 +67,9 @@ def localize(
         unseen = None if heldout is None else open_images(heldout, heldout_labels, exclude=folder)
         setup = prepare(encoder, images, reference, unseen, labels, chosen, folder)
         if shard is not None:
-            share_of_localize(setup, folder)
+            share_of_localize(setup, folder, redact)
             return None
-        return _reported("localize", out, lambda _: run_localize(setup, folder))
+        return _reported("localize", out, lambda _: run_localize(setup, folder, redact))
 
 
 def train_pair(images: Any, *, out: Folder, labels: Any = None, **settings: Any) -> Run:

@@ -47,13 +47,14 @@ def localize(
     heldout: Annotated[str | None, Parameter(help="Images that no encoder saw: the control.")] = None,
     labels: _Labels = None,
     heldout_labels: _Labels = None,
+    redact: Annotated[bool, Parameter(help="Write no evidence.html, the page that shows training images.")] = False,
     cluster: Cluster = None,
     shard: Shard = None,
     settings: Annotated[ScoreSettings | None, _FLAGS] = None,
 ) -> None:
     """Score which layers and units memorize which images."""
     named = {"reference": reference, "heldout": heldout, "labels": labels, "heldout_labels": heldout_labels}
-    _call("localize", encoder, images, out=out, cluster=cluster, shard=shard, settings=settings, **named)
+    _call("localize", encoder, images, out=out, redact=redact, cluster=cluster, shard=shard, settings=settings, **named)
 
 
 @app.command

@@ -10,23 +10,25 @@ import pyarrow.compute as pc
 from byheart import progress
 from byheart.data.images import check_enough
 from byheart.runs import engines
-from byheart.runs.folder import Work, begin, locked
+from byheart.runs.folder import Work, begin, locked, redact
 from byheart.runs.run import Run
 from byheart.runs.shards import run_job, run_share
 from byheart.runs.tables import finish
 from byheart.vision import tables
 from byheart.vision.layermem import ALL, Alignments, describe_layer
-from byheart.vision.scoring import Scored, ScoringJob, digest_of
+from byheart.vision.scoring import Scored, ScoringJob
 from byheart.vision.setup import Setup
 
 _GALLERY_IMAGES, _GALLERY_UNITS = 16, 8
 _TITLES = {"images": "images", "heldout": "held-out", "independent": "independent", "shared": "shared"}
 
 
-def share_of_localize(setup: Setup, out: Path) -> None:
+def share_of_localize(setup: Setup, out: Path, redacting: bool) -> None:
     """One task's shards. Embedding the held-out images for Deja Vu depends on them, and is left to the last command."""
     with engines.alone(out):
         engines.join(out, _work(setup))
+        if redacting:
+            redact(out)
     for name, images in setup.sets.items():
         run_share(ScoringJob(name, setup.subjects, images, setup.settings), out, f"Scoring {_TITLES[name]}")
 
@@ -35,9 +37,11 @@ def _work(setup: Setup) -> Work:
     return Work("vision localize", setup.settings.deciding(), setup.fingerprints, setup.names())
 
 
-def run_localize(setup: Setup, out: Path) -> Run:
+def run_localize(setup: Setup, out: Path, redacting: bool = False) -> Run:
     with locked(out):
         begin(out, _work(setup))
+        if redacting:
+            redact(out)
         scored = {}
         for name, images in setup.sets.items():
             job = ScoringJob(name, setup.subjects, images, setup.settings)
@@ -82,8 +86,7 @@ def _results(setup: Setup, scored: dict[str, Scored], public: Scored | None) -> 
     shown += [image for unit in summary["gallery"]["units"] for image in unit["top_images"]]
     made["thumbnails"] = tables.thumbnails(setup.sets["images"], sorted(set(shown)))
     made["sources"] = pa.concat_tables(
-        each.about.drop_columns("digest").add_column(0, "set", pa.repeat(name, len(each.about)))
-        for name, each in scored.items()
+        each.about.add_column(0, "set", pa.repeat(name, len(each.about))) for name, each in scored.items()
     )
     summary["unitmem"] = float(made["units"]["unitmem"].to_numpy().mean())
     summary |= {"units": len(made["units"]), "dead_units": int(made["units"]["dead"].to_numpy().sum())}
@@ -98,9 +101,7 @@ def _worth_showing(units: pa.Table) -> pa.Table:
 
 
 def _describe(setup: Setup, scored: dict[str, Scored]) -> dict[str, Any]:
-    subject, members, sets = setup.subjects[0], set(scored["images"].digests), {}
-    others = (picture.pixels for images in setup.seen for picture in images.pictures(max(subject.shape[1:])))
-    seen = members | {digest_of(pixels) for pixels in others if pixels is not None}
+    subject, sets = setup.subjects[0], {}
     for name, each in scored.items():
         images = setup.sets[name]
         sets[name] = {
@@ -110,7 +111,8 @@ def _describe(setup: Setup, scored: dict[str, Scored]) -> dict[str, Any]:
             "corrupt": len(each.about) - len(each),
             "other_files": images.other_files,
             "classes": each.classes,
-            "also_seen": sum(digest in seen for digest in each.digests) if name == "heldout" else None,
+            "also_seen": setup.dropped if name == "heldout" else None,
+            "dropped": setup.dropped if name == "heldout" else 0,
         }
     names, intake = setup.names(), subject.encoder.intake
     return {

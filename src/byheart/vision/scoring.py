@@ -1,6 +1,5 @@
 """The shards of `localize`: from images to a few numbers an image and layer, reduced as they stream."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ _log = logging.getLogger(__name__)
 # These sizes are part of the run format: a part is found again by its number.
 _SHARD_IMAGES, _SMALL_SHARD_IMAGES, _SMALL_PIXELS = 64, 512, 64 * 64
 
-_ABOUT = pa.schema([("image", pa.int64()), *((name, pa.string()) for name in ("name", "label", "error", "digest"))])
+_ABOUT = pa.schema([("image", pa.int64()), *((name, pa.string()) for name in ("name", "label", "error"))])
 
 
 @dataclass
@@ -89,7 +88,6 @@ class ScoringJob:
                 _log.warning("Skipping %s: %s.", each.name, each.error)
             else:
                 place = next(places)
-                row["digest"] = digest_of(each.pixels)
                 row |= {name: array[place].astype("<f4").tobytes() for name, array in arrays.items()}
             yield row
 
@@ -131,10 +129,6 @@ class ScoringJob:
         return torch.cat([subject.embed(views) for subject in self.subjects], 1)
 
 
-def digest_of(pixels: NDArray[np.float32]) -> str:
-    return hashlib.blake2b(pixels.tobytes(), digest_size=12).hexdigest()
-
-
 class Scored:
     """The parts of one job, read back one array at a time."""
 
@@ -146,7 +140,6 @@ class Scored:
         self.labels: NDArray[Any] = np.array(sound["label"].to_pylist(), object)
         self.labelled: NDArray[np.bool_] = sound["label"].is_valid().to_numpy()
         self.classes: list[str] = sorted(set(self.labels[self.labelled]))
-        self.digests: list[str] = sound["digest"].to_pylist()
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -154,8 +147,8 @@ class Scored:
     def array(self, name: str) -> NDArray[np.float32]:
         """One flat row for each readable image; for the arrays that need labels, for each labelled one."""
         needs_label, result, filled = name.startswith(("clean", "corner")), None, 0
-        for piece in (piece for part in self._parts for piece in read_pieces(part, ["label", "digest", name])):
-            piece = piece.filter(piece["label" if needs_label else "digest"].is_valid())
+        for piece in (piece for part in self._parts for piece in read_pieces(part, ["label", "error", name])):
+            piece = piece.filter(piece["label"].is_valid() if needs_label else piece["error"].is_null())
             if len(piece):
                 rows = np.frombuffer(b"".join(piece[name].to_pylist()), "<f4").reshape(len(piece), -1)
                 result = np.empty((len(self), rows.shape[1]), np.float32) if result is None else result

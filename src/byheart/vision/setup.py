@@ -12,10 +12,11 @@ from byheart import progress
 from byheart.data.images import Images, open_images
 from byheart.errors import InputError
 from byheart.stats import draw
+from byheart.vision.copies import TrainingImages
 from byheart.vision.pair import Pair
 from byheart.vision.settings import ScoreSettings
 from byheart.vision.subject import Subject
-from byheart.vision.views import views_of
+from byheart.vision.views import Shape, views_of
 
 _PUBLIC_IMAGES = 5000  # the most held-out images that Deja Vu searches
 _SEEN_IMAGES = 20_000  # the most unscored training images that the held-out ones are compared with
@@ -30,7 +31,7 @@ class Setup:
     sets: dict[str, Images]  # "images", and the controls, which are no larger
     public: Images | None
     settings: ScoreSettings
-    seen: list[Images]  # other images that an encoder trained on
+    dropped: int  # held-out images that are copies of training images
     random_split: bool  # the held-out images differ from the others by chance alone
 
     @cached_property
@@ -59,27 +60,31 @@ def prepare(
 ) -> Setup:
     given = {"images": (images, labels), "heldout": (heldout, None)}
     sets = {name: open_images(*each, exclude=out) for name, each in given.items() if each[0] is not None}
-    pair, seen = Pair.at(encoder), []
+    pair = Pair.at(encoder)
     random_split = bool(pair) and not sets
     if pair:
-        if heldout is not None:
-            seen.append(sampled(pair.images("candidate", "independent", "shared"), _SEEN_IMAGES, settings.seed))
         if images is None:
             names = list(_PAIR_SETS)[: None if reference is None else 2]  # the last two are the pair's reference's
             sets = {name: pair.images(_PAIR_SETS[name]) for name in names if pair.counts[_PAIR_SETS[name]] > 1} | sets
         encoder, reference = pair.encoder, pair.reference if reference is None else reference
     if "images" not in sets:
         raise InputError("No images were given. Name them after the encoder; only a pair brings its own.")
-    public = sampled(sets["heldout"], _PUBLIC_IMAGES, settings.seed) if "heldout" in sets else None
-    count = min(settings.sample or len(sets["images"]), len(sets["images"]))
-    if heldout is not None and count < len(sets["images"]):
-        seen.append(sampled(sets["images"], _SEEN_IMAGES, settings.seed))
-    sets = {name: sampled(each, count, settings.seed) for name, each in sets.items()}
+    whole, count = sets, min(settings.sample or len(sets["images"]), len(sets["images"]))
+    sets = {name: sampled(each, count, settings.seed) for name, each in whole.items()}
     shape, *_ = [each.usual_shape() for each in sets.values()]
     with progress.step("Loading the encoder"):
         subjects = [Subject(each, shape, settings) for each in (encoder, reference) if each is not None]
+    dropped, public = 0, None
+    if heldout is not None:
+        with progress.step("Comparing the held-out images with the training images"):
+            seen = _training_images(sets["images"], whole["images"], pair, subjects[0].shape, settings.seed)
+            unseen = _without_copies(whole["heldout"], seen, count, settings.seed)
+        dropped, whole["heldout"] = len(whole["heldout"]) - len(unseen), unseen
+        sets["heldout"] = sampled(unseen, count, settings.seed)
+    if "heldout" in sets and reference is not None:
+        public = sampled(whole["heldout"], _PUBLIC_IMAGES, settings.seed)
     settings = replace(settings, augment=settings.augment or subjects[0].encoder.intake.augment or "simclr")  # type: ignore[arg-type]
-    setup = Setup(subjects, sets, public if reference is not None else None, settings, seen, random_split)
+    setup = Setup(subjects, sets, public, settings, dropped, random_split)
     if callable(settings.augment):
         _check_own_augmentation(setup)
     if reference is not None:
@@ -91,6 +96,29 @@ def prepare(
                 "--augment and --views 2 or more, or leave out --reference."
             )
     return setup
+
+
+def _training_images(scored: Images, given: Images, pair: Pair | None, shape: Shape, seed: int) -> TrainingImages:
+    seen = TrainingImages(max(shape[1:]))
+    seen.add(replace(given, ids=sorted({*scored.ids, *sampled(given, _SEEN_IMAGES, seed).ids})))
+    if pair:
+        seen.add_resized(pair.pixels[row] for row in pair.rows("candidate", "independent", "shared"))
+    return seen
+
+
+def _without_copies(heldout: Images, seen: TrainingImages, count: int, seed: int) -> Images:
+    """The held-out images that are no training images. All are read only if those to be used hold a copy."""
+    used = {image for size in (count, _PUBLIC_IMAGES) for image in sampled(heldout, size, seed).ids}
+    copies = seen.among(replace(heldout, ids=sorted(used)))
+    if not copies:
+        return heldout
+    copies |= seen.among(replace(heldout, ids=[image for image in heldout.ids if image not in used]))
+    if len(heldout) - len(copies) < 2:
+        raise InputError(
+            f"{heldout.name}: {len(copies):,} of the {len(heldout):,} held-out images are training images, which "
+            "leaves no control. Give at least two that no encoder saw as --heldout."
+        )
+    return replace(heldout, ids=[image for image in heldout.ids if image not in copies])
 
 
 def _check_own_augmentation(setup: Setup) -> None:

@@ -76,7 +76,9 @@ def _alone(summary: Row, units: list[Row]) -> tuple[str, str]:
 
 def _warnings(summary: Row) -> Iterator[str]:
     heldout, classes = summary["sets"].get("heldout"), summary["sets"]["images"]["classes"]
-    if heldout and heldout["also_seen"]:
+    if heldout and heldout.get("dropped"):
+        yield f"Dropped from the held-out images: {count(heldout['dropped'], 'copy', 'copies')} of training images."
+    elif heldout and heldout["also_seen"]:  # the first release scored them
         yield f"Warning: {heldout['also_seen']:,} of the held-out images are also among the training images."
     if summary.get("constant_output"):
         yield "Warning: an encoder gives one output for all views of an image. Its scores mean little."
