@@ -16,18 +16,21 @@ import numpy as np
 import token_files
 
 with atheris.instrument_imports(
-    include=["byheart.data.token_formats", "byheart.data.arrow_files", "byheart.data.arrow_tokens"]
+    include=[f"byheart.data.{each}" for each in ("token_formats", "token_masks", "arrow_files", "arrow_tokens")]
 ):
     from byheart import InputError
     from byheart.data.corpus import inputs_of
     from byheart.data.records import Reading
     from byheart.data.token_inputs import TokenInputs
+    from byheart.data.token_masks import mark_rows
 
 scratch, targets = Path(sys.argv.pop(1)), []
 (scratch / "inputs").mkdir(parents=True)
-for write in token_files.ALL:
+documents = [[0, 5, 6, 7, 8, 1], [0, 300, 1], [0, 5, 60000, 9, 1]]
+masks = [[token % 3 != 0 for token in each] for each in documents]
+for write in token_files.ALL + token_files.MASKED:
     (folder := scratch / write.__name__).mkdir()
-    path, flags = write(folder, [[0, 5, 6, 7, 8, 1], [0, 300, 1], [0, 5, 60000, 9, 1]])
+    path, flags = write(folder, documents, masks) if write in token_files.MASKED else write(folder, documents)
     for file in sorted(each for each in folder.rglob("*.*") if each.name != "dataset_info.json"):
         sample = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         (scratch / "inputs" / str(len(targets))).write_bytes(bytes([len(targets)]) + sample)
@@ -44,6 +47,9 @@ def attempt(data: bytes) -> None:
             for each in inputs.token_files if isinstance(inputs, TokenInputs) else ():
                 edges = np.concatenate([[0], each.ends()])
                 assert edges[-1] == len(each.tokens()) and (np.diff(edges) >= 0).all()
+                for marks in mark_rows(each, edges[1:]) if each.masks else ():
+                    documents, starts, ends = np.concatenate(list(marks.values())).T
+                    assert (starts < ends).all() and (ends <= np.diff(edges)[documents]).all()
     finally:
         file.write_bytes(whole)
 

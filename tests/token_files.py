@@ -51,10 +51,11 @@ def pieces(folder, documents):
     return folder, {}
 
 
-def datatrove(folder, documents, dtype="<u2"):
+def datatrove(folder, documents, dtype="<u2", tokenizer="Unknown Tokenizer"):
     (folder / "00.ds").write_bytes(flat(documents, dtype))
     np.cumsum([len(each) for each in documents]).astype("<u8").tofile(folder / "00.ds.index")
-    (folder / "00.ds.metadata").write_text(f"gpt2|{np.dtype(dtype).itemsize}\n{sum(map(len, documents))}\n0.0 T")
+    count = sum(map(len, documents))
+    (folder / "00.ds.metadata").write_text(f"{tokenizer}|{np.dtype(dtype).itemsize}\n{count}\n0.0 T")
     return folder, {}
 
 
@@ -94,5 +95,51 @@ def llmc(folder, documents, kind=(20240801, 7), dtype="<u4"):
     return folder / "train_000001.bin", {"separator": int(documents[0][0])}
 
 
+# These also take, for each document, which of its tokens count in the loss.
+
+
+def labels(documents, masks):
+    return [np.where(mask, ids, -100).tolist() for ids, mask in zip(documents, masks, strict=True)]
+
+
+def datatrove_loss(folder, documents, masks):
+    (folder / "00.ds.loss").write_bytes(flat(masks, "?"))
+    return datatrove(folder, documents)
+
+
+def olmo(folder, documents, masks):
+    (folder / "input_ids.npy").write_bytes(flat(documents, "<u2"))
+    (folder / "label_mask.npy").write_bytes(flat(masks, "?"))
+    return folder, {"separator": int(documents[0][-1])}
+
+
+def open_instruct(folder, documents, masks):
+    dolma(folder, documents)
+    for suffix in (".npy", ".csv.gz"):
+        (folder / f"part-0{suffix}").rename(folder / f"token_ids_part_0000{suffix}")
+    (folder / "labels_mask_part_0000.npy").write_bytes(flat(masks, "?"))
+    (folder / "dataset_statistics.json").write_text("{}")
+    return folder, {}
+
+
+def neox_chats(folder, documents, masks, names=("x_conversation_document", "x_conversation_label_document")):
+    for name, rows in zip(names, (documents, labels(documents, masks)), strict=True):
+        (folder / f"{name}.bin").write_bytes(flat(rows, "<i4"))
+        (folder / f"{name}.idx").write_bytes(index(rows, "<i4", range(len(rows) + 1)))
+    return folder, {}
+
+
+def neox_prefix(folder, documents, masks):
+    neox_chats(folder, documents, masks, ("x_text_document", "x_label_document"))
+    return folder / "x_text_document", {}
+
+
+def npy_labels(folder, documents, masks):
+    np.save(folder / "input_ids.npy", np.concatenate(documents))
+    np.save(folder / "labels.npy", np.concatenate(labels(documents, masks)))
+    return folder / "input_ids.npy", {"separator": int(documents[0][-1])}
+
+
+MASKED = [datatrove_loss, olmo, open_instruct, neox_chats, neox_prefix, npy_labels]
 INDEXED = [megatron, sentences, fairseq, pieces, datatrove, dolma, saved_dataset]
 ALL = [*INDEXED, nanogpt, npy, llmc]

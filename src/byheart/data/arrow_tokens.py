@@ -11,11 +11,11 @@ from byheart.data.arrow_files import mapped_batches
 from byheart.data.records import Reading
 from byheart.data.token_formats import TokenFile, ends_by
 
-_MASKED_BY = {"attention_mask": 0, "labels": -100, "completion_mask": 0, "assistant_masks": 0}
+_PROSE = "[^!-~]"  # no id, tag or address has such a character
 
 
 def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
-    """None unless every row has `input_ids` and nothing masks them."""
+    """None unless every row has `input_ids` and no other column says how to read them."""
     ranges, lengths, dtype = [], [np.empty(0, np.int64)], "<i4"
     with mapped_batches(path) as (address, batches):
         for batch in batches:
@@ -23,9 +23,8 @@ def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
             ids = _values(batch, "input_ids")
             if ids is None or batch["input_ids"].null_count or ids.null_count:
                 return None
-            if any(
-                (values := _values(batch, name)) is not None and pc.any(pc.equal(values.cast("int64"), masked)).as_py()
-                for name, masked in _MASKED_BY.items()
+            if not all(
+                _says_nothing(name, column) for name, column in zip(batch.schema.names, batch.columns, strict=True)
             ):
                 return None
             lengths.append(pc.list_value_length(batch["input_ids"]).to_numpy())
@@ -37,6 +36,22 @@ def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
                 ranges.append((str(path), offset, flat.nbytes))
     ends = np.cumsum(np.concatenate(lengths))
     return TokenFile(path, "arrow", dtype, ranges, ends_by(path, reading, lambda _: ends))
+
+
+def _says_nothing(name: str, column: Any) -> bool:
+    """Text, masks and the boundaries in a packed row are for the reader of records."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        return not pc.any(pc.match_substring_regex(column, _PROSE)).as_py()
+    if name in ("input_ids", "token_type_ids", "special_tokens_mask") or not pa.types.is_nested(column.type):
+        return True
+    if not hasattr(column.type, "value_type") or not pa.types.is_integer(column.type.value_type):
+        return False
+    values = column.flatten().to_numpy(zero_copy_only=False)
+    if name == "labels":
+        return bool((values >= 0).all())
+    return "mask" in name and bool((values == 1).all())
 
 
 def _values(batch: Any, name: str) -> Any:

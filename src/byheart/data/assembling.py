@@ -3,10 +3,10 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,38 +15,57 @@ from byheart.data import store
 from byheart.data.inputs import Inputs
 from byheart.data.joined import Array, chunks_of
 from byheart.data.token_inputs import TokenInputs
+from byheart.data.token_masks import mark_rows
 from byheart.errors import InputError
 from byheart.files import publish_json, publishing
 
 
 def known_fingerprint(folder: Path, inputs: Inputs) -> str | None:
-    """Hashing terabytes takes long, so token files whose sizes and times are as they were keep their hash."""
+    """Hashing terabytes takes long, so token files whose stamps are as they were keep their hash."""
     index = store.read_index(folder) or {}
     return (
         index["key"].get("corpus") if isinstance(inputs, TokenInputs) and index.get("stamps") == inputs.stamps else None
     )
 
 
-def index_in_place(folder: Path, inputs: TokenInputs, *, key: dict[str, Any], vocabulary: int | None) -> None:
-    if store.is_finished(folder, key, vocabulary) and known_fingerprint(folder, inputs) == key.get("corpus"):
-        return
+def index_in_place(
+    folder: Path, inputs: TokenInputs, *, key: dict[str, Any], vocabulary: int | None, train_on_all: bool = False
+) -> None:
     total = sum(len(file.tokens()) for file in inputs.token_files)
-    with _assembling(folder, key, vocabulary) as (index, write), progress.step("Checking tokens", total) as advance:
+    with _assembling(folder, key, vocabulary) as made, progress.step("Checking tokens", total) as advance:
         for number, file in enumerate(inputs.token_files):
             for first, chunk in chunks_of(file.tokens()):
                 _check_ids(chunk, first, vocabulary or 1 << 32, file.path)
                 advance(len(chunk))
             ends = file.ends()
-            write(ends, np.full(len(ends), number), np.arange(1, len(ends) + 1), len(file.tokens()))
-        index["token_files"] = [
-            {"dtype": file.dtype, "ranges": [(os.path.abspath(path), *rest) for path, *rest in file.ranges]}
-            for file in inputs.token_files
-        ]
-        index |= {
-            "stamps": inputs.stamps,
-            "sources": list(map(dataclasses.asdict, inputs.sources)),
-            "skipped": inputs.skipped,
-        }
+            for marks in mark_rows(file, ends) if file.masks else ():
+                made.add_marks({"answers": marks["answers"]} if train_on_all else marks)
+            made.add_documents(ends, number, np.arange(1, len(ends) + 1), len(file.tokens()))
+        made.index |= _places(inputs) | {"skipped": inputs.skipped, "origins": store.origins_of(inputs, key)}
+
+
+def _places(inputs: TokenInputs) -> dict[str, Any]:
+    files = [
+        {"dtype": file.dtype, "ranges": [[os.path.abspath(path), *rest] for path, *rest in file.ranges]}
+        for file in inputs.token_files
+    ]
+    return {"token_files": files, "stamps": inputs.stamps, "sources": list(map(dataclasses.asdict, inputs.sources))}
+
+
+def follow_files(folder: Path, inputs: Inputs) -> None:
+    """Bring a finished store's index up to date with files that hold the same, but were moved or touched."""
+    index = store.read_index(folder)
+    assert index is not None
+    paths: Iterable[str] = inputs.stamps if isinstance(inputs, TokenInputs) else inputs.files
+    now = index | {
+        "sources": [old | {"name": new.name} for old, new in zip(index["sources"], inputs.sources, strict=False)],
+        "skipped": inputs.skipped,
+        "origins": dict(zip(paths, index["origins"].values(), strict=False)),
+    }
+    if isinstance(inputs, TokenInputs) and "token_files" in index:
+        now |= _places(inputs)
+    if now != index:
+        publish_json(folder / store.INDEX, now)
 
 
 def _check_ids(chunk: Array, first: int, limit: int, path: Path) -> None:
@@ -62,34 +81,48 @@ def join_stores(
     folder: Path, parts: list[Path], inputs: Inputs, *, key: dict[str, Any], vocabulary: int | None
 ) -> None:
     """One store from those of the corpus's files, streamed. It equals what `write_store` makes of them all."""
-    sources, cut = [], Counter[str]()
-    with _assembling(folder, key, vocabulary) as (index, write), ExitStack() as stack:
-        files = {name: stack.enter_context(publishing(folder / name)) for name in (store.TOKENS, *store.MARKS.values())}
-        for number, part in enumerate(map(store.StoredCorpus, parts)):
-            for kind, name in store.MARKS.items():
-                marks = part.marks[kind]
-                files[name].write((marks + np.array([index["documents"], 0, 0])).astype("<i8").tobytes())
-                index[kind] = index.get(kind, 0) + len(marks)
-            files[store.TOKENS].writelines(chunk.tobytes() for _, chunk in chunks_of(part.tokens))
-            write(part.ends, np.full(len(part.ends), number), part.lines, len(part.tokens))
+    sources, origins, cut = [], dict[str, int](), Counter[str]()
+    with _assembling(folder, key, vocabulary) as made:
+        for number, part in enumerate(store.StoredCorpus(each, verify=False) for each in parts):
+            made.add_marks(part.marks)
+            for _, chunk in chunks_of(part.tokens):
+                made.append(store.TOKENS, chunk)
+            made.add_documents(part.ends, number, part.lines, len(part.tokens))
             sources.append(dataclasses.asdict(part.sources[0]) | {"name": inputs.sources[number].name})
+            origins.update(zip(inputs.only(number).files, (part.origins or {}).values(), strict=False))
             cut.update(part.cut)
-        index |= {"sources": sources, "skipped": inputs.skipped, "cut": dict(cut)}
+        made.index |= {"sources": sources, "skipped": inputs.skipped, "cut": dict(cut), "origins": origins}
+
+
+class _Assembly:
+    """A store that is written source by source. A file exists only if something goes into it."""
+
+    def __init__(self, folder: Path, index: dict[str, Any], stack: ExitStack) -> None:
+        self.index, self._folder, self._stack = index, folder, stack
+        self._files: dict[str, BinaryIO] = {}
+
+    def append(self, name: str, values: Array) -> None:
+        if len(values) and name not in self._files:
+            self._files[name] = self._stack.enter_context(publishing(self._folder / name))
+        store.append(self._files, self.index, name, values)
+
+    def add_marks(self, marks: dict[str, Array]) -> None:
+        """Of the source whose documents come next, numbered as in it."""
+        for kind, rows in marks.items():
+            self.append(store.MARKS[kind], (rows + np.array([self.index["documents"], 0, 0])).astype("<i8"))
+            self.index[kind] = self.index.get(kind, 0) + len(rows)
+
+    def add_documents(self, ends: Array, source: int, lines: Array, tokens: int) -> None:
+        columns = ends + self.index["tokens"], np.full(len(ends), source), lines
+        for (name, dtype), column in zip(store.DOCUMENT_COLUMNS.items(), columns, strict=True):
+            self.append(name, column.astype(dtype))
+        self.index.update(documents=self.index["documents"] + len(ends), tokens=self.index["tokens"] + tokens)
 
 
 @contextmanager
-def _assembling(folder: Path, key: dict[str, Any], vocabulary: int | None) -> Iterator[tuple[dict[str, Any], Any]]:
-    """The index to fill in, and a function that adds one source's documents. The index is published last."""
-    index = store.start_store(folder, key, vocabulary)
+def _assembling(folder: Path, key: dict[str, Any], vocabulary: int | None) -> Iterator[_Assembly]:
+    """The index is published last."""
     with ExitStack() as stack:
-        files = [stack.enter_context(publishing(folder / name)) for name in store.DOCUMENT_COLUMNS]
-
-        def write(ends: Array, sources: Array, lines: Array, tokens: int) -> None:
-            for file, dtype, column in zip(
-                files, store.DOCUMENT_COLUMNS.values(), (ends + index["tokens"], sources, lines), strict=True
-            ):
-                file.write(column.astype(dtype).tobytes())
-            index.update(documents=index["documents"] + len(ends), tokens=index["tokens"] + tokens)
-
-        yield index, write
-    publish_json(folder / store.INDEX, index)
+        made = _Assembly(folder, store.start_store(folder, key, vocabulary), stack)
+        yield made
+    publish_json(folder / store.INDEX, made.index)

@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byheart.data.assembling import index_in_place
+from byheart.data.copying import needs_copy
 from byheart.data.finding import Places, occurrences
 from byheart.data.inputs import CorpusInput, Document, Inputs, paths_in
 from byheart.data.joined import largest_id
+from byheart.data.named_tokenizers import check_named_tokenizers
 from byheart.data.records import Format, Reading
 from byheart.data.scan import count_sequences
-from byheart.data.store import StoredCorpus, write_store
+from byheart.data.store import MARKS, StoredCorpus, write_store
 from byheart.data.token_inputs import TokenInputs, token_inputs
 from byheart.data.token_rows import token_ids
 from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
@@ -110,11 +112,13 @@ def _tokenized(inputs: Inputs, tokenizer: Any) -> StoredCorpus:
     folder = Path(tempfile.mkdtemp(prefix="byheart-"))
     try:
         options: Any = {"key": {"tokenizer": tokenizer_fingerprint(tokenizer)}, "vocabulary": None}
-        if isinstance(inputs, TokenInputs):
+        if isinstance(inputs, TokenInputs) and tokenizer is not None:
+            check_named_tokenizers(inputs, tokenizer)
+        if isinstance(inputs, TokenInputs) and not needs_copy(inputs, tokenizer):
             index_in_place(folder, inputs, **options)
         else:
             write_store(folder, inputs, tokenizer, **options)
-        stored = StoredCorpus(folder)
+        stored = StoredCorpus(folder, verify=False)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -133,7 +137,9 @@ class _Tokenized(Inputs):
     def __iter__(self) -> Iterator[Document]:
         for number, (source, line) in enumerate(zip(self._stored.source_numbers, self._stored.lines, strict=True)):
             record = self._stored.marked(number)
-            yield Document(int(source), int(line), record if record.untrained or record.answers else record.ids)
+            yield Document(
+                int(source), int(line), record if any(getattr(record, kind) for kind in MARKS) else record.ids
+            )
 
 
 def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path | None = None) -> Inputs:

@@ -13,22 +13,36 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
 from byheart.data.joined import Array, Tokens, chunks_of, join, map_bytes
+from byheart.data.paths import printable
 from byheart.data.records import Reading
 from byheart.errors import InputError, first_line
 
 PIECE = re.compile(r"(.+)-(\d+)-of-(\d+)\.bin")
 PYTHIA_ROW_TOKENS = 2049
+GPT2_END = 50256
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-_LLMC_EVALUATION, _LLMC_HEADER, _GPT2_END = 20240522, 1024, 50256
+_LLMC_EVALUATION, _LLMC_HEADER = 20240522, 1024
 _LEAST_PROBED, _PROBED, _UPPER_HALF = 16, 1 << 16, 7  # the last allows for half a million ids
 _UNFINISHED_ZEROS = 8192  # tokens at a file's end; a writer that was stopped leaves its preallocated zeros
+
+
+@dataclass
+class Mask:
+    path: Path
+    dtype: str
+    ranges: list[tuple[str, int, int]]
+    is_labels: bool  # ids, negative where the loss leaves a token out; else flags, 0 where it does
+
+    def values(self) -> Tokens:
+        return join(map_bytes(self.ranges, self.dtype))
 
 
 @dataclass
@@ -39,7 +53,8 @@ class TokenFile:
     ranges: list[tuple[str, int, int]]  # path, offset and size in bytes
     find_ends: Callable[[Tokens], Array]  # where each document ends, in tokens
     companions: list[Path] = field(default_factory=list)  # other files that were read
-    note: str | None = None
+    masks: list[Mask] = field(default_factory=list)
+    tokenizer: str | None = None  # the name or the path that the writer left
 
     def tokens(self) -> Tokens:
         return join(map_bytes(self.ranges, self.dtype))
@@ -51,6 +66,10 @@ class TokenFile:
 def _head(path: Path, size: int) -> bytes:
     with path.open("rb") as file:
         return file.read(size)
+
+
+def is_numpy(path: Path) -> bool:
+    return _head(path, 6) == b"\x93NUMPY"
 
 
 def _bad(path: Path, cause: str) -> InputError:
@@ -68,7 +87,7 @@ def index_of(path: Path) -> Path | None:
 def describes_itself(path: Path) -> bool:
     """Whether a file is surely one of tokens, and no stray binary in a folder of text."""
     if path.suffix == ".npy":
-        return path.with_suffix(".csv.gz").is_file() and _head(path, 6) != b"\x93NUMPY"
+        return path.with_suffix(".csv.gz").is_file() and not is_numpy(path)
     return (
         path.suffix == ".ds" or index_of(path) is not None or (path.suffix == ".bin" and _llmc_magic(path) is not None)
     )
@@ -79,7 +98,7 @@ def open_token_file(path: Path, reading: Reading) -> TokenFile:
         return _indexed(index, reading)
     if path.suffix == ".idx":
         raise InputError(f"{path} is no Megatron index. If it was cut, copy it again.")
-    if _head(path, 6) == b"\x93NUMPY":
+    if is_numpy(path):
         return _numpy(path, reading)
     if _llmc_magic(path) is not None:
         return _llmc(path, reading)
@@ -165,8 +184,8 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
         raise _bad(path, f"its header promises {count:,} tokens")
 
     def by_gpt2(tokens: Tokens) -> Array:
-        ends = _at_separator(tokens, _GPT2_END, leads=True)
-        if len(ends) == 1 and tokens[:1][0] != _GPT2_END:
+        ends = _at_separator(tokens, GPT2_END, leads=True)
+        if len(ends) == 1 and tokens[:1][0] != GPT2_END:
             raise _no_boundaries(path)
         return ends
 
@@ -176,7 +195,8 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
 
 def _datatrove(path: Path, reading: Reading) -> TokenFile:
     index, metadata = (path.with_name(f"{path.name}.{each}") for each in ("index", "metadata"))
-    said = re.match(rb".*\|([1248])\r?\n(\d{1,20})", metadata.read_bytes()) if metadata.is_file() else None
+    text = metadata.read_bytes() if metadata.is_file() else b""
+    said = re.match(rb".*\|([1248])\r?\n(\d{1,20})", text)
     if said and int(said[1]) * int(said[2]) != path.stat().st_size:
         raise _bad(path, f"{metadata.name} promises {int(said[2]):,} tokens")
     if not index.is_file():
@@ -185,8 +205,9 @@ def _datatrove(path: Path, reading: Reading) -> TokenFile:
         raise _bad(index, "it ends inside a number")
     else:
         found = _with_ends(path, "datatrove", np.fromfile(index, "<i8"), index, reading, int(said[1]) if said else None)
-    if path.with_name(f"{path.name}.loss").exists():
-        found.note = "a .loss mask was not read, so masked tokens were tested too"
+    named = re.match(r"([^|\r\n]{1,250})(\|\d)*\r?\n", text.decode(errors="replace"))  # early releases give no width
+    if named and named[1].isprintable() and named[1] != "Unknown Tokenizer":
+        found.tokenizer = named[1]
     return found
 
 
@@ -201,7 +222,10 @@ def _dolma(path: Path, reading: Reading) -> TokenFile:
         raise _bad(table, "it is no list of starts and ends") from error
     if not np.array_equal(spans[:, 0], np.concatenate([[0], spans[:, 1]])[:-1]):
         raise _bad(table, "its documents do not follow one another")
-    return _with_ends(path, "dolma", spans[:, 1].copy(), table, reading, None)
+    found = _with_ends(path, "dolma", spans[:, 1].copy(), table, reading, None)
+    if path.name.startswith("token_ids_part_") and (path.parent / "tokenizer").is_dir():  # open-instruct's copy
+        found.tokenizer = printable(path.parent / "tokenizer")
+    return found
 
 
 def _with_ends(path: Path, kind: str, ends: Array, index: Path, reading: Reading, width: int | None) -> TokenFile:
@@ -218,11 +242,15 @@ def _with_ends(path: Path, kind: str, ends: Array, index: Path, reading: Reading
     return TokenFile(path, kind, f"<u{width}", ranges, ends_by(path, reading, lambda _: ends), [index])
 
 
-def _numpy(path: Path, reading: Reading) -> TokenFile:
+def load_numpy(path: Path) -> np.memmap[Any, Any]:
     try:
-        array = np.load(path, mmap_mode="r")
+        return np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError, TypeError, OverflowError, SyntaxError, TokenError, MemoryError) as error:
         raise _bad(path, first_line(error)) from error
+
+
+def _numpy(path: Path, reading: Reading) -> TokenFile:
+    array = load_numpy(path)
     is_plain = array.dtype.kind in "iu" and array.dtype.isnative and array.flags.c_contiguous
     if not is_plain or array.ndim not in (1, 2) or not array.size:
         raise InputError(

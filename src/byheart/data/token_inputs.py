@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,18 @@ import numpy as np
 from byheart import progress
 from byheart.data import token_formats
 from byheart.data.arrow_tokens import arrow_tokens
+from byheart.data.checksums import blocks_of, checksum, stamp
 from byheart.data.inputs import Document, Inputs
 from byheart.data.joined import chunks_of
 from byheart.data.paths import Found, find_files, printable
 from byheart.data.records import Reading, Source
 from byheart.data.streams import head
 from byheart.data.token_formats import TokenFile
+from byheart.data.token_masks import Trained, masks_beside, open_with_masks, tokens_path, with_marks
 from byheart.errors import InputError
 
 _SUFFIXES = (".bin", ".idx", ".npy", ".ds")
 _COMPANIONS = (".ds.index", ".ds.metadata", ".ds.loss")
-_HASHED_BYTES = 1 << 22
 
 
 class TokenInputs(Inputs):
@@ -29,12 +31,19 @@ class TokenInputs(Inputs):
         super().__init__([], reading)
         self.token_files, self.skipped = files, {printable(name): reason for name, reason in skipped.items()}
         self.sources = [
-            Source(printable(each.path), each.format, None, [each.note] if each.note else []) for each in files
+            Source(
+                printable(each.path),
+                each.format,
+                None,
+                ["the loss mask beside the tokens was applied"] if each.masks else [],
+            )
+            for each in files
         ]
         self._paths = [each.path for each in files]
         read = [name for each in files for name, _, _ in each.ranges]
         read += [str(path) for each in files for path in each.companions]
         self.stamps = {os.path.abspath(path): stamp(path) for path in dict.fromkeys(read)}
+        self._checksums: dict[str, int] = {}
 
     def check_start(self) -> None:
         """Opening the files has checked the rest."""
@@ -50,27 +59,38 @@ class TokenInputs(Inputs):
         return False
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr([(each.format, each.dtype) for each in self.token_files]).encode())
-        with progress.step("Hashing megabytes", sum(size for size, _ in self.stamps.values()) >> 20) as advance:
-            for path in self.stamps:
-                with open(path, "rb") as file:
-                    while block := file.read(_HASHED_BYTES):
-                        digest.update(block)
-                        advance(len(block) >> 20)
-                    digest.update(b"%d" % file.tell())
-        return digest.hexdigest()
+        digest, self._checksums = hash_token_files(
+            [(each.format, each.dtype) for each in self.token_files], self.stamps
+        )
+        return digest
+
+    def checksums(self) -> dict[str, int]:
+        """Of every file that is read, by its path. The pass that makes the fingerprint makes them too."""
+        return self._checksums or {path: checksum(path) for path in self.stamps}
 
     def __iter__(self) -> Iterator[Document]:
         for number, file in enumerate(self.token_files):
-            tokens, start = file.tokens(), 0
+            tokens, trained, start = file.tokens(), Trained(file.masks), 0
             for row, end in enumerate(file.ends(), 1):
-                yield Document(number, row, tokens[start:end].astype(np.int64))
+                ids = tokens[start:end].astype(np.int64)
+                yield Document(number, row, with_marks(ids, trained[start:end]) if file.masks else ids)
                 start = end
+        for path, before in self.stamps.items():
+            if not os.path.isfile(path) or stamp(path)[:2] != before[:2]:
+                raise InputError(f"{path} changed while it was read. Run again once it is complete.")
 
 
-def stamp(path: str | Path) -> list[int]:
-    status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns]
+def hash_token_files(kinds: list[tuple[str, str]], paths: Iterable[str]) -> tuple[str, dict[str, int]]:
+    """The fingerprint of token files of these formats and types, and the checksum of each path."""
+    digest, checksums = hashlib.sha256(repr(kinds).encode()), dict.fromkeys(paths, 0)
+    with progress.step("Hashing megabytes", sum(map(os.path.getsize, checksums)) >> 20) as advance:
+        for path in checksums:
+            for block in blocks_of(path):
+                digest.update(block)
+                checksums[path] = zlib.crc32(block, checksums[path])
+                advance(len(block) >> 20)
+            digest.update(b"%d" % os.path.getsize(path))
+    return digest.hexdigest(), checksums
 
 
 def token_inputs(paths: Sequence[Any], reading: Reading, exclude: Path | None) -> TokenInputs | None:
@@ -86,16 +106,19 @@ def token_inputs(paths: Sequence[Any], reading: Reading, exclude: Path | None) -
             raise InputError(f"{path} has no {path.stem} beside it. Copy that shard too, or remove what is left of it.")
     candidates = [each for each in found if _may_hold_tokens(each, reading)]
     others = [each for each in found if each not in candidates and not _is_companion(each.path)]
-    is_sure = reading.token_bytes or any(each.named or token_formats.describes_itself(each.path) for each in candidates)
+    is_sure = reading.token_bytes or any(
+        each.named or token_formats.describes_itself(each.path) or masks_beside(each.path) for each in candidates
+    )
     if not candidates or not (
         is_sure or all(b"\0" in head(each.path) or each.path.suffix == ".pkl" for each in others)
     ):
         return None
     if named := [each.path for each in others if each.named]:
         raise InputError(f"{candidates[0].path} holds token ids, and {named[0]} does not. Audit the two kinds apart.")
-    paths = list(dict.fromkeys(token_formats.index_of(each.path) or each.path for each in candidates))
+    opened = (tokens_path(token_formats.index_of(each.path) or each.path) for each in candidates)
+    distinct = {path.resolve(): path for path in opened}
     skipped |= {str(each.path): "not token files" for each in others}
-    return TokenInputs([token_formats.open_token_file(path, reading) for path in paths], skipped, reading)
+    return TokenInputs([open_with_masks(path, reading) for path in distinct.values()], skipped, reading)
 
 
 def _may_hold_tokens(found: Found, reading: Reading) -> bool:

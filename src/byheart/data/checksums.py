@@ -1,0 +1,29 @@
+"""Telling whether a file is as it was: at once by its stamp, or surely by its checksum."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+_BLOCK_BYTES = 1 << 22
+
+
+def stamp(path: str | Path) -> list[int]:
+    """A copy can be given a file's size and modification time, but neither its change time nor its inode."""
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def blocks_of(path: str | Path, size: int | None = None) -> Iterator[bytes]:
+    """A file's first `size` bytes, or all."""
+    with open(path, "rb") as file:
+        while block := file.read(_BLOCK_BYTES if size is None else min(_BLOCK_BYTES, size - file.tell())):
+            yield block
+
+
+def checksum(path: str | Path, size: int | None = None) -> int:
+    """The CRC-32, which a writer that was stopped can carry on from."""
+    value = 0
+    for block in blocks_of(path, size):
+        value = zlib.crc32(block, value)
+    return value
