@@ -320,3 +320,13 @@ byheart.Corpus.open(sys.argv[1])
     done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, check=False)
     assert done.stdout == "[300]\n"
     assert "has 300 token files, and this process may open only 128" in done.stderr
+
+
+def test_a_folder_of_splits_gives_the_one_asked_for(tmp_path):
+    from byheart.data.corpus import inputs_of
+    from byheart.data.records import Reading
+
+    for name in ("train.bin", "val.bin"):
+        (tmp_path / name).write_bytes(writers.flat(DOCUMENTS, "<u2"))
+    for split, name in {"train": "train.bin", "heldout": "val.bin"}.items():
+        assert inputs_of(tmp_path, Reading(token_bytes=2, separator=1), split=split).files == [str(tmp_path / name)]

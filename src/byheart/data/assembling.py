@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -41,7 +41,8 @@ def index_in_place(
             for marks in mark_rows(file, ends) if file.masks else ():
                 made.add_marks({"answers": marks["answers"]} if train_on_all else marks)
             made.add_documents(ends, number, np.arange(1, len(ends) + 1), len(file.tokens()))
-        made.index |= _places(inputs) | {"skipped": inputs.skipped, "origins": store.origins_of(inputs, key)}
+        made.index |= _places(inputs) | {"origins": store.origins_of(inputs, key)}
+        made.index |= {"sources": list(map(dataclasses.asdict, inputs.sources)), "skipped": inputs.skipped}
 
 
 def _places(inputs: TokenInputs) -> dict[str, Any]:
@@ -49,14 +50,14 @@ def _places(inputs: TokenInputs) -> dict[str, Any]:
         {"dtype": file.dtype, "ranges": [[os.path.abspath(path), *rest] for path, *rest in file.ranges]}
         for file in inputs.token_files
     ]
-    return {"token_files": files, "stamps": inputs.stamps, "sources": list(map(dataclasses.asdict, inputs.sources))}
+    return {"token_files": files, "stamps": inputs.stamps}
 
 
 def follow_files(folder: Path, inputs: Inputs) -> None:
     """Bring a finished store's index up to date with files that hold the same, but were moved or touched."""
     index = store.read_index(folder)
     assert index is not None
-    paths: Iterable[str] = inputs.stamps if isinstance(inputs, TokenInputs) else inputs.files
+    paths = list(inputs.stamps if isinstance(inputs, TokenInputs) else dict.fromkeys(inputs.files))
     now = index | {
         "sources": [old | {"name": new.name} for old, new in zip(index["sources"], inputs.sources, strict=False)],
         "skipped": inputs.skipped,

@@ -5,21 +5,51 @@ from typing import Any
 
 import numpy as np
 
+from byheart.data.chat.token_chats import holds_chats
 from byheart.data.joined import Array, Tokens
 from byheart.data.padding import padding_ids, unpadded
 from byheart.data.token_formats import TokenFile
 from byheart.data.token_inputs import TokenInputs
+from byheart.data.token_masks import Trained
+from byheart.data.training import Training
 
 _FINE_TUNE_TOKENS = 1 << 28
 # A larger corpus is judged by the starts of some files, and is not copied for a stray run of separators.
 _PROBED_FILES, _PROBED_TOKENS, _PADDED_SHARE = 16, 1 << 22, 0.01
+_CHAT_TOKENS, _CHAT_PROBES = 8192, 4
 
 
-def needs_copy(inputs: TokenInputs, tokenizer: Any) -> bool:
-    files = inputs.token_files
-    if sum(len(file.tokens()) for file in files) <= _FINE_TUNE_TOKENS:
-        return any(any(_paddings(file, file.tokens(), tokenizer)) for file in files)
-    starts = [(file, file.tokens()[:_PROBED_TOKENS]) for file in files[:: -(-len(files) // _PROBED_FILES)]]
+def needs_copy(inputs: TokenInputs, tokenizer: Any, training: Training) -> bool:
+    """Whether the renderer must see each document: to cut it, to take its padding off, or to find its answers."""
+    if training.max_length is not None or is_padded(inputs, tokenizer):
+        return True
+    if not training.own_template and not any(_has_unmasked_chats(file, tokenizer) for file in _probed(inputs)):
+        return False
+    if _is_small(inputs):
+        return True
+    inputs.sources[0].note("answers are not looked for in token files of this size without a mask")
+    return False
+
+
+def _is_small(inputs: TokenInputs) -> bool:
+    return sum(len(file.tokens()) for file in inputs.token_files) <= _FINE_TUNE_TOKENS
+
+
+def _probed(inputs: TokenInputs) -> list[TokenFile]:
+    return inputs.token_files[:: -(-len(inputs.token_files) // _PROBED_FILES)]
+
+
+def _has_unmasked_chats(file: TokenFile, tokenizer: Any) -> bool:
+    start = file.tokens()[: _CHAT_PROBES * _CHAT_TOKENS]
+    if file.masks and not Trained(file.masks)[: len(start)].all():
+        return False
+    return any(holds_chats(start[at : at + _CHAT_TOKENS], tokenizer) for at in range(0, len(start), _CHAT_TOKENS))
+
+
+def is_padded(inputs: TokenInputs, tokenizer: Any) -> bool:
+    if _is_small(inputs):
+        return any(any(_paddings(file, file.tokens(), tokenizer)) for file in inputs.token_files)
+    starts = [(file, file.tokens()[:_PROBED_TOKENS]) for file in _probed(inputs)]
     padding = sum(sum(_paddings(file, start, tokenizer)) for file, start in starts)
     return padding > _PADDED_SHARE * sum(len(start) for _, start in starts)
 

@@ -14,13 +14,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from byheart.data.assembling import index_in_place
-from byheart.data.copying import needs_copy
+from byheart.data.copying import is_padded
 from byheart.data.finding import Places, occurrences
 from byheart.data.inputs import CorpusInput, Document, Inputs, paths_in
 from byheart.data.joined import largest_id
 from byheart.data.named_tokenizers import check_named_tokenizers
+from byheart.data.paths import Exclude
 from byheart.data.records import Format, Reading
 from byheart.data.scan import count_sequences
+from byheart.data.splits import Split
 from byheart.data.store import MARKS, StoredCorpus, write_store
 from byheart.data.token_inputs import TokenInputs, token_inputs
 from byheart.data.token_rows import token_ids
@@ -114,7 +116,7 @@ def _tokenized(inputs: Inputs, tokenizer: Any) -> StoredCorpus:
         options: Any = {"key": {"tokenizer": tokenizer_fingerprint(tokenizer)}, "vocabulary": None}
         if isinstance(inputs, TokenInputs) and tokenizer is not None:
             check_named_tokenizers(inputs, tokenizer)
-        if isinstance(inputs, TokenInputs) and not needs_copy(inputs, tokenizer):
+        if isinstance(inputs, TokenInputs) and not is_padded(inputs, tokenizer):
             index_in_place(folder, inputs, **options)
         else:
             write_store(folder, inputs, tokenizer, **options)
@@ -142,12 +144,16 @@ class _Tokenized(Inputs):
             )
 
 
-def inputs_of(corpus: Corpus | CorpusInput, reading: Reading, exclude: Path | None = None) -> Inputs:
+def inputs_of(
+    corpus: Corpus | CorpusInput, reading: Reading, exclude: Exclude = None, *, split: Split = "train"
+) -> Inputs:
     if isinstance(corpus, Inputs):
         return corpus
     if not isinstance(corpus, Corpus):
         paths = paths_in(corpus)
-        return (paths and token_inputs(paths, reading, exclude)) or Inputs(corpus, reading, exclude)
+        return (paths and token_inputs(paths, reading, exclude, split=split)) or Inputs(
+            corpus, reading, exclude, split=split
+        )
     if isinstance(corpus._inputs, TokenInputs):
         return corpus._inputs
     if corpus._inputs and (corpus._made is None or corpus._made.answers().size):  # the audit says how to render them

@@ -209,7 +209,9 @@ def origins_of(inputs: Inputs, key: dict[str, Any]) -> dict[str, int]:
     """The checksum of each file of a run's corpus. A store without a fingerprint is never held to its files."""
     if "corpus" not in key:
         return {}
-    return inputs.checksums() if isinstance(inputs, TokenInputs) else {path: checksum(path) for path in inputs.files}
+    if isinstance(inputs, TokenInputs):
+        return inputs.checksums()
+    return {path: checksum(path) for path in dict.fromkeys(inputs.files)}  # a workbook is listed for each sheet
 
 
 def write_store(

@@ -15,8 +15,9 @@ from byheart.data.arrow_tokens import arrow_tokens
 from byheart.data.checksums import blocks_of, checksum, stamp
 from byheart.data.inputs import Document, Inputs
 from byheart.data.joined import chunks_of
-from byheart.data.paths import Found, find_files, printable
+from byheart.data.paths import Exclude, Found, find_files, printable
 from byheart.data.records import Reading, Source
+from byheart.data.splits import Split
 from byheart.data.streams import head
 from byheart.data.token_formats import TokenFile
 from byheart.data.token_masks import Trained, masks_beside, open_with_masks, tokens_path, with_marks
@@ -93,9 +94,11 @@ def hash_token_files(kinds: list[tuple[str, str]], paths: Iterable[str]) -> tupl
     return digest.hexdigest(), checksums
 
 
-def token_inputs(paths: Sequence[Any], reading: Reading, exclude: Path | None) -> TokenInputs | None:
+def token_inputs(
+    paths: Sequence[Any], reading: Reading, exclude: Exclude, *, split: Split = "train"
+) -> TokenInputs | None:
     """None if the files are a corpus of records."""
-    found, skipped = find_files(paths, exclude)
+    found, skipped = find_files(paths, exclude, split=split)
     if reading.format:
         return None
     if all(each.path.suffix == ".arrow" for each in found):

@@ -1,13 +1,14 @@
 """The corpus of a finished audit, checked against the files that it came from."""
 
+import hashlib
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from byheart.data.checksums import checksum
 from byheart.data.corpus import inputs_of
-from byheart.data.records import Reading
+from byheart.data.records import Format, Reading
 from byheart.data.store import StoredCorpus, read_index
 from byheart.data.token_inputs import hash_token_files
 from byheart.errors import RunMismatchError
@@ -39,7 +40,7 @@ def _check_by_fingerprint(run: Run, index: dict[str, Any]) -> None:
     missing = [path for path in files if not os.path.isfile(path)]
     if "token_files" in index:
         pairs = zip(index["sources"], index["token_files"], strict=True)
-        found, _ = hash_token_files([(source["format"], file["dtype"]) for source, file in pairs], index["stamps"])
+        found, _ = hash_token_files([(source["format"], each["dtype"]) for source, each in pairs], index["stamps"])
     elif len(missing) == len(files):
         if files:
             _log.info(_MOVED)
@@ -49,6 +50,12 @@ def _check_by_fingerprint(run: Run, index: dict[str, Any]) -> None:
             f"{missing[0]} is gone, and without it the other files of the audit in {run.path} cannot be checked. "
             "Put it back, or audit those that are left into another --out."
         )
+    elif all(source["format"] in get_args(Format) for source in index["sources"]):
+        digest = hashlib.sha256()  # with the formats that the audit took them for
+        for path, source in zip(files, index["sources"], strict=True):
+            with open(path, "rb") as file:
+                digest.update(source["format"].encode() + hashlib.file_digest(file, "sha256").digest())
+        found = digest.hexdigest()
     else:
         reading = Reading(**{name: index["key"].get(name) for name in Reading.__dataclass_fields__})
         found = inputs_of(list(map(Path, files)), reading).fingerprint()

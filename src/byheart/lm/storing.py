@@ -80,7 +80,7 @@ def _build(target: Path, job: TokenizingJob, is_spread: bool) -> None:
         for shard in shards:  # a file's store may have been damaged since it was made
             job(shard, progress.ignore)
         join_stores(target, list(map(job.store, shards)), inputs, **job.options)
-    elif isinstance(inputs, TokenInputs) and training.max_length is None and not needs_copy(inputs, job.tokenizer):
+    elif isinstance(inputs, TokenInputs) and not needs_copy(inputs, job.tokenizer, training):
         index_in_place(target, inputs, train_on_all=training.train_on == "all", **job.options)
     else:
         write_store(target, inputs, job.tokenizer, training=training, **job.options)
