@@ -71,7 +71,7 @@ def check_folder(folder: Path, command: str, settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def locked(folder: Path, wait_seconds: float = 0) -> Iterator[None]:
     """Hold the folder's lock. The system frees it when the process ends, however it ends."""
-    lock = filelock.FileLock(folder / _LOCK, timeout=wait_seconds)
+    lock = filelock.FileLock(folder / _LOCK, timeout=wait_seconds, mode=0o600)
     try:
         private_folder(folder)
         lock.acquire()

@@ -30,7 +30,9 @@ def _counts(summary: dict[str, Any]) -> str:
         return f"the model gave out {found} word for word{more}"
     if not tests:
         return "nothing could be tested"
-    everything = listed([count(test["tested"], f"tested {NOUNS[name]}") for name, test in tests.items()])
+    first, *others = tests
+    counts = [count(tests[name]["tested"], NOUNS[name]) for name in others]
+    everything = listed([count(tests[first]["tested"], f"tested {NOUNS[first]}"), *counts])
     if outcome == "inconclusive":
         return f"this audit cannot clear the model, though it found nothing in {everything}"
     return f"the model gave out none of the {everything}"
