@@ -103,9 +103,17 @@ def test_one_column_keeps_its_commas_and_every_row(save):
     ]
 
 
-@pytest.mark.parametrize(("gap", "doubts"), [("\n", 0), ("", 1)])
-def test_a_title_over_one_column_is_doubted_unless_it_stands_apart(gap, doubts, save):
-    found = Inputs(save("a.csv", f"Export of 2024-05-03\n{gap}text\nSome words.\n"), Reading())
+@pytest.mark.parametrize(
+    ("top", "doubts"),
+    [
+        ("Export of 2024-05-03\n\ntext", 0),
+        ('Sales report\n""\nbody', 0),
+        ("# Exported: 2024-05-03\n# Source: Sales\nbody", 0),
+        ("Export of 2024-05-03\ntext", 1),
+    ],
+)
+def test_a_title_over_one_column_is_doubted_unless_it_stands_apart(top, doubts, save):
+    found = Inputs(save("a.csv", f"{top}\nSome words.\n"), Reading())
     assert [each.content for each in found] == [each.content for each in found] == ["Some words."]
     assert len(found.sources[0].doubts) == doubts
 

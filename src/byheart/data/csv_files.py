@@ -14,7 +14,6 @@ from byheart.errors import InputError
 
 _SAMPLE_CHARACTERS = 1 << 20
 _SAMPLE_LINES = 20_000
-_MAX_COLUMNS = 16_384  # as in Excel
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
 _BLANK_ROW = re.compile(r"[\s,;|]*")
 
@@ -94,7 +93,7 @@ def _find_layout(sample: list[str], delimiters: str, source: Source, first: int,
                     dialect, rows = unquoted, plain_rows
                 elif breaks:
                     source.note("two lines that could each be a row were read as one, joined by quotation marks")
-        if rows and all(len(cells) <= _MAX_COLUMNS for _, cells in rows[:1]):
+        if rows:
             layouts.append(_layout_of(rows, dialect, field))
     return max(layouts, key=lambda layout: layout.fit, default=None)
 

@@ -14,6 +14,7 @@ Row = tuple[int, list[str]]  # first line, cells
 
 SAMPLE_ROWS = 200
 _TITLE_ROWS = 12  # how far down the header may stand
+_JUDGED_COLUMNS = 16_384  # as many as Excel has
 _NAME = re.compile(r"(?!.*\d{3})(?!.*\.$)[^\W\d][\w.\[\]()/#:-]{0,48}( [\w.\[\]()/#:&-]{1,24}){0,3}|#|")
 _IDENTIFIER = re.compile(r"[^\W\d]\w*[_.]\w+|[a-z]+([A-Z][a-z]+)+")
 _LABEL = re.compile(r"[!-~]{0,24}")
@@ -47,7 +48,7 @@ class Header(NamedTuple):
 
 def find_header(rows: list[Row], field: str | None) -> Header:
     """The first row that is as wide as the table, unless it is no header and a narrower one above it is."""
-    cells = [each for _, each in rows]
+    cells = [each[:_JUDGED_COLUMNS] for _, each in rows]
     width = _width(cells)
     first = next((number for number, row in enumerate(cells[:_TITLE_ROWS]) if len(trimmed(row)) >= width), 0)
 
@@ -58,13 +59,15 @@ def find_header(rows: list[Row], field: str | None) -> Header:
     above = [judged(number) for number in range(first) if sum(map(bool, cells[number])) > 1]
     best = max([judged(first), *above], key=lambda each: each.certainty)
     if best.certainty >= Certainty.LIKELY:
-        return best
-    for header in map(judged, range(min(len(rows), first + 4))):
-        if header.certainty == Certainty.SURE:
-            if header.number < first or _follows_blank_line(rows, header.number):
-                return header
-            if width == 1:  # here a title is as wide as the table
-                return header._replace(hides_rows=True)
+        # Over a single column, a title such as "Sales report" is as wide as the table and passes for a name.
+        below = next((number for number in range(first + 1, len(rows)) if any(cells[number])), None)
+        is_title = width == 1 and best.certainty < Certainty.SURE and " " in cells[first][0].strip()
+        return judged(below) if is_title and below and _heads_a_table(rows, judged(below)) else best
+    for header in map(judged, range(min(len(rows), _TITLE_ROWS))):
+        if (header.number < first and header.certainty == Certainty.SURE) or _heads_a_table(rows, header):
+            return header
+        if width == 1 and header.number < 4 and header.certainty == Certainty.SURE:
+            return header._replace(hides_rows=True)
     return judged(first)
 
 
@@ -90,9 +93,14 @@ def _width(rows: list[list[str]]) -> int:
     return max((len(trimmed(row)) for row in rows[:_TITLE_ROWS] if len(row) == usual), default=usual)
 
 
-def _follows_blank_line(rows: list[Row], number: int) -> bool:
-    line, cells = rows[number - 1]
-    return rows[number][0] - line > 1 + sum(cell.count("\n") for cell in cells)
+def _heads_a_table(rows: list[Row], header: Header) -> bool:
+    """Whether a row is plainly a header, and stands apart from what is above it: after a gap, or after comments."""
+    if not header.number or header.certainty < Certainty.LIKELY:
+        return False
+    (line, above), (own_line, names) = rows[header.number - 1 : header.number + 1]
+    is_plain = header.certainty == Certainty.SURE or all(name.strip().casefold() in _USUAL_WORDS for name in names)
+    has_gap = not any(above) or own_line - line > 1 + sum(cell.count("\n") for cell in above)
+    return is_plain and (has_gap or all(cells[0].startswith("# ") for _, cells in rows[: header.number]))
 
 
 def _is_chosen(name: str, field: str | None) -> bool:
