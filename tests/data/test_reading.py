@@ -169,7 +169,7 @@ BAD_FILES = [
     ("a.jsonl", JSONL + '{"text": "cut', r"a\.jsonl, line 4: this is not valid JSON"),
     ("a.json", json.dumps(ROWS, indent=2)[:-2], "ends inside the array"),
     ("a.json", '[\n{"text": "a"},\n{"text": b}]', "line 3: this is not valid JSON"),
-    ("a.jsonl", '{"question": "Why is that?", "answer": "It just is."}', "'question', 'answer'.*--field"),
+    ("a.jsonl", '{"title": "Why is that?", "body": "It just is."}', "'title', 'body'.*--field"),
     ("a.jsonl", '{"a": 1}', "no text in its fields"),
     ("a.jsonl", JSONL + '{"text": 5}', "line 4: field 'text' holds a number"),
     ("a.jsonl", JSONL + '{"body": "Some other words."}', "line 4.*has text in 'body'"),
@@ -228,8 +228,8 @@ def test_a_file_that_changes_while_it_is_read_is_refused(save):
 
 @pytest.mark.parametrize("first", [{"text": "Some words."}, {"prompt": "Some words."}])
 def test_text_that_a_guessed_field_leaves_out_is_reported(first):
-    found = Inputs([*[first] * 70, dict.fromkeys(first) | {"answer": "Other words."}], Reading())
-    assert len(list(found)) == 71 and "text in field 'answer'" in found.sources[0].notes[0]
+    found = Inputs([*[first] * 70, dict.fromkeys(first) | {"remark": "Other words."}], Reading())
+    assert len(list(found)) == 71 and found.sources[0].unused == ["remark"]
 
 
 def test_a_mask_applies_to_ids_under_any_name():

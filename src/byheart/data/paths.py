@@ -59,7 +59,7 @@ class _Search:
         paths = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or []
         excluded = {Path(each).resolve() for each in paths}
         # The output folder is not listed, so that a repeated command lists what the first one did.
-        self._outputs = {each for each in excluded if _is_run(each)}
+        self._outputs = {each for each in excluded if _is_run(each) or _is_empty_folder(each)}
         self._held_out = excluded - self._outputs
         for each in list(self._held_out):
             if each.suffix in (".bin", ".idx"):  # either of Megatron's two files leads to the other
@@ -150,6 +150,11 @@ def _is_run(folder: Path) -> bool:
             return b'"byheart-run"' in file.read(64)
     except OSError:
         return False
+
+
+def _is_empty_folder(path: Path) -> bool:
+    """As an output folder is before its manifest is written, apart from a hidden lock."""
+    return path.is_dir() and not any(path.glob("[!.]*"))
 
 
 def printable(path: str | os.PathLike[str]) -> str:
