@@ -154,3 +154,9 @@ def test_only_its_owner_can_read_a_store(audit):
         os.umask(before)
     assert folder.stat().st_mode & 0o777 == 0o700
     assert {each.stat().st_mode & 0o777 for each in folder.iterdir()} == {0o600}
+
+
+def test_files_that_tasks_tokenize_apart_make_the_same_store(audit, net, tmp_path):
+    tiny.write_lines(tmp_path / "data" / "c.jsonl", [{"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]}])
+    byheart.audit(net, tmp_path / "data", out=tmp_path / "task", shard="0/1", **SMALL)
+    assert store.read_index(tmp_path / "task" / "corpus") == store.read_index(audit().path / "corpus")
