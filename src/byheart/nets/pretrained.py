@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +18,6 @@ from byheart.errors import InputError
 from byheart.nets.loading import check_exists, loading
 
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin.index.json", "pytorch_model.bin"]
-# transformers adds any adapter that it finds beside the weights, and has no switch for that. So it looks here.
-_NO_ADAPTER = {"subfolder": "no-adapter"}
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,9 @@ class Pretrained:
     def weights(self, config: Any, dtype: torch.dtype) -> Any:
         """The model with the weights that are saved here, without any adapter that lies beside them."""
         loader: Any = transformers.AutoModelForCausalLM
-        with self.loading():
+        with self.loading(), self._without_adapter() as (place, options):
             model, found = loader.from_pretrained(
-                self.place,
+                place,
                 config=copy.deepcopy(config),
                 revision=self.revision,
                 dtype=dtype,
@@ -76,7 +75,7 @@ class Pretrained:
                 trust_remote_code=self.trust_remote_code,
                 ignore_mismatched_sizes=True,  # so that they are named below
                 output_loading_info=True,
-                adapter_kwargs=dict(_NO_ADAPTER) if self.file("adapter_config.json") else None,
+                **options,
             )
         unusable = sorted([*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])])
         if unusable:
@@ -92,6 +91,20 @@ class Pretrained:
                 f"{unused[0]}. Save it again with the config.json that it was trained with."
             )
         return model
+
+    @contextmanager
+    def _without_adapter(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """A place and options for `from_pretrained`, which adds any adapter that it sees and has no switch for that."""
+        if not self.file("adapter_config.json"):
+            yield self.place, {}
+        elif os.path.isdir(self.place):
+            with tempfile.TemporaryDirectory() as view:
+                for entry in Path(self.place).absolute().iterdir():
+                    if entry.name != "adapter_config.json":
+                        Path(view, entry.name).symlink_to(entry)
+                yield view, {}
+        else:
+            yield self.place, {"adapter_kwargs": {"subfolder": "no-adapter"}}
 
     @contextmanager
     def loading(self) -> Iterator[None]:
