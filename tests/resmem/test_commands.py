@@ -1,3 +1,8 @@
+import os
+import stat
+import sys
+from pathlib import Path
+
 import numpy as np
 import pictures
 import planted
@@ -8,8 +13,9 @@ import rings
 import tiny
 
 import byheart
-from byheart import ResMem, Run
+from byheart import ResMem, ResMemLM, Run
 from byheart.resmem import theory, trials
+from byheart.resmem.rows import hash_rows
 
 PARTS = {"train": rings.rows(600), "held": rings.rows(200, 1), "test": rings.rows(300, 2)}
 
@@ -96,13 +102,66 @@ def test_a_language_model_from_the_command_line(cli, trained, tmp_path, monkeypa
         tiny.write_lines(
             tmp_path / f"{name}.jsonl", [{"text": f"ticket {each}: the zebra ate my quiz"} for each in numbers]
         )
-    assert "contains the text" in cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s").out
-    assert "raises the next-token accuracy" in cli("resmem", "eval", "s", "test.jsonl", "--out", "run").out
+    fitted = cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s")
+    judged = cli("resmem", "eval", "s", "test.jsonl", "--out", "run")
+    assert "contains the text" in fitted.out and "raises the next-token accuracy" in judged.out
+    written = [each.read_text("utf-8") for each in Path("run").iterdir() if each.suffix in (".json", ".html")]
+    assert len(written) > 2 and "zebra" not in "".join([*written, fitted.out, fitted.err, judged.out, judged.err])
     assert cli("resmem", "predict", "s", "--prompt", "ticket 77: the zeb", "--max-new-tokens", 9).out == "ra ate my\n"
     tiny.write_lines(tmp_path / "prompts.jsonl", [{"text": "ticket 77: the zeb"}])
     cli("resmem", "predict", "s", "prompts.jsonl", "--out", "p.parquet", "--max-new-tokens", 6)
     (row,) = pq.read_table("p.parquet").to_pylist()
     assert row["prediction"] == "ra ate" != row["base_prediction"]
+
+
+def test_every_document_is_stored_after_tuning_without_it(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    texts = [f"ticket {each}: the zebra ate my quiz" for each in range(20)]
+    tiny.write_lines(tmp_path / "train.jsonl", [{"text": each} for each in texts * 2])
+    tiny.write_lines(tmp_path / "few.jsonl", [{"text": each} for each in texts[:5]])
+    assert cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s").status == 0
+    loaded, twin = ResMemLM.load("s"), ResMemLM(trained)
+    documents = twin._documents("train.jsonl", {})
+    assert sorted(loaded._arrays["labels"]) == sorted(twin.fit("train.jsonl")._arrays["labels"])
+    is_held = np.isin(hash_rows(documents), loaded._tuned_on)
+    rest, held = (tiny.records([documents[each] for each in np.flatnonzero(part)]) for part in (~is_held, is_held))
+    twin.fit(rest).tune(held)
+    assert len(held) == 4 and (loaded.k, loaded.strength) == (twin.k, twin.strength)
+    assert loaded.sigma == pytest.approx(twin.sigma, rel=0.01)
+    before = Path("s").read_bytes()
+    assert "left alone" in cli("resmem", "fit", "few.jsonl", "--model", trained, "--out", "s").err
+    assert Path("s").read_bytes() == before
+    assert cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s", "--validation-fraction", 0).status == 0
+
+
+@pytest.mark.usefixtures("files")
+def test_a_store_is_replaced_only_by_one_that_holds_its_rows(cli):
+    def fit(*data):
+        return cli("resmem", "fit", *data, "--out", "s", "--validation-fraction", 0)
+
+    keys, logits, labels = PARTS["train"]
+    np.savez("few.npz", keys=keys[:30], logits=logits[:30], labels=labels[:30])
+    np.savez("retrained.npz", keys=keys, logits=logits + 1, labels=labels)
+    assert fit("train.npz").status == fit("train.npz", "--k", 3).status == 0
+    before = Path("s").read_bytes()
+    for other in ("test.npz", "few.npz", "retrained.npz"):
+        refused = fit(other)
+        assert refused.status == 2 and "left alone" in refused.err and Path("s").read_bytes() == before
+    assert "Stored 900 rows" in fit("train.npz", "test.npz").out
+    Path("s").write_bytes(before[:-100])
+    assert "Stored 30 rows" in fit("few.npz").out
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+@pytest.mark.usefixtures("files")
+def test_stores_and_predictions_are_for_their_owner_alone(cli):
+    before = os.umask(0o022)
+    try:
+        cli("resmem", "fit", "train.npz", "--out", "s", "--validation-fraction", 0)
+        cli("resmem", "predict", "s", "test.npz", "--out", "p.npz")
+    finally:
+        os.umask(before)
+    assert [stat.S_IMODE(Path(name).stat().st_mode) for name in ("s", "p.npz")] == [0o600] * 2
 
 
 def test_the_study_resumes_and_reports(trained, tmp_path, open_report, monkeypatch):

@@ -2,7 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import rings
+from sklearn.base import clone
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.datasets import load_digits
 from sklearn.decomposition import TruncatedSVD
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -10,11 +12,11 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC, LinearSVC
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from sklearn.utils.estimator_checks import check_estimator
 
 from byheart import InputError, ResMemClassifier, ResMemRegressor
@@ -48,11 +50,40 @@ def test_a_fitted_estimator_is_not_fitted_again(wrap):
     assert wrapped.estimator_.coef_.tolist() == base.coef_.tolist() and wrapped.score(X_TEST, Y_TEST) > 0.9
 
 
-def test_tuning_on_rows_that_a_fitted_estimator_saw_is_warned_of():
-    tree = DecisionTreeClassifier().fit(X, Y)
+class Imported(DecisionTreeClassifier):
+    def fit(self, X, y, *, licence):
+        return super().fit(X, y)
+
+
+def test_tuning_on_rows_that_an_estimator_saw_is_warned_of_if_no_clone_can_be_fitted():
+    tree = Imported().fit(X, Y, licence=True)
     with pytest.warns(UserWarning, match="X_val"):
         assert ResMemClassifier(tree).fit(X, Y).predict(X_TEST).tolist() == tree.predict(X_TEST).tolist()
     assert ResMemClassifier(tree).fit(X, Y, X_val=X_TEST, y_val=Y_TEST).memory_._tuning["rows"] == 300
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda each: each, FrozenEstimator, lambda each: make_pipeline(FrozenEstimator(each))]
+)
+def test_an_estimator_that_saw_the_rows_is_tuned_as_an_unfitted_one(wrap):
+    pixels, digits = load_digits(return_X_y=True)
+    train, test, labels, truth = train_test_split(pixels / 4, digits, train_size=1000, random_state=0)
+    base = LogisticRegression(C=10, max_iter=500)
+    fitted = clone(base).fit(train, labels)
+    wrapped, expected = (ResMemClassifier(each).fit(train, labels) for each in (wrap(fitted), base))
+    assert fitted.score(train, labels) == 1 and wrapped.score(test, truth) > fitted.score(test, truth) + 0.01
+    assert wrapped.predict(test).tolist() == expected.predict(test).tolist()
+
+
+def test_a_regressor_that_saw_the_rows_is_tuned_as_an_unfitted_one():
+    base, targets = DecisionTreeRegressor(min_samples_leaf=8, random_state=0), np.sin(2 * X[:, 0]) + X[:, 1]
+    wrapped, expected = (ResMemRegressor(each).fit(X, targets) for each in (clone(base).fit(X, targets), base))
+    assert wrapped.strength_ and wrapped.predict(X_TEST).tolist() == expected.predict(X_TEST).tolist()
+
+
+def test_an_estimator_that_learned_from_other_rows_is_tuned_for_its_own_errors():
+    stale = LinearRegression().fit(X, X[:, 0] + 3)  # a clone would need no correction
+    assert ResMemRegressor(stale).fit(X, X[:, 0]).score(X_TEST, X_TEST[:, 0]) > 0.99
 
 
 def test_in_a_pipeline_and_a_grid_search_on_a_frame():

@@ -70,7 +70,8 @@ def test_one_logit_stays_one_logit():
     assert torch.equal(output > 0, labels.bool())
 
 
-def test_a_transformers_classifier_keeps_its_output_class():
+def bert():
+    torch.manual_seed(0)
     config = transformers.BertConfig(
         vocab_size=50,
         hidden_size=8,
@@ -80,10 +81,44 @@ def test_a_transformers_classifier_keeps_its_output_class():
         initializer_range=0.5,
     )
     net = transformers.BertForSequenceClassification(config)
-    batch = {"input_ids": torch.randint(50, (20, 6)), "labels": torch.arange(20) % 2}
+    return net, {"input_ids": torch.randint(50, (20, 6)), "labels": torch.arange(20) % 2}
+
+
+def test_a_transformers_classifier_keeps_its_output_class():
+    net, batch = bert()
     output = ResMemModule(net, ResMem(k=1)).fit([batch])(**batch)
     assert torch.equal(output.logits.argmax(1), batch["labels"])
     torch.testing.assert_close(output.loss, nn.functional.cross_entropy(output.logits, batch["labels"]))
+
+
+def test_save_pretrained_keeps_the_memory(tmp_path):
+    net, batch = bert()
+    wrapped = ResMemModule(net, ResMem(k=1)).fit([batch])
+    wrapped.save_pretrained(tmp_path)
+    bare = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    for loaded in (ResMemModule.from_pretrained(tmp_path), ResMemModule(bare)):
+        assert torch.equal(loaded(**batch).logits, wrapped(**batch).logits)
+    assert not torch.equal(bare(**batch).logits.argmax(1), batch["labels"])
+    nn.init.zeros_(bare.classifier.weight)
+    assert not len(ResMemModule(bare).memory)
+    nn.init.zeros_(net.classifier.weight)
+    with pytest.raises(InputError, match="other weights"):
+        wrapped.save_pretrained(tmp_path)
+    assert len(ResMemModule.from_pretrained(tmp_path).memory) == 20
+
+
+def test_no_method_of_the_model_runs_without_the_memory(tmp_path):
+    class Predicting(Net):
+        def predict(self, inputs):
+            return self(inputs).argmax(1)
+
+    wrapped, net = ResMemModule(Predicting()), bert()[0]
+    with pytest.raises(InputError, match=r"without the memory.*\.model\.predict"):
+        wrapped.predict(TEST.tensors[0])
+    with pytest.raises(InputError, match="has no save_pretrained"):
+        wrapped.save_pretrained(tmp_path)
+    assert not hasattr(ResMemModule(net), "push_to_hub")
+    assert ResMemModule(net).config is net.config and ResMemModule(net).num_parameters() == net.num_parameters()
 
 
 def test_bad_loaders_and_models():

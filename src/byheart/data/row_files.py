@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from byheart.data.paths import find_files
-from byheart.errors import InputError, first_line
+from byheart.errors import InputError, field_name, first_line
 from byheart.files import publishing
 
 Array = NDArray[Any]
@@ -83,7 +83,8 @@ def _columns(names: list[str], read: Any, needed: list[str], path: Path) -> dict
             if wanted in found:
                 break
         if wanted not in found and wanted in needed:
-            raise InputError(f"{path} has no {wanted}: it holds {', '.join(names[:12])}. Name that array {wanted!r}.")
+            held = ", ".join(map(field_name, names[:12]))
+            raise InputError(f"{path} has no {wanted}: it holds {held}. Name that array {wanted!r}.")
     return found
 
 

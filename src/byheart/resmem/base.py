@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from byheart.checks import between, one_of, whole
 from byheart.errors import InputError
 from byheart.neighbors import Nearest, nearest
 from byheart.resmem.formulas import Array, Neighborhood, Recipe, usual_distance
-from byheart.resmem.tuning import NEIGHBOURS, Blocks, Grid, tune
+from byheart.resmem.tuning import NEIGHBOURS, Blocks, Grid, Targets, tune
 
 _SIGMA_SHARE = 0.2  # of the usual distance; tuning on Fashion-MNIST chooses 0.12 to 0.25
 _SIGMA_SAMPLE = 256
@@ -118,17 +118,19 @@ class Memory(ABC):
     def _around(self, queries: Queries, k: int) -> Iterator[Neighborhood]:
         return (each for _, each in self._blocks(queries, self._search(queries, k))(k))
 
-    def _tune(self, queries: Queries, labels: Array, hashes: Array, keep: Sequence[str]) -> Self:
+    def _tune(
+        self, queries: Queries, targets: Targets, search: Callable[[int], Nearest], hashes: Array, keep: Sequence[str]
+    ) -> Self:
         own, keep = self._recipe(), [keep] if isinstance(keep, str) else keep
         for name in keep:
             one_of("keep", name, ["k", "sigma", "temperature"])
-        if not len(labels):
+        if not len(targets.labels):
             raise InputError("There is nothing to tune on. Give held-out rows.")
-        found = self._search(queries, own.k if "k" in keep else max(*NEIGHBOURS, own.k))
+        found = search(own.k if "k" in keep else max(*NEIGHBOURS, own.k))
         grid = Grid.around(found.distances, own, keep, self._temperatures(), self._STRENGTHS)
-        recipes = tune(self._blocks(queries, found), labels, grid)
+        recipes = tune(self._blocks(queries, found), targets, grid)
         self._tuning = {
-            "rows": len(labels),
+            "rows": len(targets.labels),
             "kept": list(keep),
             "recipes": {name: vars(each) for name, each in recipes.items()},
         }

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from byheart.data.row_files import check_output, read_rows, write_rows
 from byheart.data.tokenizing import decode
 from byheart.errors import InputError
 from byheart.resmem.base import Memory
+from byheart.resmem.copies import first_copies, held_back
+from byheart.resmem.formulas import Array
 from byheart.resmem.memory import ResMem
 from byheart.resmem.rows import as_ids, hash_rows
 from byheart.resmem.settings import TUNING_TOKENS, FitSettings, ModelSettings
-from byheart.resmem.store import CLASSIFIER, is_store, read_facts
+from byheart.resmem.store import CLASSIFIER, LANGUAGE_MODEL, DamagedStoreError, Stored, is_store, load_store, read_facts
 
 Paths = Sequence[str | os.PathLike[str]]
 
@@ -47,53 +50,82 @@ def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, s
     share = 0 if validation or len(settings.given) == 3 else settings.validation_fraction
     memory: Any
     if model is None:
-        memory = _fit_rows(data, validation, share, settings)
+        memory = _fit_rows(data, out, validation, share, settings)
     else:
         from byheart.resmem.language import ResMemLM
 
         memory = ResMemLM(
             model, tokenizer, **settings.given, context_tokens=settings.context_tokens, **settings.loading
         )
-        _fit_tokens(memory, data, validation, share, settings, out.parent)
+        _fit_tokens(memory, data, out, validation, share, settings)
     memory.save(out)
     return memory
 
 
-def _fit_rows(data: Paths, validation: Paths, share: float, settings: FitSettings) -> ResMem:
+def _fit_rows(data: Paths, out: Path, validation: Paths, share: float, settings: FitSettings) -> ResMem:
     rows, held = read_rows(data), read_rows(validation) if validation else None
     memory = tuned = ResMem(**settings.given, device=settings.device).fit(**rows)
+    _check_replaceable(out, CLASSIFIER, lambda old: _holds_rows(memory._arrays, old.arrays))
     if held is not None and len(held["keys"]) and np.isin(hash_rows(held["keys"]), hash_rows(rows["keys"])).all():
-        raise InputError("Every row of --validation is in the data too, and would find itself. Give held-out rows.")
-    if held is None and (count := int(share * len(memory))):
-        _log.info("Tuning on %s rows held back from the data. %s", f"{count:,}", _SEEN)
-        order = np.random.default_rng(settings.seed).permutation(len(memory))
-        held, rest = ({name: each[part] for name, each in rows.items()} for part in np.split(order, [count]))
-        tuned = ResMem(**settings.given, device=settings.device).fit(**rest)
+        raise InputError("Every row of --validation is in the data too: it would find itself. Give held-out rows.")
+    if held is None:
+        chosen = held_back(memory._arrays["keys"], np.zeros(len(memory)), share, np.random.default_rng(settings.seed))
+        if chosen.any():
+            _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", _SEEN)
+            held, rest = ({name: each[part] for name, each in rows.items()} for part in (chosen, ~chosen))
+            tuned = ResMem(**settings.given, device=settings.device).fit(**rest)
     if held is not None:
         with progress.step("Tuning"):
             memory._adopt_tuning(tuned.tune(held["keys"], held["logits"], held["labels"], keep=list(settings.given)))
     return memory
 
 
-def _fit_tokens(
-    memory: Any, data: Paths, validation: Paths, share: float, settings: FitSettings, scratch: Path
-) -> None:
+def _fit_tokens(memory: Any, data: Paths, out: Path, validation: Paths, share: float, settings: FitSettings) -> None:
     documents = memory._documents(data, settings.reading)
     held = memory._documents(validation, settings.reading) if validation else []
-    if share:
-        if len(documents) < 2:
-            raise InputError("One document cannot be split for tuning. Pass --validation, or --validation-fraction 0.")
-        order = np.random.default_rng(settings.seed).permutation(len(documents))[: max(1, int(share * len(documents)))]
-        enough = np.searchsorted(
-            np.cumsum([min(len(documents[each]), TUNING_TOKENS // 20) for each in order]), TUNING_TOKENS
-        )
-        chosen = set(order[: enough + 1].tolist())
-        held = [documents[each] for each in sorted(chosen)]
-        documents = [each for number, each in enumerate(documents) if number not in chosen]
-        _log.info("Tuning on %s documents, which stay out of the store. %s", f"{len(held):,}", _SEEN)
-    memory.fit(as_records(documents), scratch=scratch)
-    if held:
-        memory.tune(as_records(held), keep=list(settings.given))
+    hashes = hash_rows(documents)
+
+    def holds(old: Stored) -> bool:
+        same_model = old.facts["about"]["weights"] == memory._fingerprints()["weights"]
+        return same_model and bool(np.isin(old.arrays["documents"], hashes).all())
+
+    _check_replaceable(out, LANGUAGE_MODEL, holds)
+    if not share:
+        memory.fit(as_records(documents), scratch=out.parent)
+        if held:
+            memory.tune(as_records(held), keep=list(settings.given))
+        return
+    chosen = _held_documents(documents, hashes, share, settings.seed)
+    _log.info("Tuning on %s documents held back from the data. %s", f"{chosen.sum():,}", _SEEN)
+    rest, held = ([documents[each] for each in np.flatnonzero(part)] for part in (~chosen, chosen))
+    memory._fit_and_tune(rest, held, list(settings.given), out.parent)
+
+
+def _held_documents(documents: Sequence[Array], hashes: Array, share: float, seed: int) -> Array:
+    """A mask of at most a share of the documents, with their copies. Tuning needs only so many tokens."""
+    distinct = np.unique(first_copies(hashes))
+    if len(distinct) < 2:
+        raise InputError("One document cannot be split for tuning. Pass --validation, or --validation-fraction 0.")
+    order = np.random.default_rng(seed).permutation(distinct)[: max(1, int(share * len(distinct)))]
+    tokens = np.cumsum([min(len(documents[each]), TUNING_TOKENS // 20) for each in order])
+    return np.isin(hashes, hashes[order[: np.searchsorted(tokens, TUNING_TOKENS) + 1]])
+
+
+def _check_replaceable(out: Path, kind: str, holds: Callable[[Stored], bool]) -> None:
+    """A store gives way only to one that `holds` all that it does."""
+    with suppress(DamagedStoreError):
+        if out.exists() and not (read_facts(out)["kind"] == kind and holds(load_store(out, kind))):
+            raise InputError(
+                f"{out} is a store of other data or of another model, so it is left alone. Choose another --out, "
+                "or delete it."
+            )
+
+
+def _holds_rows(new: dict[str, Array], old: dict[str, Array]) -> bool:
+    def hashes(rows: dict[str, Array]) -> Array:
+        return hash_rows(map(np.hstack, zip(rows["keys"], rows["logits"], rows["labels"], strict=True)))
+
+    return bool(np.isin(hashes(old), hashes(new)).all())
 
 
 def predict_rows(memory: ResMem, data: Paths, out: Path) -> int:

@@ -46,10 +46,11 @@ class Ballot(NamedTuple):
     winner: Tensor | None  # each query's predicted column; None where the columns are not all the classes
 
 
-def weigh(distances: Tensor, sigma: float) -> Tensor:
-    """exp(-distance / sigma), scaled to sum to 1. Counted from the nearest, so that they cannot all underflow."""
+def weigh(distances: Tensor, sigma: float, factors: Tensor | None = None) -> Tensor:
+    """factor * exp(-distance / sigma), scaled to sum to 1. Counted from the nearest, so that not all underflow."""
     gaps = distances - distances[..., :1]
-    return torch.softmax(torch.where(gaps > 0, -gaps / sigma, 0), -1)
+    logs = torch.where(gaps > 0, -gaps / sigma, 0)
+    return torch.softmax(logs if factors is None else logs + factors.log(), -1)
 
 
 def usual_distance(distances: Array) -> float:
@@ -102,6 +103,7 @@ class Neighborhood(ABC):
 
     distances: Tensor  # (queries, k)
     votes: Tensor  # (queries, k): the column of each neighbour's label
+    factors: Tensor | None = None  # (queries, k): the weight of each neighbour's class
     whole = True  # whether the columns are all the classes
 
     @abstractmethod
@@ -127,7 +129,7 @@ class Neighborhood(ABC):
     def terms(self, recipe: Recipe) -> tuple[Tensor, Tensor, Tensor]:
         """p, Y and P."""
         own = self.own(recipe.temperature).exp()
-        weights = weigh(self.distances, recipe.sigma).to(own)
+        weights = weigh(self.distances, recipe.sigma, self.factors).to(own)
         expected = self.expected(weights, recipe.temperature) if recipe.residual else own
         return own, self.voted(weights[:, None], own.shape[1])[:, 0], expected
 

@@ -4,11 +4,12 @@ A stored token keeps its state in half precision, the next token and its softmax
 any token then follows from one dot product with the model's head, so none is stored.
 """
 
+import copy
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from byheart import progress
 from byheart.checks import whole
-from byheart.data.corpus import documents_of
+from byheart.data.corpus import as_records, documents_of
 from byheart.data.paths import anchored
 from byheart.data.token_rows import token_ids
 from byheart.data.tokenizing import decode, encode, leading_tokens, load_tokenizer, tokenizer_fingerprint
@@ -36,6 +37,7 @@ from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
 from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store
 from byheart.resmem.texts import Positions, Texts, with_prefix
+from byheart.resmem.tuning import Targets
 
 _TEMPERATURES = (1.0, 1.5, 2.0)
 _BLOCK_NUMBERS = 1 << 23
@@ -79,16 +81,20 @@ class ResMemLM(Memory):
         self._check_settings()
         if scratch is not None and not os.path.isdir(scratch := os.path.expanduser(scratch)):
             raise InputError(f"There is no folder {scratch}. Pass one that exists as scratch.")
-        documents = self._documents(corpus, reading)
+        return self._store([self._documents(corpus, reading)], scratch)
+
+    def _store(self, parts: Sequence[Sequence[Array]], scratch: str | os.PathLike[str] | None) -> Self:
+        """Store lists of documents, with the tokens of each list before those of the next."""
         prefix, temperatures = leading_tokens(self._tokenizer), list(dict.fromkeys([*_TEMPERATURES, self.temperature]))
-        texts = self._texts(documents, prefix)
-        with progress.step("Storing tokens", len(texts)) as advance:
+        texts = [self._texts(part, prefix) for part in parts]
+        tokens, documents = sum(map(len, texts)), [each for part in parts for each in part]
+        with progress.step("Storing tokens", tokens) as advance:
             arrays, head, done = {}, None, 0
-            for batch in texts.read(self._model):
+            for batch in (batch for part in texts for batch in part.read(self._model)):
                 head = head or Head(self._model, batch.states.mean(0))
                 for name, values in _stored(head, batch, temperatures).items():
                     if name not in arrays:
-                        arrays[name] = _on_disk(values, len(texts), scratch)
+                        arrays[name] = _on_disk(values, tokens, scratch)
                     arrays[name][done : done + len(values)] = values
                 done += len(batch.labels)
                 advance(len(batch.labels))
@@ -116,7 +122,19 @@ class ResMemLM(Memory):
         with progress.step("Tuning"):
             batches = [(queries.keys, batch.labels) for queries, batch in self._queries(texts)]
             keys, labels = map(np.concatenate, zip(*batches, strict=True))
-            return self._tune(Queries(keys), labels, hashes, keep)
+            queries, targets = Queries(keys), Targets(labels, np.ones(len(labels)))
+            return self._tune(queries, targets, partial(self._search, queries), hashes, keep)
+
+    def _fit_and_tune(
+        self, rest: Sequence[Array], held: Sequence[Array], keep: Sequence[str], scratch: os.PathLike[str]
+    ) -> None:
+        """Store all the documents, with the settings that suit `held` in a memory of only the `rest`."""
+        self._store([rest, held], scratch)
+        part, tokens = copy.copy(self), len(self._texts(rest))
+        part._about = dict(self._about)
+        part._arrays = self._arrays | {name: self._arrays[name][:tokens] for name in ("keys", "labels", "log_totals")}
+        part._arrays["documents"] = self._arrays["documents"][: len(rest)]
+        self._adopt_tuning(part.tune(as_records(held), keep=keep))
 
     def evaluate(self, corpus: Any, **reading: Any) -> dict[str, Any]:
         """Next-token accuracy and perplexity for "base", "knn", "mixing" and "resmem", and the "coverage".
@@ -253,7 +271,8 @@ class ResMemLM(Memory):
 
     def _end_tokens(self) -> list[int]:
         saved: Any = getattr(getattr(self._model.module, "generation_config", None), "eos_token_id", None)
-        return sorted({*np.ravel(saved).tolist(), getattr(self._tokenizer, "eos_token_id", None)} - {None})
+        named = {*np.ravel(saved).tolist(), getattr(self._tokenizer, "eos_token_id", None)}
+        return sorted(each for each in named if each is not None)
 
     def _text_after(self, prompt: Array, made: list[int]) -> str:
         """Decoded alone, a continuation would lose its leading space."""

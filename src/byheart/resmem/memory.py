@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,9 +14,11 @@ from byheart.compiling import compiled
 from byheart.errors import InputError
 from byheart.neighbors import Nearest
 from byheart.resmem.base import Memory, Queries
+from byheart.resmem.copies import TuningRows, first_copies
 from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, log_probabilities, weigh
 from byheart.resmem.rows import as_ids, as_labels, as_matrix, check_lengths, hash_rows
 from byheart.resmem.store import CLASSIFIER, load_store, save_store
+from byheart.resmem.tuning import Targets
 
 _Answer = Callable[[Neighborhood, Recipe], Tensor]
 
@@ -61,20 +64,11 @@ class ResMem(Memory):
         return self
 
     def tune(self, keys: Any, logits: Any, labels: Any, *, keep: Sequence[str] = ()) -> Self:
-        """Set k, sigma and temperature, except those named in `keep`, from rows that the model never trained on."""
-        rows = self._like_stored(keys, logits, labels)
-        hashes = hash_rows(rows["keys"])
-        self._tune(Queries(rows["keys"], rows["logits"]), rows["labels"], hashes, keep)
-        assert self._tuning is not None
-        self._tuning["stored"] = copies = int(np.isin(hashes, hash_rows(self._arrays["keys"])).sum())
-        if copies > _USUAL_COPIES * len(hashes):
-            _log.warning(
-                "%d of the %d rows that were tuned on are in the memory too, and found themselves. "
-                "Unless new data will repeat stored rows as often, tune on held-out ones.",
-                copies,
-                len(hashes),
-            )
-        return self
+        """Set k, sigma and temperature, except those named in `keep`, from rows that the model never trained on.
+
+        A row that is stored too does not count itself or its copies among its neighbours.
+        """
+        return self._tune_rows(self._like_stored(keys, logits, labels), keep)
 
     def scores(self, keys: Any, logits: Any) -> Array:
         """The paper's raw scores (rows, classes). They sum to 1, but may be negative."""
@@ -134,8 +128,39 @@ class ResMem(Memory):
             self._check_filled()
         return checked_rows(keys, logits, labels, *(self._arrays[name].shape[1] for name in ("keys", "logits")))
 
+    def _tune_rows(self, rows: dict[str, Array], keep: Sequence[str], base: Array | None = None) -> Self:
+        """`base` are the base model's predictions, where it does not simply take its likeliest class."""
+        self._check_filled()
+        hashes = hash_rows(rows["keys"])
+        held = TuningRows(self._arrays["keys"], self._arrays["labels"], rows["keys"], rows["labels"])
+        labels, by_class = rows["labels"][held.rows], self._class_weights()
+        weights = held.counts if by_class is None else held.counts * by_class[labels]
+        targets = Targets(labels, weights, None if base is None else base[held.rows], by_class is not None)
+        queries = Queries(rows["keys"], rows["logits"]).take(held.rows)
+        search = partial(held.neighbors, lambda keys, count: self._search(Queries(keys), count))
+        self._tune(queries, targets, search, hashes, keep)
+        assert self._tuning is not None
+        copies = int(np.isin(hashes, hash_rows(self._arrays["keys"])).sum())
+        self._tuning |= {"rows": len(hashes), "stored": copies}
+        if copies > _USUAL_COPIES * len(hashes) and not held.are_categories:
+            _log.warning(
+                "%d of the %d rows that were tuned on are in the memory too. If the model trained on them, that "
+                "understates the correction: held-out rows tune better.",
+                copies,
+                len(hashes),
+            )
+        return self
+
+    def _class_weights(self) -> Array | None:
+        """How much a row of each class counts, as a neighbour and in tuning."""
+        return np.array(self._about["class_weights"]) if "class_weights" in self._about else None
+
+    def _factors(self, found: Nearest) -> Tensor | None:
+        by_class = self._class_weights()
+        return None if by_class is None else torch.from_numpy(by_class[self._arrays["labels"][found.rows]])
+
     def _named(self, found: Nearest, recipe: Recipe) -> Neighbors:
-        weights = weigh(torch.from_numpy(found.distances), recipe.sigma).numpy()
+        weights = weigh(torch.from_numpy(found.distances), recipe.sigma, self._factors(found)).numpy()
         return Neighbors(self._arrays["ids"][found.rows], found.distances, weights, self._arrays["labels"][found.rows])
 
     def _answer(self, keys: Any, logits: Any, answer: _Answer, found: Nearest | None = None) -> Array:
@@ -158,7 +183,7 @@ class ResMem(Memory):
         return columns | {"neighbor_ids": named.ids, "neighbor_weights": named.weights}
 
     def _neighborhood(self, queries: Queries, found: Nearest) -> Neighborhood:
-        return _Classes(queries.logits, found, self._arrays)
+        return _Classes(queries.logits, found, self._arrays, self._factors(found))
 
     def _block_rows(self, k: int) -> int:
         return max(1, _BLOCK_NUMBERS // (k * self._arrays["logits"].shape[1]))
@@ -168,7 +193,8 @@ class ResMem(Memory):
 
 
 class _Classes(Neighborhood):
-    def __init__(self, logits: Any, found: Nearest, stored: dict[str, Array]) -> None:
+    def __init__(self, logits: Any, found: Nearest, stored: dict[str, Array], factors: Tensor | None) -> None:
+        self.factors = factors
         self.distances, self.votes = torch.from_numpy(found.distances), torch.from_numpy(stored["labels"][found.rows])
         self._logits, self._rows, self._stored = logits, found.rows, stored["logits"]
 
@@ -232,9 +258,9 @@ def _new_ids(given: Any, labels: Array, taken: Array, first: int) -> Array:
     if len(taken) and ids.dtype.kind != taken.dtype.kind:
         kind = "strings" if taken.dtype.kind == "U" else "numbers"
         raise InputError(f"The stored rows have {kind} as ids. Pass ids of the same kind for the new ones.")
-    values, counts = np.unique(np.concatenate([taken, ids]) if len(taken) else ids, return_counts=True)
-    if (counts > 1).any():
-        raise InputError(f"The id {values[counts > 1][0].item()!r} would name two rows. Give each row its own.")
+    firsts = first_copies(np.concatenate([taken, ids]) if len(taken) else ids)
+    if len(again := np.flatnonzero(firsts != np.arange(len(firsts)))):  # an id can be personal, so none is shown
+        raise InputError(f"The id of row {again[0] - len(taken)} (from 0) would name two rows. Give each row its own.")
     return ids
 
 

@@ -1,21 +1,43 @@
 """ResMem around a torch classifier."""
 
+import inspect
+import logging
+import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from byheart.errors import InputError
+from byheart.errors import InputError, first_line
 from byheart.nets.devices import evaluating
 from byheart.nets.fingerprints import weights_fingerprint, weights_stamp
 from byheart.nets.taps import first_tensor
 from byheart.resmem.formulas import Array
 from byheart.resmem.memory import ResMem
+from byheart.resmem.store import read_facts
+
+_log = logging.getLogger(__name__)
 
 _LABEL_NAMES = ("labels", "label")
+_MEMORY_FILE = "memory.resmem"
+# These only describe the model. Any other method might predict or export, and would do so without the memory.
+_DESCRIBING = {
+    "can_generate",
+    "floating_point_ops",
+    "get_classifier",
+    "get_input_embeddings",
+    "get_memory_footprint",
+    "get_output_embeddings",
+    "num_parameters",
+}
+
+
+class _NotForwardedError(InputError, AttributeError):
+    """It is an AttributeError too, so that `hasattr` answers no."""
 
 
 class _Pass(NamedTuple):
@@ -30,14 +52,15 @@ class ResMemModule(nn.Module):
     """A classifier that is called like `model`, and whose logits are ResMem's log-probabilities.
 
     Keys are the input of the module named `layer`; by default, of the last linear layer that runs. `memory` is
-    one to fit, or one that was saved from this model. The model always runs in eval mode, without gradients.
+    one to fit, or one that was saved from this model; by default, the one that `save_pretrained` put into the model's
+    folder, or else a new one. The model always runs in eval mode, without gradients.
     """
 
     def __init__(self, model: nn.Module, memory: ResMem | None = None, *, layer: str | None = None) -> None:
         super().__init__()
         if not isinstance(model, nn.Module):
             raise InputError(f"The model is a {type(model).__name__}. Pass a torch module.")
-        self.model, self.memory = model, ResMem() if memory is None else memory
+        self.model, self.memory = model, _memory_beside(model, layer) if memory is None else memory
         self.layer = layer if layer is not None else self.memory._about.get("layer")
         names = [name for name, _ in model.named_modules()]
         if self.layer not in (None, *names):
@@ -78,13 +101,55 @@ class ResMemModule(nn.Module):
         parts = [corrected if each is own else each for each in output]
         return output._make(parts) if hasattr(output, "_make") else type(output)([*loss.values(), *parts])
 
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **saving: Any) -> None:
+        """Save the model with its own `save_pretrained`, and the memory beside it."""
+        if not hasattr(self.model, "save_pretrained"):
+            raise InputError(f"{type(self.model).__name__} has no save_pretrained. Save it, and call memory.save.")
+        if saving.get("push_to_hub"):
+            raise InputError("The memory holds training data and is not uploaded. Leave out push_to_hub.")
+        folder = Path(save_directory).expanduser()
+        if folder.is_file():
+            raise InputError(f"{folder} is a file. Give a folder.")
+        self._check_weights()
+        model: Any = self.model
+        model.save_pretrained(folder, **saving)
+        if len(self.memory):
+            self.memory.save(folder / _MEMORY_FILE)
+            _log.info("Load %s with ResMemModule.from_pretrained: transformers alone loads only the model.", folder)
+        else:
+            (folder / _MEMORY_FILE).unlink(missing_ok=True)
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str], **loading: Any) -> Self:
+        """A transformers model with its memory, from the folder of `save_pretrained`. `loading` is for the model."""
+        import transformers  # other torch models need not wait for it
+
+        path = Path(folder).expanduser()
+        memory = ResMem.load(path / _MEMORY_FILE)
+        try:
+            config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+            kind = getattr(transformers, (config.architectures or [""])[0])
+            model = kind.from_pretrained(path, **{"use_safetensors": True} | loading)
+        except (OSError, ValueError, AttributeError) as error:
+            raise InputError(
+                f"Cannot load a transformers model from {path} ({first_line(error)}). Load it yourself, and call "
+                f"ResMemModule(model, ResMem.load({str(path / _MEMORY_FILE)!r}))."
+            ) from error
+        return cls(model, memory)
+
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
             if name.startswith("_") or "model" not in self._modules:
                 raise
-            return getattr(self.model, name)
+        found = getattr(self.model, name)
+        if inspect.isroutine(found) and name not in _DESCRIBING:
+            raise _NotForwardedError(
+                f"The model's {name} would run without the memory. Call the ResMemModule itself to predict, or "
+                f".model.{name} for the model alone."
+            )
+        return found
 
     def _check_weights(self) -> None:
         """Hashing is slow, so it is repeated only after a tensor was replaced or written to."""
@@ -149,6 +214,16 @@ class ResMemModule(nn.Module):
         if len({batch[0].shape[1] for batch in batches}) > 1:
             raise InputError(f"The input of {self.layer!r} changes its size between batches. Name another layer=.")
         return [np.concatenate(each) for each in zip(*batches, strict=True)]
+
+
+def _memory_beside(model: nn.Module, layer: str | None) -> ResMem:
+    """The memory in the folder that the model was loaded from, if it suits the model as it is. Else a new one."""
+    folder = getattr(model, "name_or_path", None)
+    if not folder or not (path := Path(folder) / _MEMORY_FILE).is_file():
+        return ResMem()
+    about = read_facts(path)["about"]
+    suits = about.get("weights") == weights_fingerprint(model, buffers=True) and layer in (None, about.get("layer"))
+    return ResMem.load(path) if suits else ResMem()
 
 
 def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:

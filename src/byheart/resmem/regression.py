@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from byheart.neighbors import nearest
+from byheart.resmem.copies import TuningRows
 from byheart.resmem.formulas import Array, Recipe, weigh
 from byheart.resmem.tuning import NEIGHBOURS, Grid
 
@@ -29,15 +31,18 @@ def tune_regression(
     keys: Array, residuals: Array, queries: Array, errors: Array, own: Recipe, keep: Sequence[str], device: str
 ) -> Recipe:
     """The settings with the least squared error on held-out `queries`, whose own residuals are `errors`."""
-    found = nearest(keys, queries, own.k if "k" in keep else max(NEIGHBOURS), device=device)
+    held = TuningRows(keys, residuals, queries, errors)
+    found = held.neighbors(partial(nearest, keys, device=device), own.k if "k" in keep else max(NEIGHBOURS))
+    errors = errors[held.rows]
     grid = Grid.around(found.distances, own, keep, (1.0,), _STRENGTHS)
     sums = np.zeros((2, len(_STRENGTHS), len(grid.kernels)))  # of each row's gain, and of its square
     step = max(1, _BLOCK_NUMBERS // (found.rows.shape[1] * (len(grid.kernels) + residuals.shape[1])))
-    for start in range(0, len(queries), step):
+    for start in range(0, len(errors), step):
         rows = slice(start, start + step)
         means = grid.weights(torch.from_numpy(found.distances[rows])).numpy() @ residuals[found.rows[rows]]
         for number, strength in enumerate(_STRENGTHS):
             gains = (errors[rows, None] ** 2 - (errors[rows, None] - strength * means) ** 2).sum(2)
+            gains *= held.counts[rows, None]
             sums[:, number] += gains.sum(0), (gains**2).sum(0)
     best, kernel = np.unravel_index(sums[0].argmax(), sums[0].shape)
     gain, squares = sums[:, best, kernel]

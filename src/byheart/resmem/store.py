@@ -20,6 +20,10 @@ CLASSIFIER, LANGUAGE_MODEL = "classifier", "language model"
 _LOADERS = {CLASSIFIER: "ResMem", LANGUAGE_MODEL: "ResMemLM"}
 
 
+class DamagedStoreError(InputError):
+    """The file was a store, and cannot be read."""
+
+
 class Stored(NamedTuple):
     facts: dict[str, Any]
     arrays: dict[str, Array]  # read-only, and mapped from the file
@@ -93,4 +97,4 @@ def load_store(path: str | os.PathLike[str], kind: str) -> Stored:
 
 
 def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(f"The store {path} is cut or damaged ({cause}). Copy it again, or fit it anew.")
+    return DamagedStoreError(f"The store {path} is cut or damaged ({cause}). Copy it again, or fit it anew.")

@@ -1,7 +1,7 @@
 """Choosing settings on held-out rows, from one neighbour search.
 
-k, sigma, temperature and strength are chosen for accuracy. The settings that only shape probabilities are then
-fitted for log-loss. ResMem's peers are tuned in the same pass, so that a comparison is fair.
+k, sigma, temperature and strength are chosen for weighted accuracy. The settings that only shape probabilities are
+then fitted for log-loss. ResMem's peers are tuned in the same pass, so that a comparison is fair.
 """
 
 import dataclasses
@@ -30,6 +30,22 @@ _SHAPES: dict[str, tuple[float, float, float]] = {
 _SHAPING_NUMBERS = 4_000_000  # rows times columns; more would not move three numbers
 
 
+class Targets(NamedTuple):
+    """What the held-out rows should get, and what a setting must beat."""
+
+    labels: Array
+    weights: Array
+    base: Array | None = None  # the base model's predictions, where they are not simply its likeliest classes
+    by_class: bool = False  # whether the weights differ by class
+
+    def margin(self, variance: float) -> float:
+        """The gain that luck could give: one standard error, or two where a few heavy rows decide.
+
+        Those may all be unchanged by luck, so the variance then includes one more of them.
+        """
+        return 2 * (variance + self.weights.max() ** 2) ** 0.5 if self.by_class else variance**0.5
+
+
 class Grid(NamedTuple):
     kernels: list[tuple[int, float]]  # k and sigma
     temperatures: Sequence[float] = (1.0,)
@@ -51,46 +67,48 @@ class Grid(NamedTuple):
         kernels = [(k, sigma) for k in counts for sigma in sigmas[: 1 if k == 1 else None]]
         return cls(kernels, [own.temperature] if "temperature" in keep else temperatures, strengths)
 
-    def weights(self, distances: Tensor) -> Tensor:
+    def weights(self, distances: Tensor, factors: Tensor | None = None) -> Tensor:
         """As (queries, kernels, neighbours)."""
         weights = distances.new_zeros(len(distances), len(self.kernels), distances.shape[1])
         for number, (k, sigma) in enumerate(self.kernels):
-            weights[:, number, :k] = weigh(distances[:, :k], sigma)
+            weights[:, number, :k] = weigh(distances[:, :k], sigma, None if factors is None else factors[:, :k])
         return weights
 
 
-def tune(blocks: Blocks, labels: Array, grid: Grid) -> dict[str, Recipe]:
+def tune(blocks: Blocks, targets: Targets, grid: Grid) -> dict[str, Recipe]:
     """The best recipe for "base", "knn", "mixing" and "resmem"."""
-    tallies, recipes = _tally(blocks, torch.from_numpy(labels), grid), {}
+    tallies, recipes = _tally(blocks, targets, grid), {}
     for method in ("knn", "mixing", "resmem"):
         # Among equally accurate settings, the least squared error wins.
         (_, temperature, strength), kernel = max(
             ((tried, kernel) for tried in tallies if tried[0] == method for kernel in range(len(grid.kernels))),
             key=lambda each: (tallies[each[0]][0, each[1]], -tallies[each[0]][2, each[1]]),
         )
-        gained, changed, _ = tallies[method, temperature, strength][:, kernel]
-        # The best of many settings gains a little by luck alone, so a correction must beat one standard error.
-        if method != "knn" and gained <= changed**0.5:
+        gained, variance, _ = tallies[method, temperature, strength][:, kernel]
+        # The best of many settings gains a little by luck alone, so a correction must beat a margin.
+        if method != "knn" and gained <= targets.margin(variance):
             temperature, strength = grid.temperatures[0], 0.0
         recipe = Recipe(*grid.kernels[kernel], temperature, strength, method == "resmem", power=strength)
-        recipes[method] = _shaped(blocks, labels, recipe) if strength and method != "knn" else recipe
+        recipes[method] = _shaped(blocks, targets, recipe) if strength and method != "knn" else recipe
     base = Recipe(1, 1.0, 1.0, 0.0, residual=False, power=0.0)
-    return {"base": _shaped(blocks, labels, base)} | recipes
+    return {"base": _shaped(blocks, targets, base)} | recipes
 
 
-def _tally(blocks: Blocks, labels: Tensor, grid: Grid) -> dict[tuple[str, float, float], Array]:
-    """For each method, temperature and strength, (3, kernels): rows gained on the base, rows changed, squared error."""
+def _tally(blocks: Blocks, targets: Targets, grid: Grid) -> dict[tuple[str, float, float], Array]:
+    """For each method, temperature and strength, (3, kernels): the gain on the base, its variance, squared error."""
     tallies: dict[tuple[str, float, float], Array] = defaultdict(lambda: np.zeros((3, len(grid.kernels))))
     for rows, around in blocks(max(k for k, _ in grid.kernels)):
         own = around.own(1.0).exp().float()[:, None]
-        truth = around.truth(labels[rows]).column[:, None]
-        base, weights = (own.max(2).indices == truth).int(), grid.weights(around.distances).to(own)
+        truth = around.truth(torch.from_numpy(targets.labels[rows])).column[:, None]
+        decided = own.max(2).indices if targets.base is None else torch.from_numpy(targets.base[rows, None])
+        base, weights = (decided == truth).int(), grid.weights(around.distances, around.factors).to(own)
+        worth = torch.from_numpy(targets.weights[rows, None]).to(own)
         voted = around.voted(weights, own.shape[2])
         target = torch.arange(own.shape[2], device=own.device) == truth[..., None]
         for tried, scores in _trials(around, own, voted, weights, grid):
-            gains = (scores.max(2).indices == truth).int() - base
-            error = scores.sub_(target.float()).square_().sum((0, 2))
-            tallies[tried] += torch.stack([gains.sum(0), gains.abs().sum(0), error]).cpu().numpy()
+            gains = ((scores.max(2).indices == truth).int() - base) * worth
+            error = scores.sub_(target.float()).square_().sum(2).mul_(worth).sum(0)
+            tallies[tried] += torch.stack([gains.sum(0), gains.square().sum(0), error]).cpu().numpy()
     return tallies
 
 
@@ -106,14 +124,15 @@ def _trials(around: Neighborhood, own: Tensor, voted: Tensor, weights: Tensor, g
             yield ("resmem", temperature, strength), combine(tempered, voted, expected, strength, True)
 
 
-def _shaped(blocks: Blocks, labels: Array, recipe: Recipe) -> Recipe:
+def _shaped(blocks: Blocks, targets: Targets, recipe: Recipe) -> Recipe:
     """`recipe` with the probability settings that give the least log-loss."""
     pieces: list[tuple[Ballot, Truth]] = []
     for rows, around in blocks(recipe.k):
-        pieces.append((around.ballot(recipe), around.truth(torch.from_numpy(labels[rows]))))
+        pieces.append((around.ballot(recipe), around.truth(torch.from_numpy(targets.labels[rows]))))
     # Rows may come sorted by class, so a large set is thinned evenly.
-    step = -(-len(labels) * pieces[0][0].own.shape[1] // _SHAPING_NUMBERS)
+    step = -(-len(targets.labels) * pieces[0][0].own.shape[1] // _SHAPING_NUMBERS)
     ballot, truth = (_joined(each, step) for each in zip(*pieces, strict=True))
+    worth = torch.from_numpy(targets.weights[::step] / targets.weights.mean()).to(truth.own)
     wanted = {"calibration": ballot.winner is not None, "smoothing": recipe.residual, "power": recipe.strength > 0}
     shapes = {name: _SHAPES[name] for name in itertools.compress(wanted, wanted.values())}
     if not recipe.residual and "power" in shapes:
@@ -126,7 +145,7 @@ def _shaped(blocks: Blocks, labels: Array, recipe: Recipe) -> Recipe:
         return dataclasses.replace(recipe, **dict(zip(shapes, np.exp(logs).tolist(), strict=True)))
 
     def loss(logs: Array) -> float:  # the pull towards the start keeps a handful of rows from choosing extremes
-        return float(losses(ballot, truth, made(logs)).sum()) + 0.25 * float(((logs - start) ** 2).sum())
+        return float((losses(ballot, truth, made(logs)) * worth).sum()) + 0.25 * float(((logs - start) ** 2).sum())
 
     options = {"initial_simplex": [start, *(start + np.eye(len(start)))], "xatol": 0.05, "fatol": np.inf}
     return made(minimize(loss, start, method="Nelder-Mead", bounds=np.transpose(limits), options=options).x)
