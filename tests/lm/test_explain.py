@@ -12,7 +12,7 @@ import byheart
 from byheart import InputError, Run, neighbors
 from byheart.lm.explaining import jobs, selection
 from byheart.lm.explaining.measures import huffman_bits
-from byheart.nets import forcing
+from byheart.nets import own_pass
 
 SHORT = {"prompt_tokens": 8, "continuation_tokens": 8}
 
@@ -40,7 +40,7 @@ def own_windows(net, count=60):
 )
 def test_features_equal_their_definitions(family, bos, tmp_path, monkeypatch):
     monkeypatch.setattr(selection, "_SHARD_WINDOWS", 7)
-    monkeypatch.setattr(forcing, "_CPU_LOGITS", 5000)
+    monkeypatch.setattr(own_pass, "_CPU_LOGITS", 5000)
     net, tokenizer = tiny.model(family.replace("hooked", "gpt2")), tiny.tokenizer(bos)
     if family == "hooked":
         net.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
