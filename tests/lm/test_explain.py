@@ -46,7 +46,7 @@ def test_features_equal_their_definitions(family, bos, tmp_path, monkeypatch):
         net.lm_head.register_forward_hook(lambda _, __, logits: logits * 2)
     net.generation_config.update(do_sample=True, repetition_penalty=3.0)
     windows = own_windows(tiny.model(), 20)
-    windows += [windows[0], [5, 0, 1, 0] * 4]  # a copy, and end tokens that are no padding
+    windows += [windows[0], [5, 0, 1, 6] * 4]  # a copy, and end tokens that are no padding
     run = byheart.audit(net, tiny.records(windows), tokenizer=tokenizer, out=tmp_path, **SHORT)
     run = byheart.explain(run, model=net, tokenizer=tokenizer, embedder=None, free_running=True, batch_size=3)
     counts = np.bincount(np.ravel(windows))
