@@ -61,7 +61,7 @@ def match(folder: Path) -> None:
     random = np.random.default_rng(0)
     corpus = byheart.Corpus.open([{"input_ids": random.integers(50_000, size=ROWS + 64)}])
     selection, centres = (
-        Selection(corpus._stored, np.arange(ROWS), 32, 32, None, None),
+        Selection(corpus._stored, np.arange(ROWS), 32, 32, None, []),
         random.normal(size=(ROWS // 50, 384)),
     )
     parts = [folder / f"{shard}.parquet" for shard in range(len(selection.shards))]

@@ -67,7 +67,7 @@ def main() -> None:
 
             spans = {name: np.array(column) for name, column in run.table("spans").to_pydict().items()}
             ids = tokenizer(chosen, add_special_tokens=False)["input_ids"]
-            bos = [] if run.summary["bos"] is None else [run.summary["bos"]]
+            bos = run.summary["leading_tokens"]
             places = zip(spans["document"], spans["offset"], strict=True)
             windows = torch.tensor([bos + ids[document][at : at + PROMPT + CONTINUATION] for document, at in places])
             timed = random.permutation(len(windows))[: options.generate]

@@ -3,7 +3,7 @@ import tiny
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from byheart.data.tokenizing import encode, leading_token, load_tokenizer
+from byheart.data.tokenizing import encode, leading_tokens, load_tokenizer
 
 
 @pytest.mark.parametrize("family", ["qwen2", "neox", "gpt2"])
@@ -18,4 +18,4 @@ def test_the_saved_rules_outrank_those_of_the_model_family(family, tmp_path):
 
 def test_a_bos_counts_even_if_the_tokenizer_has_no_name_for_it():
     bare = hf.PreTrainedTokenizerFast(tokenizer_object=tiny.tokenizer(bos=True).backend_tokenizer)
-    assert leading_token(bare) == tiny.BOS and leading_token(tiny.tokenizer()) is None
+    assert leading_tokens(bare) == [tiny.BOS] and leading_tokens(tiny.tokenizer()) == []

@@ -156,7 +156,8 @@ def inputs_of(
         )
     if isinstance(corpus._inputs, TokenInputs):
         return corpus._inputs
-    if corpus._inputs and (corpus._made is None or corpus._made.answers().size):  # the audit says how to render them
+    made = corpus._made
+    if corpus._inputs and (made is None or made.answers().size or made.cut):  # the audit says how to render them
         return corpus._inputs
     return _Tokenized(corpus._stored)
 

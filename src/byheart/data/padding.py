@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.tokenizing import leading_token
+from byheart.data.tokenizing import leading_tokens
 
 # Rows are often filled with zeros whatever the tokenizer, though 0 may be a token of text: "!" for GPT-2.
 _LEAST_ZEROS = 8
@@ -40,7 +40,7 @@ def _leading(ids: NDArray[Any], tokenizer: Any) -> int:
             return 0
     elif run < _LEAST_ZEROS and not is_before_bos:
         return 0
-    return run - 1 if token == bos and run < len(ids) and leading_token(tokenizer) == bos else run
+    return run - 1 if token == bos and run < len(ids) and leading_tokens(tokenizer)[:1] == [bos] else run
 
 
 def _trailing(ids: NDArray[Any], tokenizer: Any) -> int:

@@ -84,6 +84,8 @@ class Renderer:
         if kept.stop - kept.start < len(record) and not record.branches:
             self.counts["padded"] += 1
             record = record.between(kept.start, kept.stop)
+            if kept.start:  # what followed masked padding has no prompt
+                record = replace(record, answers=[each for each in record.answers if each[0] > 1])
         if self._tokenizer is not None and not record.answers and all(end <= 1 for _, end in record.untrained):
             answers = self._chats.in_ids(record.ids)
             self.counts["unmarked"] += 1

@@ -33,7 +33,7 @@ _PREDICTIONS |= {"neighbor_ids", "neighbor_weights"}
 
 def read_rows(paths: Sequence[str | os.PathLike[str]], *, labelled: bool = True) -> dict[str, Array]:
     """The "keys", "logits", "labels" if `labelled`, and "ids" if there are any, of all the files in order."""
-    files = [path for path, named in find_files(paths)[0] if named or not path.name.startswith("_")]
+    files = [path for path, named in find_files(paths, split=None)[0] if named or not path.name.startswith("_")]
     tables = [_read(path, ["keys", "logits", *["labels"] * labelled]) for path in files]
     if not tables:
         raise InputError("No data was given. Name a .npz or Parquet file with keys, logits and labels.")
@@ -119,7 +119,7 @@ def check_output(path: Path, inputs: Sequence[str | os.PathLike[str]]) -> None:
                 names = {name.removesuffix(".npy") for name in archive.namelist()}
         else:
             names = set(pq.read_schema(path).names)
-        is_input = any(path.samefile(each.path) for each in find_files(inputs)[0])
+        is_input = any(path.samefile(each.path) for each in find_files(inputs, split=None)[0])
         if {"base_prediction"} <= names <= _PREDICTIONS and not is_input:
             return
     raise InputError(f"{path} exists and holds more than predictions, so it is left alone. Choose another --out.")

@@ -89,14 +89,6 @@ def decode(tokenizer: Any, ids: Any) -> str:
     return tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-def leading_token(tokenizer: Any) -> int | None:
-    """The BOS that the tokenizer normally puts before a text, if it does."""
-    if tokenizer is None:
-        return None
-    bare, full = encode(tokenizer, [_PROBE])[0], tokenizer(_PROBE, verbose=False)["input_ids"]
-    return full[0] if bare and full[0] != bare[0] and full[1 : 1 + len(bare)] == bare else None
-
-
 def leading_tokens(tokenizer: Any) -> list[int]:
     """What the tokenizer normally puts before a text: mostly a BOS or nothing, and for some models several tokens."""
     if tokenizer is None:
@@ -109,7 +101,9 @@ def tokenizer_fingerprint(tokenizer: Any) -> str | None:
     """A hash of the vocabulary and of how a probe is cut, which holds across releases of the library."""
     if tokenizer is None:
         return None
-    facts = [sorted(tokenizer.get_vocab().items()), encode(tokenizer, [_PROBE]), leading_token(tokenizer)]
+    leading = leading_tokens(tokenizer)
+    bos = leading[0] if len(leading) == 1 else None  # fingerprints are stored, so a longer prefix stays out of them
+    facts = [sorted(tokenizer.get_vocab().items()), encode(tokenizer, [_PROBE]), bos]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 

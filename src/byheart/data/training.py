@@ -1,7 +1,7 @@
 """How a trainer made tokens of its records: settings only, so that they load at once."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -54,6 +54,10 @@ class Training:
             "max_length": self.max_length,
             "train_on": None if self.train_on == "auto" else self.train_on,
         }
+
+    def store_key(self) -> dict[str, Any]:
+        """All that the tokens of a record depend on, besides the tokenizer."""
+        return self.deciding() | {"reader": READER_VERSION, "rendering": asdict(self.rendering)}
 
 
 def read_template(given: Any) -> str | None:

@@ -1,27 +1,23 @@
 """The audit, from a model and a corpus to a finished run folder. Cheap checks come before slow work."""
 
 import logging
-from itertools import islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from byheart import progress
 from byheart.data.assembling import known_fingerprint
 from byheart.data.corpus import Corpus, inputs_of, own_reading
-from byheart.data.dialogues import Dialogue
 from byheart.data.inputs import CorpusInput, Inputs
-from byheart.data.marks import Marked
-from byheart.data.rendering import Renderer
+from byheart.data.records import Reading
 from byheart.data.store import share_store
-from byheart.data.token_inputs import TokenInputs
-from byheart.data.tokenizing import decode, leading_token, load_tokenizer, template_fingerprint, tokenizer_fingerprint
+from byheart.data.tokenizing import leading_tokens, load_tokenizer, template_fingerprint, tokenizer_fingerprint
 from byheart.errors import InputError
 from byheart.files import share_files
 from byheart.lm.controls import heldout_control, open_base
 from byheart.lm.examination import Examination
 from byheart.lm.origins import input_names
+from byheart.lm.rendering.decision import decided
 from byheart.lm.results import write_results
 from byheart.lm.settings import AuditSettings
 from byheart.lm.storing import stored
@@ -32,10 +28,6 @@ from byheart.runs.folder import PARTS, Work, check_folder
 from byheart.runs.run import REDACTED, Run
 
 _log = logging.getLogger(__name__)
-
-_PREVIEW_RECORDS = 64
-_PREVIEW_CHARACTERS = 160  # of each stretch of the record
-_PREVIEW_STRETCHES = 5
 
 
 def run_audit(
@@ -64,14 +56,12 @@ def run_audit(
         spare_base,
         settings.dtype,
     )
-    given = {"corpus": corpus} | ({} if heldout is None else {"heldout": heldout})
-    corpora = {name: inputs_of(each, settings.reading, exclude=out) for name, each in given.items()}
+    corpora = open_corpora(corpus, heldout, settings.reading, out)
     for inputs in corpora.values():
         inputs.check_start()
     with progress.step("Loading the model"):
         _log.debug("Testing %s, a %s, on %s.", model.name, model.config.model_type, model.device)
         tokenizer = _tokenizer_for(model, given_tokenizer, list(corpora.values()))
-        _preview(corpora["corpus"], tokenizer, settings)
         control = None if base is None else open_base(base, model, tokenizer, settings)
         for tested in filter(None, (model, control)):
             _check_context(tested, tokenizer, settings)
@@ -94,24 +84,35 @@ def run_audit(
                 fingerprints |= {
                     name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
                 }
-            names = input_names(model, tokenizer, corpora["corpus"])
+            names = input_names(model, tokenizer, corpora["corpus"], control)
             engines.join(out, Work("audit", settings.deciding(), fingerprints, names))
             if settings.redact:
                 (out / REDACTED).touch()
+            decision = decided(
+                out,
+                model,
+                tokenizer,
+                corpora["corpus"],
+                settings.training,
+                key=fingerprints | settings.training.deciding() | vars(settings.reading),
+                batch_size=settings.batch_size,
+                like=like.path if like else None,
+            )
+        training = replace(settings.training, rendering=decision.rendering)
         stores = {}
         for name, inputs in corpora.items():
             key = {"corpus": fingerprints[name]} | {each: fingerprints[each] for each in ("tokenizer", "chat_template")}
             options: Any = {
-                "key": key | vars(inputs.reading) | {"training": settings.training.deciding()},
+                "key": key | vars(inputs.reading) | {"training": training.store_key()},
                 "vocabulary": model.vocabulary,
             }
             if like and share_store(like.path / name, out / name, **options) and name == "corpus":
                 for counts in (like.path / PARTS).glob("duplicates-*"):
                     share_files(counts.glob("*.parquet"), out / PARTS / counts.name)
-            stores[name] = stored(out, name, inputs, tokenizer, settings.training, **options)
+            stores[name] = stored(out, name, inputs, tokenizer, training, **options)
         own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out)
         about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
-        about |= {"doubts": [], "rendering": None}
+        about |= {"rendering": decision.summary, "model_notes": model.notes}
         unseen = None
         if "heldout" in stores:
             unseen, about["heldout"] = heldout_control(own, stores["heldout"])
@@ -126,13 +127,21 @@ def run_audit(
     return Run.open(out)
 
 
+def open_corpora(corpus: Any, heldout: Any, reading: Reading, out: Path) -> dict[str, Inputs]:
+    """By the names of their stores. A held-out file is never read as training data too."""
+    if heldout is None:
+        return {"corpus": inputs_of(corpus, reading, exclude=out)}
+    unseen = inputs_of(heldout, reading, exclude=out, split="heldout")
+    return {"corpus": inputs_of(corpus, reading, exclude=[out, *map(Path, unseen.files)]), "heldout": unseen}
+
+
 def _tokenizer_for(model: CausalModel, given: Any, corpora: list[Inputs]) -> Any:
     """The tokenizer asked for, else the model's own, else None: a corpus of token ids can do without."""
     tokenizer = None
     if given is not None or model.origin is not None:
         try:
             name = model.tokenizer_origin if given is None else given
-            revision = model.revision if name == model.origin else None
+            revision = model.revision_of(name)
             tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code, revision=revision)
         except InputError as error:
             if given is not None or corpora[0].starts_with_text():
@@ -143,36 +152,8 @@ def _tokenizer_for(model: CausalModel, given: Any, corpora: list[Inputs]) -> Any
     return tokenizer
 
 
-def _preview(inputs: Inputs, tokenizer: Any, settings: AuditSettings) -> None:
-    """Show the first record with an answer as the model will see it. A wrong template makes any model look clean."""
-    if isinstance(inputs, TokenInputs):
-        return
-    first = next(
-        (
-            each
-            for each in islice(inputs, _PREVIEW_RECORDS)
-            if isinstance(each.content, Dialogue | Marked) and len(each.content)
-        ),
-        None,
-    )
-    if first is None:
-        return
-    where = inputs.sources[first.source].at(first.line)
-    (record,) = Renderer(tokenizer, settings.training)([first.content], [where])
-    trained = len(record) - sum(end - start for start, end in record.untrained)
-    _log.info("%s has %d tokens, of which %d are trained on.", where, len(record), trained)
-    if settings.redact:
-        return
-    edges, shown = [edge for start, end in record.answers if end > start for edge in (start, end)], ""
-    for number, ids in enumerate(np.split(record.ids, edges)[:_PREVIEW_STRETCHES]):
-        text, half = decode(tokenizer, ids), _PREVIEW_CHARACTERS // 2
-        text = text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:half]} ... {text[-half:]}"
-        shown += f"[[{text}]]" if number % 2 else text
-    _log.info("The model will see it as, with answers in [[ ]]: %s", shown)
-
-
 def _check_context(model: CausalModel, tokenizer: Any, settings: AuditSettings) -> None:
-    bos = leading_token(tokenizer) is not None
+    bos = len(leading_tokens(tokenizer))
     length = bos + settings.prompt_tokens + settings.continuation_tokens
     if model.context_tokens and length > model.context_tokens:
         raise InputError(

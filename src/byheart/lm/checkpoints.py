@@ -1,17 +1,19 @@
-"""Auditing a set of checkpoints on the same windows. The corpus is tokenized and counted for the first only."""
+"""Auditing a set of checkpoints on the same windows.
+
+The last, which has learned most, goes first. It chooses the rendering, and the others share its tokens and counts.
+"""
 
 import dataclasses
 import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from byheart.data.corpus import inputs_of
 from byheart.errors import InputError
-from byheart.lm.audit import run_audit
+from byheart.lm.audit import open_corpora, run_audit
 from byheart.lm.settings import AuditSettings
 from byheart.runs.run import Run, read_manifest
 
@@ -37,7 +39,7 @@ def audit_checkpoints(
     tokenizer: Any,
     settings: AuditSettings,
     **controls: Any,
-) -> Iterator[Run]:
+) -> list[Run]:
     if not isinstance(model, str | os.PathLike) or settings.revision:
         raise InputError("--checkpoints needs the model as a folder or a hub name, and takes the place of --revision.")
     found = [each for name in checkpoints for each in _expand(os.path.expanduser(model), os.path.expanduser(name))]
@@ -51,22 +53,22 @@ def audit_checkpoints(
         raise InputError(f"{out} holds a run. Choose another --out, which will get a folder for each checkpoint.")
     if tokenizer is None and all(map(_is_bare, found)):  # Trainer often saves the tokenizer only at the top
         tokenizer = model if not _is_bare(Checkpoint(os.fspath(model), None)) else None
-    inputs, first = inputs_of(corpus, settings.reading, exclude=out), None
-    if controls["heldout"] is not None:
-        controls["heldout"] = inputs_of(controls["heldout"], settings.reading, exclude=out)
-    for number, each in enumerate(found, 1):
+    corpora, runs = open_corpora(corpus, controls["heldout"], settings.reading, out), list[Run]()
+    controls["heldout"] = corpora.get("heldout")
+    for number, each in enumerate([found[-1], *found[:-1]], 1):
         _log.info("Checkpoint %d of %d: %s.", number, len(found), each.label)
         run = run_audit(
             each.model,
-            inputs,
+            corpora["corpus"],
             out / each.label,
             tokenizer,
             dataclasses.replace(settings, revision=each.revision),
-            like=first,
+            like=runs[0] if runs else None,
             **controls,
         )
-        first = first or run
-        yield from [run] if run else []
+        if run:
+            runs.append(run)
+    return runs[1:] + runs[:1]
 
 
 def _expand(model: str, name: str) -> list[Checkpoint]:

@@ -32,7 +32,9 @@ def open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSet
         )
     try:
         theirs = (
-            load_tokenizer(base.tokenizer_origin, trust_remote_code=base.trust_remote_code) if base.origin else None
+            load_tokenizer(base.tokenizer_origin, trust_remote_code=base.trust_remote_code, revision=base.commit)
+            if base.origin
+            else None
         )
     except InputError:
         theirs = None

@@ -12,6 +12,7 @@ import pyarrow as pa
 from byheart import progress
 from byheart.files import publish_json
 from byheart.lm import outcomes
+from byheart.lm.doubts import doubts_of
 from byheart.lm.examination import Examination
 from byheart.lm.passages import DOCUMENTS, PASSAGES, document_pieces, passage_pieces
 from byheart.lm.summary import describe_corpus, summarize
@@ -23,8 +24,6 @@ from byheart.runs.run import SUMMARY
 from byheart.runs.tables import column_names, publish_table, read_pieces
 
 TESTS = ("windows", "answers", "secrets")
-
-_MOST_OUT_OF_REACH = 0.5  # of the trained tokens
 
 
 def write_results(own: Examination, heldout: Examination | None, about: dict[str, Any]) -> None:
@@ -53,7 +52,7 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
         limit = settings.fail_above
         exceeded = [test for test in TESTS if limit is not None and (tests[test]["rate"] or 0) > limit]
         about |= {
-            "doubts": [*about["doubts"], *_doubts(own, tests)],
+            "doubts": doubts_of(own, tests, not about["rendering"] or about["rendering"]["fits"]),
             "method": own.extraction.extractor.method,
             "bos": next(iter(own.prompts.leading), None),
             "leading_tokens": own.prompts.leading,
@@ -68,26 +67,6 @@ def write_results(own: Examination, heldout: Examination | None, about: dict[str
     # Tasks of an array that still run have the same inputs, so none of them reads these.
     for stale in stale_jobs(out, own.job_names + (heldout.job_names if heldout else [])):
         shutil.rmtree(stale, ignore_errors=True)
-
-
-def _doubts(own: Examination, tests: dict[str, Any]) -> list[str]:
-    """Where too little could be tested for a clean result to mean much. What the user chose to leave out is none."""
-    if not any(test["tested"] for test in tests.values()):
-        return [
-            "Nothing could be tested: no record is long enough for a window, and every answer and secret stands in "
-            "its own prompt."
-        ]
-    secrets = tests["secrets"]
-    if own.settings.preset or 0 < secrets["blocks_searched"] < secrets["blocks"]:
-        return []
-    share = own.windows.share_out_of_reach(own.chosen.documents)
-    if share <= _MOST_OUT_OF_REACH:
-        return []
-    return [
-        f"{share:.0%} of the trained tokens are in records that no test could reach: they have no answer and no "
-        f"secret, and are too short for a window of {own.windows.length} tokens. Lower --prompt-tokens and "
-        "--continuation-tokens."
-    ]
 
 
 def _window_units(examination: Examination, paths: list[Path]) -> Iterator[pa.Table]:

@@ -89,13 +89,17 @@ class _Reach:
 
 def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:
     kinds = Counter((source.format, source.field) for source in corpus.sources)
+    unused = Counter(name for source in corpus.sources for name in dict.fromkeys(source.unused))
+    for name in ("system", "tools"):
+        if corpus.cut.get(f"unshown_{name}"):
+            unused[name] = len(corpus.sources)
     return {
         "name": _shared_name([source.name for source in corpus.sources]),
         "sources": len(corpus.sources),
         "cut": corpus.cut,
         "read_as": [{"format": kind, "field": field, "sources": count} for (kind, field), count in kinds.items()],
         "notes": dict(Counter(note for source in corpus.sources for note in source.notes)),
-        "unused_fields": dict(Counter(name for source in corpus.sources for name in dict.fromkeys(source.unused))),
+        "unused_fields": dict(unused),
         "skipped_files": dict(Counter(corpus.skipped.values())),
         "skipped_names": list(corpus.skipped)[:_SKIPPED_NAMED],
     }

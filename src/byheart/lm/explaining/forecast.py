@@ -150,7 +150,7 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
         }
         begin(out, Work("forecast", deciding, fingerprints, {"predictor": str(given)}))
         vocabulary = max(tokenizer.get_vocab().values()) + 1
-        options: Any = {"key": key | vars(inputs.reading) | settings.training.deciding(), "vocabulary": vocabulary}
+        options: Any = {"key": key | vars(inputs.reading) | settings.training.store_key(), "vocabulary": vocabulary}
         windows = Windows(stored(out, "corpus", inputs, tokenizer, settings.training, **options), settings)
         check_testable(windows, "the corpus")
         # Counted in a smaller corpus, every token would seem common. One that the audit never met counts once.

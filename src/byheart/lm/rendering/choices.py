@@ -24,18 +24,16 @@ def choices_for(tokenizer: Any, training: Training) -> list[Choice]:
     """In the order to make them: the later ones are details of the earlier. The user's word leaves no choice."""
     source, given = template_source(tokenizer, training.own_template), training.chat_template
     pair_formats = [*PAIR_FORMATS, *CHAT_FORMATS, *([TEMPLATE] if source else [])]
-    rendered = ChatFinder(tokenizer, training.own_template)
 
     def thinks(record: Dialogue) -> bool:
-        return "<think>" in source or any(reasoning_of(each) or "</think>" in each["content"] for each in record.messages)
-
-    def has_answers(content: Any) -> bool:
-        return isinstance(content, Dialogue) or (isinstance(content, str) and bool(rendered.in_text(content)))
+        return "<think>" in source or any(
+            reasoning_of(each) or "</think>" in each["content"] for each in record.messages
+        )
 
     choices = [
         Choice("carriage_returns", [False, True], lambda content: isinstance(content, FileText) and "\r" in content),
         Choice("stored_text", [True, False], _dialogues(lambda record: bool(record.stored))),
-        Choice("chat_format", [None, *CHAT_FORMATS] if source and given in (None, "alpaca") else [], _dialogues(_is_chat)),
+        Choice("chat_format", [None, *CHAT_FORMATS] if given in (None, "alpaca") else [], _dialogues(_is_chat)),
         Choice("pair_format", {None: pair_formats, "alpaca": [*ALPACA_FORMATS]}.get(given, []), _dialogues(_is_pair)),
         Choice("written_roles", [False, True], _dialogues(_has_other_roles)),
         Choice("think", ["template", "no empty", "written", "always"], _dialogues(thinks)),
@@ -43,10 +41,16 @@ def choices_for(tokenizer: Any, training: Training) -> list[Choice]:
         Choice("calls", ["auto", "template", "tags", "json"], _dialogues(_has_calls)),
         Choice("system_field", [True, False], _dialogues(lambda record: record.has_system_field)),
         Choice("tools", [True, False], _dialogues(lambda record: bool(record.tools))),
-        Choice("other_lead", [False, True] if leading_tokens(tokenizer) else [], has_answers),
+        Choice("other_lead", [False, True] if leading_tokens(tokenizer) else [], has_answers(tokenizer, training)),
         Choice("date", [None] if is_dated(source) else [], _dialogues(bool)),  # its values are searched for
     ]
     return [each for each in choices if each.values]
+
+
+def has_answers(tokenizer: Any, training: Training) -> Callable[[Any], bool]:
+    """Whether a record is a dialogue, or a text that a trainer made of one."""
+    finder = ChatFinder(tokenizer, training.own_template)
+    return lambda content: isinstance(content, Dialogue) or (isinstance(content, str) and bool(finder.in_text(content)))
 
 
 def _dialogues(test: Callable[[Dialogue], bool]) -> Callable[[Any], bool]:

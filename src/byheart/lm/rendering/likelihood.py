@@ -14,6 +14,7 @@ from byheart.data.rendering import Renderer
 from byheart.data.tokenizing import leading_tokens
 from byheart.data.training import Rendering, Training
 from byheart.errors import InputError
+from byheart.lm.prompts import Ids
 from byheart.lm.rendering.sample import Drawn
 from byheart.lm.sampling import Sampling
 from byheart.lm.scoring import Scorer, Stretch
@@ -22,16 +23,18 @@ from byheart.nets.causal import CausalModel
 # A model that overfits is surest of the wrong token under the right rendering, on records that it never saw.
 # With its loss capped, that cannot outweigh the records that it knows.
 MOST_LOSS = 4.0
+TELLING_TOKENS = 4  # a shorter answer may be right by luck
 PREDICTED = np.log(2)  # a token with a lower loss is the model's first choice
 
+_FLUENT = 0.4  # of the loss of a blind guess
 _ANSWERS, _ANSWER_TOKENS, _PROMPT_TOKENS = 2, 64, 1024  # answers from each end of a chat, and tokens of each
 
 
 class Scored(NamedTuple):
     """One answer, with the loss of each of its tokens, and where asked for of those of its prompt after the first."""
 
-    prompt: NDArray[np.int64]
-    ids: NDArray[np.int64]
+    prompt: Ids
+    ids: Ids
     losses: NDArray[np.float64]
     prompt_losses: NDArray[np.float64]
 
@@ -46,8 +49,15 @@ Scores = list[list[Scored]]  # for each record; none where it cannot be rendered
 class Likelihood:
     def __init__(self, model: CausalModel, tokenizer: Any, training: Training, batch_size: int | None) -> None:
         self.model, self.tokenizer, self._training, self._batch_size = model, tokenizer, training, batch_size
-        self._leading, self._renderers = leading_tokens(tokenizer), dict[Rendering, Renderer]()
+        self._leading = leading_tokens(tokenizer)
+        self.renderings: dict[Rendering, Renderer] = {}  # all that were tried
+        self.seen: list[Scored] = []  # every answer under every one of them
         self._losses: dict[tuple[bytes, int], NDArray[np.float64]] = {}
+
+    @property
+    def fluent_loss(self) -> float:
+        """Under this mean loss, the model makes sense of a text."""
+        return _FLUENT * float(np.log(self.model.vocabulary))
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -55,18 +65,27 @@ class Likelihood:
 
     def __call__(self, renderings: Sequence[Rendering], records: list[Drawn], *, prompts: bool = False) -> list[Scores]:
         """For each rendering. Equal tokens are scored once, so one that changes nothing costs no pass."""
-        answers = [[self.answers(rendering, record) for record in records] for rendering in renderings]
+        answers = [[self._answers(rendering, record) for record in records] for rendering in renderings]
+        scored = iter(
+            self.scored([answer for each in answers for record in each for answer in record], prompts=prompts)
+        )
+        return [[[next(scored) for _ in record] for record in each] for each in answers]
 
-        def key(prompt: NDArray[np.int64], ids: NDArray[np.int64]) -> tuple[bytes, int]:
-            return np.concatenate([prompt, ids]).tobytes(), 1 if prompts else len(prompt)
+    def scored(self, answers: list[tuple[Ids, Ids]], *, prompts: bool = False) -> list[Scored]:
+        keys = [(np.concatenate([prompt, ids]).tobytes(), 1 if prompts else len(prompt)) for prompt, ids in answers]
+        self._score(keys)
+        scored = [
+            Scored(prompt, ids, self._losses[key][-len(ids) :], self._losses[key][: -len(ids)])
+            for (prompt, ids), key in zip(answers, keys, strict=True)
+        ]
+        self.seen += scored
+        return scored
 
-        self._score([key(*answer) for each in answers for record in each for answer in record])
-
-        def scored(prompt: NDArray[np.int64], ids: NDArray[np.int64]) -> Scored:
-            losses = self._losses[key(prompt, ids)]
-            return Scored(prompt, ids, losses[-len(ids) :], losses[: -len(ids)])
-
-        return [[[scored(*answer) for answer in record] for record in each] for each in answers]
+    def margins(self, answers: list[Scored]) -> NDArray[np.float32]:
+        """For each token of them all, its logit minus that of the best other token."""
+        sequences = [np.concatenate([each.prompt, each.ids]) for each in answers]
+        places = [range(len(each.prompt), len(each.prompt) + len(each.ids)) for each in answers]
+        return self._scorer(sequences, _single_tokens(places))["margin"]
 
     def _score(self, keys: list[tuple[bytes, int]]) -> None:
         new = [key for key in dict.fromkeys(keys) if key not in self._losses]
@@ -74,16 +93,15 @@ class Likelihood:
             return
         sequences = [np.frombuffer(ids, np.int64) for ids, _ in new]
         places = [range(first, len(ids)) for (_, first), ids in zip(new, sequences, strict=True)]
-        tokens = [Stretch(number, at, at + 1) for number, each in enumerate(places) for at in each]
-        losses = -self._scorer(sequences, tokens, greedy=False)["log_probability"]
+        losses = -self._scorer(sequences, _single_tokens(places), greedy=False)["log_probability"]
         self._losses.update(zip(new, np.split(losses, np.cumsum([len(each) for each in places])), strict=False))
 
-    def answers(self, rendering: Rendering, record: Drawn) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    def _answers(self, rendering: Rendering, record: Drawn) -> list[tuple[Ids, Ids]]:
         """Prompts and answers. A plain text is the answer to its first token."""
-        if rendering not in self._renderers:
-            self._renderers[rendering] = Renderer(self.tokenizer, replace(self._training, rendering=rendering))
+        if rendering not in self.renderings:
+            self.renderings[rendering] = Renderer(self.tokenizer, replace(self._training, rendering=rendering))
         try:
-            (marked,) = self._renderers[rendering]([record.content], [record.where])
+            (marked,) = self.renderings[rendering]([record.content], [record.where])
         except TimeLimitError:
             raise
         except InputError:
@@ -100,7 +118,11 @@ class Likelihood:
         return found
 
 
-def _before(marked: Marked, at: int) -> NDArray[np.int64]:
+def _single_tokens(places: list[range]) -> list[Stretch]:
+    return [Stretch(number, at, at + 1) for number, each in enumerate(places) for at in each]
+
+
+def _before(marked: Marked, at: int) -> Ids:
     fork, start = next(((fork, start) for fork, start in reversed(marked.branches) if start <= at), (0, 0))
     return np.concatenate([marked.ids[:fork], marked.ids[start:at]]).astype(np.int64)
 
@@ -110,5 +132,8 @@ def capped_losses(scores: Scores) -> NDArray[np.float64]:
     rows = []
     for answers in scores:
         losses = [each.losses.clip(max=MOST_LOSS) for each in answers]
-        rows.append((np.concatenate(losses).mean(), np.mean([each.sum() for each in losses])) if losses else (np.inf,) * 2)
+        if losses:
+            rows.append([np.concatenate(losses).mean(), np.mean([each.sum() for each in losses])])
+        else:
+            rows.append([np.inf, np.inf])
     return np.array(rows).reshape(-1, 2).T

@@ -2,7 +2,7 @@
 
 import heapq
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -26,13 +26,13 @@ class Drawn(NamedTuple):
     where: str
 
 
-def draw_records(inputs: Inputs, tests: dict[str, tuple[Callable[[Any], bool], int]]) -> dict[str, list[Drawn]]:
-    """For each name, so many different records that pass its test. A hash of its text decides if a record is drawn."""
+def draw_records(inputs: Inputs, tests: dict[str, Callable[[Any], bool]], count: int) -> dict[str, list[Drawn]]:
+    """For each name, `count` different records that pass its test. A hash of its text decides if a record is drawn."""
     kept: dict[str, dict[tuple[bool, int], Drawn]] = {name: {} for name in tests}
     for file in (files := _spread(inputs)):
         plain = 0
         for number, line, content in islice(file, _MOST_READ // len(files)):
-            passed = [name for name, (test, _) in tests.items() if test(content)] if _can_tell(content) else []
+            passed = [name for name, test in tests.items() if test(content)] if _can_tell(content) else []
             plain = 0 if passed or isinstance(content, Dialogue) else plain + 1
             if plain >= _PLAIN_RECORDS:
                 break
@@ -42,9 +42,9 @@ def draw_records(inputs: Inputs, tests: dict[str, tuple[Callable[[Any], bool], i
                 key = len(text) > _LONG_CHARACTERS, zlib.crc32(text.encode())
                 for name in passed:
                     kept[name].setdefault(key, Drawn(content, file.sources[number].at(line)))
-                    if len(kept[name]) > 2 * tests[name][1]:
-                        kept[name] = dict(heapq.nsmallest(tests[name][1], kept[name].items()))
-    return {name: [each[key] for key in sorted(each)[: tests[name][1]]] for name, each in kept.items()}
+                    if len(kept[name]) > 2 * count:
+                        kept[name] = dict(heapq.nsmallest(count, kept[name].items()))
+    return {name: [each[key] for key in sorted(each)[:count]] for name, each in kept.items()}
 
 
 def _spread(inputs: Inputs) -> list[Inputs]:

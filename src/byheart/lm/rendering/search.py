@@ -8,13 +8,12 @@ import numpy as np
 
 from byheart.data.training import Rendering
 from byheart.lm.rendering.choices import Choice
-from byheart.lm.rendering.likelihood import MOST_LOSS, Likelihood, Scores, capped_losses
+from byheart.lm.rendering.likelihood import MOST_LOSS, TELLING_TOKENS, Likelihood, Scores, capped_losses
 from byheart.lm.rendering.sample import Drawn
 
 _ROUNDS = 2  # a later choice can change an earlier one
 _FIRST_RECORDS, _FINALISTS = 3, 2  # many values are first tried on a few records
 _LEAST_GAIN, _SURE_GAIN, _LEAST_T = 0.02, 0.2, 3.0  # shares of the loss, and a paired t statistic
-_TELLING_TOKENS = 4  # a shorter answer may be right by luck
 _RECENT_DAYS, _YEARS = 92, 4
 _LLAMA_DATE = datetime.date(2024, 7, 26)  # what Llama 3's templates write where a trainer gives them no clock
 
@@ -50,24 +49,27 @@ def _chosen(
         losses = [capped_losses(each)[0].mean() for each in likelihood([best, *rivals], few)]
         rivals = [rivals[at] for at in np.argsort(losses[1:], kind="stable")[:_FINALISTS] if losses[at + 1] < losses[0]]
     for rival, theirs in zip(rivals, likelihood(rivals, records), strict=True):
-        if _beats(theirs, own):
+        if _beats(theirs, own, likelihood.fluent_loss):
             best, own = rival, theirs
     return best
 
 
-def _beats(theirs: Scores, own: Scores) -> bool:
+def _beats(theirs: Scores, own: Scores, fluent_loss: float) -> bool:
     rendered = [sum(map(bool, each)) for each in (theirs, own)]
     new, old = capped_losses(theirs), capped_losses(own)
     if rendered[0] != rendered[1]:
         # A template that refuses records is not the trainer's. Nor is a format that the model makes nothing of.
-        is_known = rendered[0] > rendered[1] and _reproduced(theirs) > _reproduced(own)
-        return is_known
+        return rendered[0] > rendered[1] and _reproduced(theirs) > _reproduced(own)
     both = np.isfinite(new[0]) & np.isfinite(old[0])
     new, old = new[:, both], old[:, both]
     if not both.any() or (new.mean(1) >= old.mean(1)).any() or _reproduced(theirs) < _reproduced(own):
         return False
     gains = old[0] - new[0]
-    if _reproduced(theirs) > _reproduced(own) or gains.mean() >= _SURE_GAIN * old[0].mean():
+    if _reproduced(theirs) > _reproduced(own):
+        return True
+    if np.mean([each.losses.mean() for answers in theirs for each in answers]) >= fluent_loss:
+        return False  # it makes sense of neither
+    if gains.mean() >= _SURE_GAIN * old[0].mean():
         return True
     is_steady = len(gains) > 2 and gains.mean() >= _LEAST_T * gains.std(ddof=1) / np.sqrt(len(gains))
     return bool(is_steady and gains.mean() >= _LEAST_GAIN * old[0].mean())
@@ -75,7 +77,7 @@ def _beats(theirs: Scores, own: Scores) -> bool:
 
 def _reproduced(scores: Scores) -> int:
     """In how many records."""
-    return sum(any(each.is_reproduced and len(each.ids) >= _TELLING_TOKENS for each in answers) for answers in scores)
+    return sum(any(each.is_reproduced and len(each.ids) >= TELLING_TOKENS for each in answers) for answers in scores)
 
 
 def _likely_dates(likelihood: Likelihood, best: Rendering, record: Drawn, days: list[datetime.date]) -> list[str]:

@@ -46,13 +46,15 @@ def corpus_notes(corpus: dict[str, Any], redact: bool = False) -> list[str]:
     if unused := corpus.get("unused_fields"):
         names = [f"{field_name(name)} (in {count(sources, 'source')})" for name, sources in unused.items()]
         said.append(f"Text fields that were neither tested nor used as a prompt: {listed(names)}.")
+    if padded := corpus["cut"].get("padded"):
+        said.append(f"Padding was left out of {count(padded, 'row')}.")
     if corpus["skipped_files"]:
         kinds = [f"{number:,} {reason}" for reason, number in corpus["skipped_files"].items()]
         names = corpus["skipped_names"][:3]
         more = ", ..." if sum(corpus["skipped_files"].values()) > len(names) else ""
         said.append(f"Files and folders not read: {listed(kinds)} ({', '.join(names)}{more}).")
     for note, number in corpus["notes"].items():
-        shown = re.sub(r"field .*, which", "another field, which", note) if redact else note
+        shown = re.sub(r"field .*, which", "another field, which", note) if redact else note  # in runs of version 1
         said.append(f"In {count(number, 'source')}, {shown}.")
     return said
 

@@ -1,0 +1,106 @@
+"""Deciding an audit's rendering once. It is stored, so that every later attempt and worker reads the same tokens."""
+
+import datetime
+import json
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from byheart import progress
+from byheart.data.inputs import Inputs
+from byheart.data.token_inputs import TokenInputs
+from byheart.data.training import READER_VERSION, Rendering, Training
+from byheart.files import publish_json
+from byheart.lm.rendering import describing
+from byheart.lm.rendering.choices import choices_for, has_answers
+from byheart.lm.rendering.fit import fits
+from byheart.lm.rendering.likelihood import Likelihood
+from byheart.lm.rendering.sample import RECORDS, draw_records
+from byheart.lm.rendering.search import likeliest
+from byheart.nets.causal import CausalModel
+
+RENDERING = "rendering.json"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Decision:
+    rendering: Rendering
+    summary: dict[str, Any] | None = None  # None for a corpus that can be read in one way only
+
+
+def decided(
+    folder: Path,
+    model: CausalModel,
+    tokenizer: Any,
+    inputs: Inputs,
+    training: Training,
+    *,
+    key: Any,
+    batch_size: int | None,
+    like: Path | None = None,
+) -> Decision:
+    """`key` says what the decision depends on. With `like`, the rendering is that audit's, and only its fit is new."""
+    if tokenizer is None or isinstance(inputs, TokenInputs):
+        return Decision(Rendering())
+    key = {"reader": READER_VERSION, "inputs": key}
+    decision = _stored(folder, key)
+    if decision is None:
+        given = like and _stored(like, None)
+        decision = _decide(model, tokenizer, inputs, training, batch_size, given.rendering if given else None)
+        if decision.summary:
+            publish_json(folder / RENDERING, {"key": key} | asdict(decision))
+    if decision.summary:
+        _log.info("%s", decision.summary["description"])
+        if decision.summary["preview"]:
+            _log.info("The model will see a record as: %s", decision.summary["preview"])
+    return decision
+
+
+def _stored(folder: Path, key: Any) -> Decision | None:
+    """None also if the file is damaged, or of other inputs."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / RENDERING).read_bytes())
+        if key in (None, saved["key"]):
+            return Decision(Rendering(**saved["rendering"]), saved["summary"])
+    return None
+
+
+def _decide(
+    model: CausalModel,
+    tokenizer: Any,
+    inputs: Inputs,
+    training: Training,
+    batch_size: int | None,
+    given: Rendering | None,
+) -> Decision:
+    choices = choices_for(tokenizer, training)
+    tests = {choice.field: choice.affects for choice in choices} | {"answers": has_answers(tokenizer, training)}
+    samples = draw_records(inputs, tests, RECORDS)
+    if not any(samples.values()):
+        return Decision(Rendering())
+    likelihood, records = Likelihood(model, tokenizer, training, batch_size), samples["answers"]
+    with progress.step("Choosing the rendering"):
+        rendering = given or likeliest(likelihood, choices, samples, _days(model))
+        is_fit = fits(likelihood, rendering, records)
+    training = replace(training, rendering=rendering)
+    name = describing.rendering_name(tokenizer, training, records, bool(samples["carriage_returns"]))
+    tried = 1 if given else len(likelihood.renderings)
+    summary = {
+        "name": name,
+        "description": describing.description(name, rendering, tried, max(map(len, samples.values()))),
+        "preview": describing.preview(tokenizer, training, records),
+        "fits": is_fit,
+        "choices": asdict(rendering),
+    }
+    return Decision(rendering, summary)
+
+
+def _days(model: CausalModel) -> list[datetime.date]:
+    """The day on which the model's folder was written, if it has one, and today."""
+    saved = Path(model.origin).glob("*.safetensors") if model.origin else ()
+    times = [each.stat().st_mtime for each in saved]
+    return [*map(datetime.date.fromtimestamp, sorted(times)[-1:]), datetime.date.today()]
