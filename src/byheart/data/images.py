@@ -109,7 +109,7 @@ def open_images(given: Any, labels: Any = None, exclude: Path | None = None) -> 
     if len(paths) == 1 and path.is_file() and holds_arrays(path):
         array, own = read_arrays(path, key)
         return _from_items(name, array, own if labels is None else labels)
-    found, skipped = find_files(paths, exclude)
+    found, skipped = find_files(paths, exclude, split=None)
     files = [each.path for each in found if each.named or each.path.suffix.lower() in _SUFFIXES.split()]
     if not files:
         raise InputError(f"{name} holds no image files. For images in a .npy, .npz or IDX file, name that file.")

@@ -52,9 +52,9 @@ def _knows_secrets(answers: list[Scored], tokenizer: Any) -> bool:
     shared, rules, predicted = _shared(answers), rules_for(KINDS, ()), []
     for answer, is_shared in zip(answers, shared, strict=True):
         pieces = [decode(tokenizer, answer.ids[at : at + 1]) for at in range(len(answer.ids))]
-        starts, prompt = np.cumsum([0, *map(len, pieces)]), decode(tokenizer, answer.prompt).casefold()
+        starts, prompt = np.cumsum([0, *map(len, pieces[:-1])]), decode(tokenizer, answer.prompt).casefold()
         for secret in find_secrets("".join(pieces), rules):
-            for at in np.flatnonzero((secret.start <= starts[:-1]) & (starts[:-1] < secret.end) & ~is_shared):
+            for at in np.flatnonzero((secret.start <= starts) & (starts < secret.end) & ~is_shared).tolist():
                 around = "".join(pieces[max(at - 1, 0) : at + 1]) if len(pieces[at]) == 1 else pieces[at]
                 if pieces[at].strip().isalnum() and around.strip().casefold() not in prompt:
                     predicted.append(answer.losses[at] < PREDICTED)

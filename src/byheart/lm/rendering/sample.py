@@ -36,7 +36,7 @@ def draw_records(inputs: Inputs, tests: dict[str, Callable[[Any], bool]], count:
             plain = 0 if passed or isinstance(content, Dialogue) else plain + 1
             if plain >= _PLAIN_RECORDS:
                 break
-            if passed:
+            if passed and isinstance(content, str | Dialogue):
                 content = _excerpt(content) if isinstance(content, FileText) else content
                 text = content if isinstance(content, str) else content.text()
                 key = len(text) > _LONG_CHARACTERS, zlib.crc32(text.encode())

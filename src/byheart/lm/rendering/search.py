@@ -3,6 +3,7 @@
 import calendar
 import datetime
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def _chosen(
         return best
     missed.sort(key=capped_losses(own)[0].__getitem__)
     few = [records[missed[at]] for at in np.unique(np.linspace(0, len(missed) // 2, _FIRST_RECORDS).astype(int))]
-    values = _likely_dates(likelihood, best, few[0], days) if choice.field == "date" else choice.values
+    values: list[Any] = _likely_dates(likelihood, best, few[0], days) if choice.field == "date" else choice.values
     rivals = [replace(best, **{choice.field: value}) for value in values if value != getattr(best, choice.field)]
     if len(rivals) > _FINALISTS + 1:
         losses = [capped_losses(each)[0].mean() for each in likelihood([best, *rivals], few)]
