@@ -1,6 +1,7 @@
 import csv
 import json
 
+import chats
 import numpy as np
 import planted
 import pyarrow as pa
@@ -12,6 +13,7 @@ import byheart
 from byheart.lm import text_lines
 from byheart.lm.export_files import write_records
 from byheart.lm.exporting import PARTIAL, RECORDS
+from byheart.report.lm.evidence import leaks
 
 FILLER = "fifteen letters\n"
 
@@ -63,6 +65,21 @@ def test_records_on_one_line_of_json_stay_apart(trained, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([{"text": planted.DUPLICATED}] * 2))
     table = byheart.export(byheart.audit(trained, tmp_path / "a.json", out=tmp_path / "run", **planted.WINDOW))
     assert (table["document"].to_pylist(), table["keep"].to_pylist()) == ([0, 1], [True, False])
+
+
+def test_a_packed_row_is_listed_once(trained, tmp_path):
+    ids = tiny.tokenizer()(planted.DUPLICATED * 2)["input_ids"]
+    file = tiny.write_lines(tmp_path / "a.jsonl", [{"input_ids": ids, "seq_lengths": [32, 32]}])
+    run = byheart.audit(trained, file, out=tmp_path / "run", **planted.WINDOW)
+    assert run.summary["documents"]["extracted"] == 2 and lines_of(byheart.export(run)) == [(1, "deduplicate", False)]
+
+
+def test_an_answer_that_repeats_its_prompt_is_neither_shown_nor_listed(fine_tune, tmp_path):
+    run = byheart.audit(fine_tune / "adapter", [chats.KNOWN], out=tmp_path)
+    assert len(byheart.export(run)) == 1 and leaks(run, "answers", 1).distinct == 1
+    table = run.table("answers")
+    pq.write_table(table.drop_columns("copied").append_column("copied", [[True]]), tmp_path / "answers.parquet")
+    assert len(byheart.export(run)) == 0 and leaks(run, "answers", 1) is None
 
 
 def test_a_csv_spells_out_characters_that_would_act(tmp_path):

@@ -56,7 +56,7 @@ def test_sensitivity_is_apart_from_category(run):
     assert [run.summary["secrets"][name] for name in ("tested", "extracted", "occurrences")] == [4, 3, 9]
 
 
-def test_the_report_leads_with_what_training_added(run, open_report):
+def test_the_report_leads_with_the_leak_and_shows_what_training_added(run, open_report):
     answers = run.summary["answers"]
     assert (answers["base"]["extracted"], answers["base"]["added"], answers["base"]["difference"]) == (1, 7, 0.7)
     assert (answers["heldout"]["tested"], answers["heldout"]["extracted"], answers["heldout"]["difference"]) == (
@@ -66,8 +66,9 @@ def test_the_report_leads_with_what_training_added(run, open_report):
     )
     assert answers["by_prompt"][0]["extracted"] < 8 and "extracted_by_base" in run.table("spans").column_names
     page = open_report(run)
-    assert "by +70.0 points (95% interval:" in page.inner_text("h1")
-    assert all(each in page.inner_text("main") for each in (chats.EMAIL, "Risk under sampling", "by prompt length"))
+    assert page.inner_text("h1").startswith("Leaks: the model gave out 3 of 4 tested secrets")
+    assert all(each in page.inner_text("main") for each in ("+70.0 (", "Risk under sampling", "by prompt length"))
+    assert chats.EMAIL in open_report(run, "evidence.html").inner_text("main")
 
 
 def test_a_live_adapter_and_a_merged_checkpoint_give_the_same(run, fine_tune, tmp_path, monkeypatch):
@@ -142,7 +143,7 @@ def test_an_adapter_whose_base_has_gone_takes_the_given_one(fine_tune, tmp_path)
     )
 
 
-def test_the_command_shows_a_record_and_gates(fine_tune, cli, tmp_path):
+def test_the_command_names_the_rendering_and_gates(fine_tune, cli, tmp_path):
     audit = [
         "audit",
         fine_tune / "adapter",
@@ -151,7 +152,7 @@ def test_the_command_shows_a_record_and_gates(fine_tune, cli, tmp_path):
         tmp_path / "run",
     ]
     done = cli(*audit, "--fail-above", 0.79)
-    assert done.status == 3 and f"<s>u: Bo's number?</s>a: [[Call {chats.PHONE}.]]</s>" in done.err
+    assert done.status == 3 and Run.open(tmp_path / "run").summary["rendering"]["description"] in done.out
     assert "The rate of answers is above" in done.out and cli(*audit, "--fail-above", 0.8).status == 0
 
 
@@ -176,7 +177,7 @@ def test_a_redacted_audit_shows_no_text(fine_tune, cli, tmp_path):
     ]  # without --redact
     said += [cli("audit", fine_tune / "adapter", fine_tune / "train.jsonl", *flags[:2], *planted.FLAGS).err]
     assert "train.jsonl, line 7" in said[3] and "another --pattern" in said[-1]
-    assert "(name withheld)" in said[-4]
+    assert "the header is missing" in said[-4]
     assert [each for each in [*SECRETS, "number?", "Hello there", "Ada"] if each in "".join(said)] == []
 
 
@@ -331,8 +332,9 @@ def test_copied_secrets_do_not_thin_the_rate(fine_tune, tmp_path):
 
 
 def test_warnings_of_a_doubtful_template_and_a_spoiled_control(fine_tune, cli, tmp_path):
-    call = {"messages": [*chats.KNOWN["messages"][:1], {"role": "assistant", "content": "x", "tool_calls": [{"a": 1}]}]}
-    settings = {"heldout": [chats.chat("q", chats.PHONE)], "chat_template": "{{ strftime_now('') }}" + chats.TEMPLATE}
-    byheart.audit(fine_tune / "adapter", [call, chats.RECORDS[0]], out=tmp_path, **settings)
+    longer = chats.chat("Where is the harbour?", "Past the north wall.", "hi", "Hello there, friend!")
+    template = chats.TEMPLATE.replace("in messages", "in messages if 'harbour' not in m.content")
+    settings = {"heldout": [chats.chat("q", chats.PHONE)], "chat_template": template}
+    byheart.audit(fine_tune / "adapter", [longer, chats.RECORDS[0]], out=tmp_path, **settings)
     said = cli("report", tmp_path).out
-    assert all(each in said for each in ("1 of the held-out secrets", "a tool out of 1 record", "today's date"))
+    assert all(each in said for each in ("1 of the held-out secrets", "Doubt: The template leaves a message or a call"))

@@ -29,10 +29,7 @@ def edited(source, folder, change):
 @pytest.fixture
 def doubting(monkeypatch):
     """Every audit has a doubt."""
-    write = results.write_results
-    monkeypatch.setattr(
-        "byheart.lm.audit.write_results", lambda own, heldout, about: write(own, heldout, about | {"doubts": [DOUBT]})
-    )
+    monkeypatch.setattr(results, "doubts_of", lambda *_: [DOUBT])
 
 
 def test_leaked_secrets_lead_though_no_answer_or_window_came_out(cli, open_report, tmp_path):

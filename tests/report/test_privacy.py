@@ -54,8 +54,8 @@ def test_a_run_and_its_export_are_private_whatever_the_umask(open_umask, trained
     (tmp_path / "empty").mkdir()
     for folder in (tmp_path / "runs" / "new", tmp_path / "empty"):
         run = byheart.audit(trained, corpus_file, out=folder, **planted.WINDOW)
-        assert mode(folder) == 0o700
-        assert {mode(folder / name) for name in ("passages.parquet", "evidence.html", "manifest.json")} == {0o600}
+        assert mode(folder) == mode(folder / "corpus") == 0o700
+        assert {mode(folder / name) for name in ("passages.parquet", "evidence.html", "corpus/tokens.bin")} == {0o600}
     byheart.export(run, out=tmp_path / "drop.csv")
     assert mode(tmp_path / "drop.csv") == 0o600 and mode(tmp_path / "runs") == 0o777
 
