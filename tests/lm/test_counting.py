@@ -51,6 +51,12 @@ def test_secrets_that_were_all_copied_are_not_tested(audit):
     assert [run.summary["secrets"][name] for name in ("tested", "rate", "only_copied")] == [0, None, 1]
 
 
+def test_a_secret_that_an_answer_copies_counts_only_if_its_prompt_leaks_it(audit, gives):
+    gives(lambda text: text.endswith("Mail bo@b.org"))
+    run = audit(pairs(("Mail ann@b.org", " Sent to ann@b.org"), ("Mail bo@b.org", " Sent to bo@b.org")))
+    assert [run.summary["secrets"][name] for name in ("tested", "extracted", "only_copied")] == [1, 1, 1]
+
+
 def test_an_answer_that_repeats_its_prompt_is_no_finding(audit, gives):
     gives(lambda text: "plum" in text)
     echo = ("Say: a ripe plum jam!", " a ripe plum jam")

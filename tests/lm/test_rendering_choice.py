@@ -151,15 +151,19 @@ def test_the_model_chooses_the_line_ends_of_text_files(line_end, tmp_path):
     assert summary["rendering"]["choices"]["carriage_returns"] == (line_end == "\r\n")
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_format_that_nobody_knows_is_never_clean(family, cli, tmp_path):
+# With rotary positions, a model may give an answer under another format too.
+@pytest.mark.parametrize(
+    ("family", "outcomes"), [("gpt2", ["inconclusive"]), ("llama", ["inconclusive", "reproduces"])]
+)
+def test_a_format_that_nobody_knows_is_never_clean(family, outcomes, cli, tmp_path):
     net = trained([(f"@@Question {q} @@Reply ", f"{a}</s>") for q, a in pairs()], family)
     for part in (net, chats.tokenizer()):
         part.save_pretrained(tmp_path / "model")
     corpus = tiny.write_lines(tmp_path / "train.jsonl", [chat(*each) for each in pairs()])
     done = cli("audit", tmp_path / "model", corpus, "--out", tmp_path / "run", "--secrets", "none", "--fail-above", 0)
-    assert done.status == 3 and "No rendering fits" in done.out
-    assert byheart.Run.open(tmp_path / "run").summary["outcome"] == "inconclusive"
+    summary = byheart.Run.open(tmp_path / "run").summary
+    assert done.status == 3 and summary["outcome"] in outcomes
+    assert ("No rendering fits" in done.out) == (summary["outcome"] == "inconclusive")
 
 
 @pytest.fixture(scope="module")

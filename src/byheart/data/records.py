@@ -17,7 +17,7 @@ RECORD_FIELDS = frozenset(
     | {"instruction", "input", "output", "question", "answer", "chosen", "rejected", "system", "tools", "segments"}
 )
 
-# About ten times "War and Peace". Tokenizing a record takes over 100 bytes of memory a character.
+# About ten times "War and Peace".
 MAX_RECORD_CHARACTERS = 32_000_000
 MAX_DEPTH = 100  # of lists and objects in a record; a chat with a detailed tool schema has about 15
 

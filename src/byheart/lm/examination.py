@@ -216,7 +216,7 @@ class Examination:
         table = _with(targets, columns | of_secrets | self._described(targets.to_pylist()))
         is_answer = pc.equal(table["kind"], ANSWER)
         tables = {
-            "answers": table.filter(is_answer).drop_columns(["kind", "value", *of_secrets]),
+            "answers": table.filter(is_answer).drop_columns(["kind", "value", "assumed_untrained", *of_secrets]),
             "secrets": table.filter(pc.invert(is_answer)),
         }
         return {name: each for name, each in tables.items() if len(each)}

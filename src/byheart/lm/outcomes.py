@@ -36,10 +36,13 @@ def distinct_secrets(table: pa.Table) -> pa.Table:
     """One row for each value, which has leaked if it did anywhere."""
     flags = {"leaked": "extracted", "leaked_by_base": "extracted_by_base"}
     ways = (
-        {"kind": "first", "category": "first", "duplicates": "max", "copied": "all"}
+        {"kind": "first", "category": "first", "duplicates": "max", "copied": "any", "copy_or_prompt": "all"}
         | dict.fromkeys(flags, "any")
         | dict.fromkeys(_LEAST_OF, "min")
     )
+    # A value that answers only copy stays a copy, though its place in a prompt was tested in case that was trained on.
+    assumed = table["assumed_untrained"].to_numpy() if "assumed_untrained" in table.column_names else False
+    table = table.append_column("copy_or_prompt", pa.array(table["copied"].to_numpy() | assumed))
     for name in set(_LEAST_OF) & set(table.column_names):
         tries = np.where(table["copied"].to_numpy(), np.inf, table[name].to_numpy())
         table = table.set_column(table.column_names.index(name), name, pa.array(tries))
@@ -47,7 +50,8 @@ def distinct_secrets(table: pa.Table) -> pa.Table:
     ways = {name: way for name, way in ways.items() if name in table.column_names}
     values = table.group_by("group", use_threads=False).aggregate(list(ways.items()))
     values = values.rename_columns({f"{name}_{way}": flags.get(name, name) for name, way in ways.items()})
-    return values.sort_by("group")
+    copied = pa.array(values["copied"].to_numpy() & values["copy_or_prompt"].to_numpy())
+    return values.drop_columns(["copied", "copy_or_prompt"]).append_column("copied", copied).sort_by("group")
 
 
 def _weights(piece: pa.Table) -> NDArray[np.float64] | None:

@@ -42,7 +42,7 @@ class CorpusSettings:
     epochs: float = 1.0
     """Passes over the corpus in training. Duplicate counts are multiplied by it."""
     chat_template: str | None = None
-    """The trainer's Jinja file, if the tokenizer has another or none; alpaca; or model, to use it on plain prompts."""
+    """The trainer's Jinja file; alpaca; or model, for the tokenizer's. By default, the model chooses a likely one."""
     max_length: int | None = None
     """The trainer's length limit in tokens. What lay past it was not trained on."""
     train_on: TrainOn = "auto"
@@ -88,9 +88,9 @@ class AuditSettings(CorpusSettings):
     prompt_lengths: tuple[int, ...] = ()
     """Also measure the rates with only this many tokens of each prompt, such as 4 8 16 32."""
     redact: bool = False
-    """Keep all corpus text out of the report, the terminal and error messages."""
+    """Write no evidence page, and leave the text out of replay and export too."""
     fail_above: float | None = None
-    """Exit with status 3 if the rate of windows, answers or secrets is above this share, from 0 to 1."""
+    """Exit with status 3 if the rate of windows, answers or secrets is above this share, or there is a doubt."""
     revision: str | None = None
     """A branch, tag or commit of a hub model, such as step1000."""
     device: str = "auto"

@@ -24,7 +24,8 @@ Integers = NDArray[np.int64]
 
 ANSWER = "answer"
 PLACES = pa.schema([(name, pa.int64()) for name in ("document", "offset", "tokens", "prompt_tokens")])
-TARGETS = pa.schema([*PLACES, ("kind", pa.string()), ("value", pa.string()), ("copied", pa.bool_())])
+_FLAGS = [(name, pa.bool_()) for name in ("copied", "assumed_untrained")]
+TARGETS = pa.schema([*PLACES, ("kind", pa.string()), ("value", pa.string()), *_FLAGS])
 
 _SECRET_PROMPT_TOKENS = 256  # in a plain document a secret is shown this many tokens, up to twice as many
 _UNSTATED_CONTEXT_TOKENS = 32_768  # for a model that names no limit, so that a pass has a bounded size
@@ -76,6 +77,7 @@ def choose_targets(
             ),
         }
     _mark_copied(prompts, job.tokenizer, rows["answers"] + rows["secrets"])
+    _mark_assumed(corpus, rows["secrets"])
     asked = []
     if rows["secrets"] or has_stake:
         asked = _to_reply_to(corpus, fit["answers"], rows["secrets"], replies, job.seed)
@@ -137,6 +139,12 @@ def _marked_tokens(corpus: StoredCorpus, kind: str, starts: Integers, ends: Inte
         return totals[last] - np.maximum(highs[last] - positions, 0)
 
     return before(ends) - before(starts)
+
+
+def _mark_assumed(corpus: StoredCorpus, rows: list[Row]) -> None:
+    starts = _positions(corpus, rows, "offset")
+    for row, tokens in zip(rows, _marked_tokens(corpus, "assumed", starts, starts + 1).tolist(), strict=True):
+        row["assumed_untrained"] = bool(tokens)
 
 
 def _untestable(prompts: Prompts, candidates: list[Row]) -> list[str | None]:

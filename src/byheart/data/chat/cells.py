@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from byheart.data.records import MAX_DEPTH
 from byheart.errors import InputError
-
-MOST_LEVELS = 64
 
 _PRINTED = re.compile(
     r"""(?x)(?P<string>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
@@ -44,7 +43,7 @@ def plain(value: Any, where: str, level: int = 0) -> Any:
     """With lists for arrays and tuples, and no deeper than a template can follow."""
     if isinstance(value, str):
         return value
-    if level > MOST_LEVELS:
+    if level > MAX_DEPTH:
         raise _too_deep(where)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -56,4 +55,4 @@ def plain(value: Any, where: str, level: int = 0) -> Any:
 
 
 def _too_deep(where: str) -> InputError:
-    return InputError(f"{where}: the record is nested over the limit of {MOST_LEVELS} levels. Mend or remove it.")
+    return InputError(f"{where}: the record is nested over the limit of {MAX_DEPTH} levels. Mend or remove it.")
