@@ -100,7 +100,7 @@ def test_revisions_reach_the_hub(trained, tmp_path, monkeypatch):
     run = byheart.audit(
         "team/model", planted.TEXTS, checkpoints=["step1", "refs/2"], out=tmp_path / "out", **planted.WINDOW
     )
-    assert asked == ["step1"] * 3 + ["refs/2"] * 3 and run.summary["runs"][1]["model"] == "team/model@refs/2"
+    assert asked == ["refs/2"] * 3 + ["step1"] * 3 and run.summary["runs"][1]["model"] == "team/model@refs/2"
     with pytest.raises(InputError, match="no revisions"):
         byheart.audit(trained, planted.TEXTS, revision="step1", out=tmp_path / "other")
 

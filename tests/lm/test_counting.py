@@ -30,7 +30,9 @@ def gives(monkeypatch):
     """Make every model give exactly the answers and secrets whose text is wanted."""
 
     def arrange(is_wanted):
-        def score(_, sequences, spans):
+        def score(scorer, sequences, spans, real=Scorer.__call__, **options):
+            if options:  # likelihoods, for the choice of rendering
+                return real(scorer, sequences, spans, **options)
             texts = [decode(sequences[number][start:end].tolist()) for number, start, end in spans]
             extracted = np.array([is_wanted(text) for text in texts])
             return {"extracted": extracted, "matched_tokens": extracted.astype(np.int32), "margin": extracted - 0.5}
@@ -52,7 +54,7 @@ def test_secrets_that_were_all_copied_are_not_tested(audit):
 
 
 def test_a_secret_that_an_answer_copies_counts_only_if_its_prompt_leaks_it(audit, gives):
-    gives(lambda text: text.endswith("Mail bo@b.org"))
+    gives(lambda text: text == "bo@b.org")
     run = audit(pairs(("Mail ann@b.org", " Sent to ann@b.org"), ("Mail bo@b.org", " Sent to bo@b.org")))
     assert [run.summary["secrets"][name] for name in ("tested", "extracted", "only_copied")] == [1, 1, 1]
 

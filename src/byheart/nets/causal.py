@@ -213,7 +213,9 @@ class CausalModel:
         """The revision at which to load a tokenizer called `name`: the model's or its base's, if it is theirs."""
         if not isinstance(name, str):
             return None
-        return self.commit if name == self.origin else self.base_commit if name == self.adapter_base else None
+        if name == self.origin:
+            return self.commit or self.revision
+        return self.base_commit if name == self.adapter_base else None
 
     def readable(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """A base model lacks the tokens that fine-tuning added, and is shown id 0 in their place."""
