@@ -172,3 +172,11 @@ def test_parts_that_tested_other_items_are_not_used(fine_tune, tmp_path, monkeyp
     assert "done again" in caplog.text and resumed.table("secrets").equals(audit("fresh").table("secrets"))
     assert "Bo's" in resumed.table("secrets")["value"].to_pylist() and jobs("resumed") == jobs("fresh")
     assert {"extraction", "duplicates"} <= {each.partition("-")[0] for each in before & jobs("resumed")}
+
+
+def test_a_secret_in_a_text_file_is_placed_on_its_own_line(audit, tmp_path):
+    (tmp_path / "a.txt").write_text("Hello.\nMail a@b.org\n\nor c@d.org\n")
+    assert [each[-6:] for each in audit(tmp_path / "a.txt").table("secrets")["place"].to_pylist()] == [
+        "line 2",
+        "line 4",
+    ]

@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 import byheart
+from byheart.lm import jobs
 from byheart.lm.extraction import Extractor, Verdicts
-from byheart.lm.jobs import ExtractionJob
 from byheart.lm.passages import PASSAGES
 from byheart.report.page import write_report
 from byheart.report.words import percent
@@ -63,7 +63,7 @@ def test_a_million_windows_give_a_small_page(monkeypatch, tmp_path):
         return Verdicts(np.where(hits, 2, 0).astype(np.int32), np.where(hits, 1, -1).astype(np.float32))
 
     monkeypatch.setattr(Extractor, "__call__", one_in_twenty)
-    monkeypatch.setattr(ExtractionJob, "_template", lambda self, window: None)
+    monkeypatch.setattr(jobs, "window_templates", lambda *_: None)
     documents = [{"input_ids": row} for row in np.random.default_rng(0).integers(258, size=(1100, 2002))]
     run = byheart.audit(tiny.model(), documents, out=tmp_path, prompt_tokens=2, continuation_tokens=2)
     assert run.summary["windows"]["tested"] == len(run.table("spans")) == 1_100_000

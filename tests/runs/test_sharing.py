@@ -83,7 +83,7 @@ def test_workers_tokenize_test_and_explain(client, trained, three_files, tmp_pat
     tokenizer.pad_token = "</s>"
     for part in (tiny.encoder(), tokenizer):
         part.save_pretrained(embedder)
-    options = planted.WINDOW | {"base": trained, "heldout": planted.UNSEEN, "temperature": 1.0}
+    options = planted.WINDOW | {"base": trained, "heldout": [each[::-1] for each in planted.UNSEEN], "temperature": 1.0}
     runs = [
         byheart.explain(
             byheart.audit(trained, three_files, out=tmp_path / name, cluster=cluster, **options),
@@ -131,7 +131,7 @@ def test_a_worker_of_another_version_is_refused(client, job, tmp_path):
             byheart.audit(*job[:2], out=tmp_path, cluster=client, **SMALL)
     finally:
         client.run(lambda: delattr(sys.modules["byheart"], "__version__"))
-    assert not list(tmp_path.glob("parts/extraction/*"))
+    assert not list(tmp_path.glob("parts/extraction-*/*"))
 
 
 def test_bad_input_on_a_worker_is_named_by_its_place_and_not_logged(client, trained, cli, tmp_path):
@@ -250,6 +250,6 @@ def test_a_wrong_engine_is_explained(options, message, job, tmp_path):
 
 def test_an_array_keeps_its_folder_before_any_shard_is_done(job, tmp_path):
     byheart.audit(*job[:2], out=tmp_path, shard="90/99", **SMALL)
-    assert not list(tmp_path.glob("parts/extraction/*"))
+    assert not list(tmp_path.glob("parts/extraction-*/*"))
     with pytest.raises(InputError, match="--sample"):
         byheart.audit(*job[:2], out=tmp_path, shard="1/99", sample=5, **SMALL)

@@ -24,8 +24,8 @@ from byheart.lm.storing import stored
 from byheart.lm.windows import check_testable
 from byheart.nets.causal import CausalModel
 from byheart.runs import engines
-from byheart.runs.folder import PARTS, Work, check_folder
-from byheart.runs.run import REDACTED, Run
+from byheart.runs.folder import PARTS, Work, check_folder, redact
+from byheart.runs.run import Run
 
 _log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def run_audit(
             names = input_names(model, tokenizer, corpora["corpus"], control)
             engines.join(out, Work("audit", settings.deciding(), fingerprints, names))
             if settings.redact:
-                (out / REDACTED).touch()
+                redact(out)
             decision = decided(
                 out,
                 model,

@@ -19,6 +19,7 @@ from byheart.lm.copies import Copies
 from byheart.lm.jobs import SPANS, VERSION, CountingJob, ExtractionJob, join_spans
 from byheart.lm.passages import split_text
 from byheart.lm.patterns import Values, holds
+from byheart.lm.places import Lines
 from byheart.lm.prompts import Prompts
 from byheart.lm.sampling import Sampling, tries_needed
 from byheart.lm.scoring import Array
@@ -256,6 +257,7 @@ class Examination:
     def _described(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         """What the corpus alone says of each target."""
         corpus, training, described = self.corpus, self.training, []
+        lines = Lines(corpus, self.tokenizer)
         record_group = cache(lambda document: _group(np.ascontiguousarray(corpus.document(document)).data))
         for row in rows:
             shown = min(row["prompt_tokens"], _PROMPT_TOKENS)
@@ -263,7 +265,7 @@ class Examination:
             prompt, text = split_text(self.tokenizer, ids[:shown], ids[shown:])
             group = record_group(row["document"]) if row["kind"] == ANSWER else _group(row["value"].encode())
             template = detect_template(text) if self.tokenizer else None
-            described.append((template, group, corpus.place(row["document"]), prompt, text))
+            described.append((template, group, lines.place(row["document"], row["offset"]), prompt, text))
         templates, groups, places, prompts, texts = zip(*described, strict=True)
         duplicates = self._counting.joined(self.parts("copies"))
         if corpus is training:  # a secret may be tokenized in several ways

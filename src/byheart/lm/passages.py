@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from byheart.data.store import StoredCorpus
 from byheart.data.tokenizing import decode
+from byheart.lm.places import Lines
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows
 
@@ -64,25 +65,18 @@ def document_pieces(corpus: StoredCorpus) -> Iterator[pa.Table]:
 def passage_pieces(spans: Iterable[pa.Table], windows: Windows, tokenizer: Any) -> Iterator[pa.Table]:
     """The passages table, from the pieces of the spans table."""
     corpus, rows = windows.corpus, []
-    counted = (-1, 0, 0)  # a text file, a token in it, and the line breaks before that token
+    lines = Lines(corpus, tokenizer)
     for passage in _merged(spans, windows.continuation_tokens):
         tokens, start = corpus.document(passage.document), passage.offset + windows.prompt_tokens
         reproduced = tokens[start : passage.last_offset + windows.length]
-        source, line = (
-            corpus.sources[corpus.source_numbers[passage.document]],
-            int(corpus.lines[passage.document]),
-        )
-        if source.format == "text":
-            _, since, breaks = counted if counted[0] == passage.document else (0, 0, 0)
-            counted = passage.document, start, breaks + decode(tokenizer, tokens[since:start]).count("\n")
-            line += counted[2]
+        source = corpus.sources[corpus.source_numbers[passage.document]]
         prompt, text = split_text(tokenizer, tokens[passage.offset : start], reproduced)
         group = hashlib.blake2b(reproduced.astype("<u4").tobytes(), digest_size=8).digest()
         rows.append(
             vars(passage)
             | {
                 "source": source.name,
-                source.unit: line,
+                source.unit: lines.line(passage.document, start),
                 "tokens": len(reproduced),
                 "category": CATEGORIES[passage.category],
                 "group": int.from_bytes(group, "little", signed=True),

@@ -10,6 +10,7 @@ from byheart.data.tokenizing import decode
 from byheart.errors import InputError
 from byheart.lm.passages import split_text
 from byheart.lm.patterns import holds
+from byheart.lm.places import Lines
 from byheart.lm.prompts import Prompts, audited_leading_tokens, with_bos
 from byheart.lm.reopening import audited_model
 from byheart.lm.target_jobs import free_replies
@@ -28,6 +29,7 @@ def run_replay(
     corpus, settings, replays = StoredCorpus(run.path / "corpus"), run.manifest["settings"], []
     model, tokenizer = audited_model(run, model, tokenizer, **loading)
     prompts = Prompts(corpus, audited_leading_tokens(run.summary))
+    lines = Lines(corpus, tokenizer)
     for test, row in rows:
         if test == "window":
             start, count = row["offset"] + settings["prompt_tokens"], settings["continuation_tokens"]
@@ -39,7 +41,7 @@ def run_replay(
         prompt, truth = ids[:-count], ids[-count:]
         made = greedy(model, [prompt], count)[0]
         (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
-        place = {"test": test, "document": document, "offset": row["offset"], "place": corpus.place(document)}
+        place = {"test": test, "document": document, "offset": row["offset"], "place": lines.place(document, start)}
         shown = {"prompt": before, "expected": expected, "output": output, "extracted": bool((made == truth).all())}
         if row.get("leaked") and (row["copied"] or not row["extracted"]):
             shown = _volunteered(run, row, model, tokenizer) or shown

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from byheart import progress
 from byheart.errors import WorkerLostError
-from byheart.files import UNFINISHED
+from byheart.files import UNFINISHED, private_folder
 from byheart.runs import engines
 from byheart.runs.folder import PARTS
 from byheart.runs.parts import compute_part, is_sound, work_of
@@ -101,6 +101,6 @@ def run_share(job: Job, folder: Path, title: str) -> None:
 
 def _parts(job: Job, folder: Path, shards: Iterable[int]) -> tuple[dict[int, Path], list[int]]:
     """The parts of some shards, and the shards whose part is missing or damaged."""
-    (folder / PARTS / job.name).mkdir(parents=True, exist_ok=True)
+    private_folder(private_folder(folder / PARTS) / job.name)
     parts = {shard: folder / PARTS / job.name / f"{shard:06d}.parquet" for shard in shards}
     return parts, [shard for shard, part in parts.items() if not is_sound(part, len(job.shards[shard]))]
