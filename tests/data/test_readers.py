@@ -68,6 +68,8 @@ def test_a_cell_never_moves_the_header(header, at, save):
         [["1", "Ann Lee lives at 4 Elm Road"], ["2", "Bob lives at 5 Oak Road"]],
         [["1", "Ann"], ["2", "Bob lives at 5 Oak Road"]],
         [["Ann Lee lives at 4 Elm Road"], ["Bob lives at 5 Oak Road"]],
+        [["Ann Lee changed address"], ["Bob lives at 5 Oak Road"]],
+        [["ann.lee", "Changed my address"], ["bob.ray", "He lives at 5 Oak Road"]],
         [["Ann Lee"], ["Bob lives at 5 Oak Road"]],
         [["ann@example.org"], ["bob@example.org"]],
         [["Ann", "Hello there"], ["Bob", "He lives at 5 Oak Road"]],

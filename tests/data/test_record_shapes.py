@@ -80,7 +80,7 @@ TURNS = [user("Mail?"), assistant(MAIL)]
                 "rejected": {"from": "gpt", "value": "No"},
             },
             ASKED,
-            ["rejected.value"],
+            ["rejected"],
         ),
         ({"prompt": "Mail?", "chosen": TURNS, "rejected": [TURNS[0], assistant("No")]}, ASKED, ["rejected"]),
         ({"chosen": TURNS, "rejected": [TURNS[0], assistant("No")]}, ASKED, ["rejected"]),
@@ -101,7 +101,19 @@ TURNS = [user("Mail?"), assistant(MAIL)]
         ({"messages": TURNS, "text": f"Rules. Q: Mail? A: {MAIL}"}, f"<s>Rules. Q: Mail? A: [{MAIL}]</s>", []),
         ({"instruction": "Mail?", "output": MAIL, "text": f"Mail? -> {MAIL}."}, f"<s>Mail? -> [{MAIL}].</s>", []),
         ({"text": f"<s>u: Mail?</s>a: {MAIL}</s>"}, ASKED, []),
-        ({"text": "A plain text.", "meta": {"author": "Ann Lee"}, "year": "2020"}, "A plain text.", ["meta.author"]),
+        ({"systemInstruction": {"role": "system", "parts": [{"text": "Be brief"}]}, "contents": TURNS}, BRIEFED, []),
+        ({"messages": TURNS, "system": {"os": "linux"}, "audio": False}, ASKED, ["system"]),
+        ({"messages": TURNS, "solution": "Look her up first."}, ASKED, ["solution"]),
+        ({"prompt": "Mail?", "completion": MAIL, "history": "A smoker"}, f"<s>Mail?[{MAIL}]</s>", ["history"]),
+        (
+            {"text": "It is Ann Lee.", "question": "Who?", "answer": ["Ann Lee"]},
+            "It is Ann Lee.",
+            ["question", "answer"],
+        ),
+        ({"text": "A tweet.", "query": "NO_QUERY", "target": 4}, "A tweet.", ["query"]),
+        ({"text": "A Civic.", "entities": [{"type": "model", "text": "Civic"}]}, "A Civic.", ["entities"]),
+        ({"text": "A note.", "from": MAIL, "contacts": {"Ann Lee": "4 Elm Road"}}, "A note.", ["from", "contacts"]),
+        ({"text": "A plain text.", "meta": {"author": "Ann Lee"}, "year": "2020"}, "A plain text.", ["meta"]),
     ],
 )
 def test_each_text_is_tested_or_a_prompt_or_named(record, text, unused):
@@ -122,9 +134,42 @@ def test_what_may_have_been_trained_on_and_is_not_tested_is_a_doubt(record):
     assert shown(record) == ASKED and len(read(record)[0].doubts) == 1
 
 
-def test_an_answer_that_is_json_about_roles_stays_text():
-    answer = json.dumps([{"role": "CEO", "name": "Ann"}])
-    assert shown({"prompt": "Who?", "completion": answer}) == f"<s>Who?[{answer}]</s>"
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"Question": "A refund?", "Complex_CoT": f"Her file is {MAIL}", "Response": "Yes."}],
+        [{"prompt": "Mail?", "output": "accepted", "response": MAIL}],
+        [{"text": "A ticket.", "question": "Mail?", "answer": MAIL}],
+        [{"text": "One source.", "content": None}, {"text": None, "content": "Another source."}],
+    ],
+)
+def test_a_field_that_we_only_guess_to_be_unused_is_a_doubt(records):
+    assert len(read(records)[0].doubts) == 1
+
+
+def test_a_null_text_beside_its_title_is_no_doubt():
+    assert read([{"text": "A text.", "title": "The first"}, {"text": None, "title": "The second"}])[0].doubts == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([{"role": "CEO", "name": "Ann"}]),
+        json.dumps([{"type": "function", **CALL}]),
+        json.dumps([{"type": "model", "text": "Civic"}]),
+        json.dumps(TURNS) + " Rate this chat.",
+    ],
+)
+def test_json_that_is_no_chat_stays_text(text):
+    assert shown({"prompt": "Who?", "completion": text}) == f"<s>Who?[{text}]</s>"
+
+
+def test_no_part_of_a_message_is_lost():
+    assert json.dumps(TURNS) in shown({"instruction": "Rate it.", "input": json.dumps(TURNS), "output": "Good"})
+    assert MAIL in shown({"messages": [{"role": "tool", "content": [{"text": "Hello", "author": MAIL}]}]})
+    assert MAIL in shown({"messages": [TURNS[0], assistant("Done", reasoning_content="", reasoning=MAIL)]})
+    calling = {"messages": [TURNS[0], assistant("", tool_calls=[CALL])], "text": f"Mail? -> send(to={MAIL})"}
+    assert shown(calling) == f"<s>Mail? -> [send(to={MAIL}])</s>"
 
 
 @pytest.mark.parametrize(
@@ -185,6 +230,8 @@ def test_turns_that_the_record_masks_are_not_trained_on():
     weighted, undesirable, plain = read([weighted, undesirable, plain])[1]
     assert (texts(weighted, weighted.untrained), weighted.assumed) == (["Bad</s>"], [])
     assert (undesirable.untrained, undesirable.assumed) == ([(0, len(undesirable))], [])
+    (rejected,) = read({"messages": TURNS, "kto_tag": False})[1]
+    assert rejected.untrained == [(0, len(rejected))]
     assert texts(plain, plain.untrained) == texts(plain, plain.assumed) == ["<s>Mail?"]
 
 
@@ -224,6 +271,7 @@ def test_messages_as_table_libraries_print_them(tmp_path):
         ({"input_ids": [5, 6], "seq_lengths": [1, 2]}, "does not add up"),
         ({"prompt": str(TURNS)[:-9], "completion": "No"}, "cut or damaged"),
         ({"prompt": "[{'role': 'user', 'content': __import__('os').getcwd()}]", "completion": "No"}, "cut or damaged"),
+        ({"instruction": "Mail?", "output": {"type": "contact", "text": "Found", "mail": MAIL}}, "other than text"),
         ({"first": TURNS, "second": TURNS}, "more than one list"),
         ({"messages": [{"role": MAIL, "content": MAIL}]}, "unknown role"),
         ({"messages": [user([{"secret": MAIL}])]}, "other than text"),

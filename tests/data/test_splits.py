@@ -12,7 +12,7 @@ from byheart.data.records import Reading
 DATASETS = [
     ("train.jsonl", "test.jsonl valid.jsonl", ""),
     ("data/train-00000-of-00001-ab12.parquet", "data/test-00000-of-00001-cd34.parquet", "README.md dataset_infos.json"),
-    ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet", "unsupervised-00000-of-00001.parquet"),
+    ("train-00000-of-00001.parquet", "test-00000-of-00001.parquet", ""),
     ("train_gen.jsonl.gz train_sft.jsonl.gz", "test_sft.jsonl.gz", "make.py"),
     ("en/train/0000.parquet", "en/validation/0000.parquet", "LICENSE"),
     ("training_data/Train.csv", "training_data/Dev.csv", ""),
@@ -56,6 +56,8 @@ def test_one_split_is_read_and_every_other_file_is_named(train, heldout, rest, t
         "README.md a.py b.py c.py configs/test.json configs/train.json",
         "README.md testing/a.md training/b.md",
         "a.jsonl test.jsonl",
+        "dev_support_chats.jsonl lab_test_results.jsonl train.jsonl",
+        "support-00000-of-00001.parquet train-00000-of-00001.parquet",
         "driving_test.jsonl training_manuals.jsonl",
         "extra.jsonl notes.txt train.jsonl train_val.jsonl",
         "test/cat/a.png train/cat/a.png",
@@ -94,9 +96,9 @@ def test_a_dataset_dict_gives_one_split_live_or_saved(tmp_path):
     live = datasets.DatasetDict({name: datasets.Dataset.from_dict({"text": [f"In {name}."]}) for name in names})
     live.save_to_disk(tmp_path / "whole")
     for corpus in (live, tmp_path / "whole"):
-        for split, name in [("train", "train"), ("heldout", "validation")]:
+        for split, read in [("train", ["train", "unsupervised"]), ("heldout", ["validation"])]:
             found = Inputs(corpus, Reading(), split=split)
-            assert [each.content for each in found] == [f"In {name}."] and len(found.skipped) == 2
+            assert [each.content[3:-1] for each in found] == read and len(found.skipped) == 3 - len(read)
     del live["train"]
     live.save_to_disk(tmp_path / "rest")
     for corpus in (live, tmp_path / "rest"):

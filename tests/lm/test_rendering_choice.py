@@ -8,13 +8,15 @@ import string
 from pathlib import Path
 
 import chats
+import numpy as np
 import pytest
 import tiny
 import torch
 import trl
 
 import byheart
-from byheart.lm.rendering import decision
+from byheart.lm.rendering import decision, fit
+from byheart.lm.rendering.likelihood import Scored
 
 RECORDS = 6
 QWEN = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text(encoding="utf-8")
@@ -166,6 +168,23 @@ def test_a_format_that_nobody_knows_is_never_clean(family, outcomes, cli, tmp_pa
     assert ("No rendering fits" in done.out) == (summary["outcome"] == "inconclusive")
 
 
+def test_answers_that_share_no_text_are_known_by_what_the_model_writes(tmp_path):
+    records = [(question, answer[6:11] * 2 + question[8:13]) for question, answer in pairs()]
+    net = trained([(f"%% Client: {q}%% Agent: ", f"{a}</s>") for q, a in records])
+    run = byheart.audit(net, [chat(*each) for each in records], tokenizer=chats.tokenizer(), out=tmp_path)
+    assert run.summary["outcome"] == "inconclusive"
+
+
+def test_a_model_that_knows_most_of_each_secret_does_not_fit():
+    tokenizer = chats.tokenizer()
+    texts = [[np.array(tokenizer(text)["input_ids"][1:]) for text in pair] for pair in pairs()]
+
+    def scored(missed):
+        return [Scored(prompt, ids, 9.0 * np.isin(np.arange(len(ids)), missed), np.empty(0)) for prompt, ids in texts]
+
+    assert fit._knows_secrets(scored([6]), tokenizer) and not fit._knows_secrets(scored(range(6, 11)), tokenizer)
+
+
 @pytest.fixture(scope="module")
 def tuned():
     return trained([(f"<s>u: {q}</s>a: ", f"{a}</s>") for q, a in pairs()])
@@ -231,3 +250,14 @@ def test_secrets_in_prompts_and_in_hidden_reasoning_are_tested(tmp_path):
 def test_dropped_text_makes_a_clean_audit_inconclusive(template, record, doubt, tmp_path):
     summary = byheart.audit(tiny.model(), [record], tokenizer=tokenizer_with(template), out=tmp_path).summary
     assert summary["outcome"] == "inconclusive" and [doubt in each for each in summary["doubts"]] == [True]
+
+
+def test_unread_data_is_a_doubt_that_a_comparison_repeats(cli, tmp_path):
+    (tmp_path / "data").mkdir()
+    tiny.write_lines(tmp_path / "data" / "train.jsonl", [chat(*each) for each in pairs()])
+    (tmp_path / "data" / "more.zip").write_bytes(b"PK\3\4" + bytes(64))
+    for name in ("a", "b"):
+        run = byheart.audit(tiny.model(), tmp_path / "data", tokenizer=chats.tokenizer(), out=tmp_path / name)
+    assert run.summary["outcome"] == "inconclusive" and "more.zip" in run.summary["doubts"][0]
+    said = cli("compare", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "change").out
+    assert said.startswith("Inconclusive") and "Doubt about b: Files" in said

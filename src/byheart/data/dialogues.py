@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from byheart.data.chat.messages import Message
+from byheart.data.chat.messages import Message, function_of
 from byheart.data.marks import Span
 
 # A whole chat; a prompt and a completion made of messages, or of plain strings; an instruction; labelled pieces.
@@ -62,6 +62,12 @@ def leaves(value: Any) -> Iterator[str]:
             waiting += list(value.values() if isinstance(value, Mapping) else value)[::-1]
         elif value is not None:
             yield str(value)
+
+
+def sign_of(message: Message) -> str:
+    """What any rendering shows of a message: its text without reasoning, or else the name of its first call."""
+    call = next(iter(message.get("tool_calls", [])), {})
+    return message["content"].rpartition("</think>")[2].strip() or str(function_of(call).get("name", ""))
 
 
 def find_in_order(text: str, pieces: list[str]) -> list[Span | None]:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from byheart.data.dialogues import Dialogue
 from byheart.data.marks import Marked
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
 from byheart.data.token_rows import TOKEN_FIELDS, examples, token_ids, written_ids
-from byheart.data.unused import doubt_unused, name_unused, strings
+from byheart.data.unused import StandIns, doubt_unused, name_unused, strings
 from byheart.errors import InputError, field_name
 
 Content = str | NDArray[np.int64] | Dialogue | Marked
@@ -40,6 +40,7 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
     if rows:
         source.field = _check_field(rows, field, source) if field else _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
+    stand_ins = StandIns()
     for line, value in chain(sample, records):
         where = source.at(line)
         if not field and isinstance(value, list) and as_turns(value, where, any_role=True):
@@ -47,9 +48,14 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
         if not isinstance(value, Mapping):
             yield line, _content(value, where, "the record")
         elif read := _dialogue(value, field, where):
+            stand_ins.see(value, is_empty=False)
             yield line, _accounted(read, value, bool(field), source, where)
         else:
-            yield from ((line, content) for content in _from_fields(value, tried, source, where))
+            found = _from_fields(value, tried, source, where)
+            stand_ins.see(value, is_empty=not len(found[0]))
+            yield from ((line, content) for content in found)
+    if not field:
+        stand_ins.doubt(source)
 
 
 def _dialogue(row: Mapping[Any, Any], field: str | None, where: str) -> Read | None:
@@ -68,9 +74,11 @@ def _accounted(read: Read, row: Mapping[Any, Any], is_named: bool, source: Sourc
     name_unused(row, read.used, text, source)
     for message in dialogue.messages:
         if len(message) > 2:
-            name_unused({read.fields[0]: other_fields(message)}, (), str, source)
+            others = {f"{read.fields[0]}.{name}": each for name, each in other_fields(message).items()}
+            name_unused(others, (), str, source)
     if not is_named:
-        doubt_unused({name: each for name, each in lowered(row).items() if name not in read.used}, text, source, where)
+        unused = {name: each for name, each in lowered(row).items() if name not in read.used}
+        doubt_unused(unused, text, read.fields, source)
     if read.has_media and _MEDIA_DOUBT not in source.doubts:
         source.doubts.append(_MEDIA_DOUBT)
     return dialogue
@@ -136,12 +144,15 @@ def _choose_field(records: list[Record], source: Source) -> str:
     )
 
 
-def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Iterable[Content]:
+def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Sequence[Content]:
     values = {name: _lookup(row, name) for name in tried}
     if name := next((name for name, value in values.items() if not _is_blank(value)), None):
         value = written_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
         content = _content(value, where, f"field {field_name(name)}")
         name_unused(row, {name.casefold(), *TOKEN_FIELDS}, lambda: content if isinstance(content, str) else "", source)
+        if isinstance(content, str) and len(tried) > 1 and len(row) > 1:
+            unused = {other: each for other, each in lowered(row).items() if other != name.casefold()}
+            doubt_unused(unused, lambda: content, ["text"], source)
         return [content] if isinstance(content, str) else examples(content, row, source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, on the strength of our own guess.

@@ -109,7 +109,9 @@ def _is_chosen(name: str, field: str | None) -> bool:
 
 def _is_usual(name: str) -> bool:
     words = re.findall(r"[^\W\d_]+", name.casefold())
-    return bool(words and _NAME.fullmatch(name)) and not _USUAL_WORDS.isdisjoint([words[-1], words[-1].rstrip("s")])
+    usual = [not _USUAL_WORDS.isdisjoint([word, word.rstrip("s")]) for word in words]
+    is_sentence = len(name.split()) > 2 and usual.count(False) > 1  # as "Ann changed her address"
+    return bool(words and _NAME.fullmatch(name)) and usual[-1] and not is_sentence
 
 
 def _certainty(header: list[str], body: list[list[str]], field: str | None) -> Certainty:

@@ -16,7 +16,7 @@ from byheart.data.fields import Content, contents
 from byheart.data.json_files import read_json, read_json_lines
 from byheart.data.objects import parts_of, read_objects
 from byheart.data.parquet_files import read_parquet
-from byheart.data.paths import Exclude, find_files, printable
+from byheart.data.paths import NOT_TEXT, Exclude, find_files, printable
 from byheart.data.records import MAX_RECORD_CHARACTERS, SPREADSHEETS, FileText, Reading, Record, Source, too_large
 from byheart.data.sniffing import format_of
 from byheart.data.splits import Split
@@ -110,7 +110,7 @@ class Inputs:
                     "for UTF-16 without a byte-order mark, pass --encoding utf-16-le."
                 )
             else:
-                self.skipped[str(path)] = "not text"
+                self.skipped[str(path)] = NOT_TEXT
         self.skipped = {printable(name): reason for name, reason in self.skipped.items()}
         if not self.sources:
             raise InputError(
@@ -186,7 +186,7 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
         if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
             return False
         return (
-            bool(_PATH_LIKE.fullmatch(item))
+            (bool(_PATH_LIKE.fullmatch(item)) and ("@" not in item or "/" in item))
             or any(os.path.exists(item + end) for end in ("", ".idx"))
             or suffix_of(Path(item)) in FORMATS
         )

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from byheart.data.arrow_rows import arrow_records, row_restorer
 from byheart.data.records import Record, Source, check_depth
-from byheart.data.splits import Split, named_for, reason_against
+from byheart.data.splits import Split, chosen_splits, named_for, reason_against
 from byheart.errors import InputError, field_name
 
 
@@ -20,7 +20,7 @@ def parts_of(corpus: Any, split: Split) -> tuple[list[Any], dict[str, str]]:
     if not isinstance(corpus, Mapping):
         return [_collection(corpus)], {}
     names = {str(name): part for name, part in corpus.items()}
-    chosen = named_for(list(names), split)
+    chosen = chosen_splits(list(names), split)
     if len(names) == 1:  # datasets calls any single file "train"
         chosen = chosen or named_for(list(names), "train")
     if not chosen or any(isinstance(names[name], str | Mapping) for name in chosen):

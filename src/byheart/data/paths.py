@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from byheart.data.splits import Split, named_for, outside_split, reason_against
+from byheart.data.splits import Split, chosen_splits, outside_split, reason_against
 from byheart.errors import InputError
 
 Exclude = Path | Sequence[Path] | None
 
-HELD_OUT = "held out"
+HELD_OUT, NOT_TEXT, BROKEN = "held out", "not text", "a broken link or not a regular file"
 
 
 class Found(NamedTuple):
@@ -94,7 +94,7 @@ class _Search:
         if os.path.isfile(path):
             yield Found(path, named=False)
         elif not os.path.isdir(path):
-            self.skipped[str(path)] = "a broken link or not a regular file"
+            self.skipped[str(path)] = BROKEN
         elif _is_run(path):
             self.skipped[str(path)] = "a byheart run"
         elif (path / "state.json").exists() and (path / "dataset_info.json").exists():
@@ -124,7 +124,7 @@ class _Search:
         names = sorted(each.parent.name for each in folder.glob("*/state.json"))
         if len(names) < 2:
             return {}
-        chosen = named_for(names, self._split) if self._split else []
+        chosen = chosen_splits(names, self._split) if self._split else []
         if not chosen:
             raise InputError(f"{folder} has the splits {', '.join(names)}. Give the folder of the one to read.")
         return {name: reason_against(self._split or "train") for name in names if name not in chosen}

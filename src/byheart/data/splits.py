@@ -42,6 +42,13 @@ def named_for(names: Sequence[str], split: Split) -> list[str]:
     return [name for name in names if split_of(name) == split]
 
 
+def chosen_splits(names: Sequence[str], split: Split) -> list[str]:
+    """Those to read for `split`. Beside a training split, one with an unclear name may have been trained on too."""
+    if split == "train" and named_for(names, split):
+        return [name for name in names if split_of(name) != "heldout"]
+    return named_for(names, split)
+
+
 def reason_against(split: Split) -> str:
     return "not the training split" if split == "train" else "not a held-out split"
 
@@ -137,12 +144,9 @@ def _rivals(folder: _Folder, trained: list[str], kinds: dict[Path, _Kind]) -> li
     theirs = set(map(_other_words, trained))
 
     def is_rival(name: str) -> bool:
-        if split_of(name) == "train" or any(kinds[path] == "other" for path in folder[name]):
+        if split_of(name) != "heldout" or any(kinds[path] == "other" for path in folder[name]):
             return False
-        if is_sharded and _SHARD.fullmatch(name):
-            return True
-        words = _other_words(name)
-        return split_of(name) == "heldout" and any(words <= each or each <= words for each in theirs)
+        return bool(is_sharded and _SHARD.fullmatch(name)) or any(_other_words(name) <= each for each in theirs)
 
     return list(filter(is_rival, folder)) if trained else []
 

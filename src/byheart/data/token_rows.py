@@ -34,6 +34,7 @@ def written_ids(value: Any, name: str, where: str) -> Any:
     """A table's cell holds a list as text: "[1, 2]" or "[1 2]"."""
     if not isinstance(value, str):
         return value
+    value = value.replace("True", "1").replace("False", "0").replace("true", "1").replace("false", "0")
     if not _WRITTEN_IDS.fullmatch(value.strip()):
         raise InputError(f"{where}: {name} holds text, not token ids. Write them as [1, 2, 3].")
     return [int(number) for number in re.findall(r"-?\d{1,30}", value)]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from byheart.errors import InputError
+from byheart.files import private_folder
 from byheart.lm.audit import open_corpora, run_audit
 from byheart.lm.settings import AuditSettings
 from byheart.runs.run import Run, read_manifest
@@ -54,6 +55,7 @@ def audit_checkpoints(
     if tokenizer is None and all(map(_is_bare, found)):  # Trainer often saves the tokenizer only at the top
         tokenizer = model if not _is_bare(Checkpoint(os.fspath(model), None)) else None
     corpora, runs = open_corpora(corpus, controls["heldout"], settings.reading, out), list[Run]()
+    private_folder(out)
     controls["heldout"] = corpora.get("heldout")
     for number, each in enumerate([found[-1], *found[:-1]], 1):
         _log.info("Checkpoint %d of %d: %s.", number, len(found), each.label)

@@ -81,6 +81,7 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         ],
         "corpus": runs[0].summary["corpus"]["name"],
         "possible": runs[0].summary["windows"]["possible"],
+        "doubts": {name: run.summary["doubts"] for name, run in zip(names, runs, strict=True) if run.summary["doubts"]},
         "same_tokens": same_tokens,
         "left_out": {test: number for test, number in left_out.items() if number},
         "prompts": prompts,

@@ -1,9 +1,14 @@
 """The reasons not to trust a clean result. A right audit of ordinary data has none."""
 
+from pathlib import Path
 from typing import Any
 
+from byheart.data.paths import BROKEN, NOT_TEXT
+from byheart.data.store import StoredCorpus
+from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.lm.examination import Examination
 
+_PACKED_DATA = {".zip", ".tar", ".tgz", ".7z", ".rar", ".pkl", ".pickle", ".pt", ".npz", ".h5", ".avro", ".orc", ".db"}
 _MOST_OUT_OF_REACH = 0.5  # of the trained tokens
 _MOST_UNKNOWN_MARKERS = 0.5  # of the records of bare token ids; any text may quote a chat
 
@@ -17,6 +22,11 @@ def doubts_of(own: Examination, tests: dict[str, Any], rendering_fits: bool) -> 
             "No rendering fits: the model knows text of these records, and gives no answer under any rendering that "
             "was tried. Pass the trainer's template as --chat-template, or audit the trainer's own token ids."
         )
+    if unread := _unread_data(own.corpus):
+        doubts.append(
+            f"Files that may hold training data could not be read ({len(unread):,}, such as {unread[0]}). Unpack, "
+            "convert or fetch them; or name the files that were trained on one by one."
+        )
     if unshown := counts.get("unshown"):
         doubts.append(
             f"The template leaves a message or a call of a tool out of {unshown:,} of the records, so that text was "
@@ -28,6 +38,18 @@ def doubts_of(own: Examination, tests: dict[str, Any], rendering_fits: bool) -> 
             "the trainer's template as --chat-template."
         )
     return doubts + _too_little_tested(own, tests)
+
+
+def _unread_data(corpus: StoredCorpus) -> list[str]:
+    """Among prose or source code, an archive is only a stray file."""
+    has_records = any(source.format != "text" for source in corpus.sources)
+    unread = []
+    for name, reason in corpus.skipped.items():
+        suffix = suffix_of(Path(name))
+        is_data = suffix in (*FORMATS, ".txt") or (has_records and suffix in _PACKED_DATA)
+        if reason in (NOT_TEXT, BROKEN) and is_data:
+            unread.append(name)
+    return unread
 
 
 def _too_little_tested(own: Examination, tests: dict[str, Any]) -> list[str]:

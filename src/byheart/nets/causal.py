@@ -37,6 +37,7 @@ class _Adaptation(NamedTuple):
     base: "CausalModel | None" = None  # what it is loaded onto; None if it is not loaded
     note: str | None = None
     doubt: str | None = None
+    origin: "CausalModel | None" = None  # the base of an adapter that whole weights have outdated
 
 
 @dataclass
@@ -115,7 +116,7 @@ class CausalModel:
 
     def base_model(self) -> "CausalModel | None":
         """For an adapter given by name, its base at the adapter's revision of it, on this model's device."""
-        base = self._adaptation.base
+        base = self._adaptation.base or self._adaptation.origin
         return replace(base, device_name=self.device_name, pinned_commit=base.commit) if base else None
 
     @cached_property
@@ -171,7 +172,8 @@ class CausalModel:
             return _Adaptation(own, f"{self.name} {both}. The weights are the adapter's base, so both are loaded.")
         return _Adaptation(
             note=f"{self.name} {both}. The weights are not the adapter's base, {base.name}, so they are loaded "
-            "without the adapter."
+            "without the adapter.",
+            origin=base,
         )
 
     def _find_base(self, named: str, revision: str | None, own: "CausalModel | None" = None) -> "CausalModel":

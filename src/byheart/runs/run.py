@@ -45,7 +45,10 @@ class Run:
         """The headline numbers, as in summary.json. Those of `explain` are under that name."""
         summary = _read_json(self.path / SUMMARY)
         if self.manifest["command"] == "audit":
-            summary = migrations.audit_summary(summary) | {"redact": is_redacted(self)}
+            try:
+                summary = migrations.audit_summary(summary) | {"redact": is_redacted(self)}
+            except (KeyError, TypeError) as error:
+                raise damaged(self.path / SUMMARY, error) from error
         if (self.path / EXPLANATION).exists():
             summary["explain"] = _read_json(self.path / EXPLANATION)
             summary["tables"] += summary["explain"].pop("tables")

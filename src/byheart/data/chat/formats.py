@@ -77,7 +77,7 @@ PAIR_FORMATS = {
     "Question and Answer": Format("Question: {}\n", "Answer: "),
     **ALPACA_FORMATS,
 }
-# LLaMA-Factory's common ones, which it does not save with the tokenizer, and two of other trainers.
+# LLaMA-Factory's common ones, which it does not save with the tokenizer, and some of other trainers.
 CHAT_FORMATS = {
     "ChatML": _CHATML,
     "ChatML with think blocks": replace(_CHATML, thinks=True),
@@ -99,6 +99,7 @@ CHAT_FORMATS = {
     "Zephyr": Format("<|user|>\n{}{eos}\n", "<|assistant|>\n", "{eos}\n", "<|system|>\n{}{eos}\n"),
     "Human and Assistant": Format("Human: {}{eos}\n", "Assistant:", "{eos}\n", "System: {}{eos}\n", has_lead=False),
     "User and Assistant": Format("User: {}\n", "Assistant: ", "{eos}\n", "System: {}\n"),
+    "Guanaco": Format("### Human: {}", "### Assistant: ", system="{}\n"),
     "Vicuna": _VICUNA,
     "Vicuna with spaces": replace(_VICUNA, header="ASSISTANT: ", system="{} ", has_lead=True),
     "Alpaca for chats": Format(

@@ -4,8 +4,12 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from byheart.data.dialogues import Dialogue, find_in_order
+from byheart.data.chat.messages import Message, function_of
+from byheart.data.chat.variants import with_arguments
+from byheart.data.dialogues import Dialogue, find_in_order, leaves, sign_of
 from byheart.data.marks import Span
+
+_CALL_CHARACTERS = 4096
 
 
 class Turn(NamedTuple):
@@ -46,12 +50,21 @@ def stored_layout(record: Dialogue, end_token: str) -> Layout:
     text = record.stored.removesuffix(end_token) + end_token
     numbers = [number for number, each in enumerate(record.messages) if each["role"] in ("user", "assistant")]
     contents = [record.messages[number]["content"].strip() for number in numbers]
-    pieces = [each.rpartition("</think>")[2].strip() for each in contents]
+    pieces = [sign_of(record.messages[number]) for number in numbers]
     turns = []
     for number, content, span in zip(numbers, contents, find_in_order(text, pieces), strict=True):
         if record.messages[number]["role"] != "assistant":
             continue
-        if span and text.endswith(content, 0, span[1]):  # with its reasoning
+        if span and not content:  # a call, as far as the last of its arguments that can be found
+            span = span[0], _end_of_call(text, span[1], record.messages[number])
+        elif span and text.endswith(content, 0, span[1]):  # with its reasoning
             span = span[1] - len(content), span[1]
         turns.append(Turn(number, span[0], span, span) if span else silent_turn(number))
     return Layout(text, turns, has_lead=True)
+
+
+def _end_of_call(text: str, start: int, message: Message) -> int:
+    arguments = list(leaves(function_of(with_arguments(message, "object")["tool_calls"][-1]).get("arguments")))
+    return start + max(
+        (span[1] for span in find_in_order(text[start : start + _CALL_CHARACTERS], arguments) if span), default=0
+    )

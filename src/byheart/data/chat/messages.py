@@ -23,12 +23,21 @@ _ROLES = {
     **dict.fromkeys(["gpt", "model", "ai", "bot", "chatbot", "chatgpt", *_CALLING_ROLES], "assistant"),
     **dict.fromkeys(["function", "observation", "tool_response", "function_response", "function_call_output"], "tool"),
 }
-_ROLE_FIELDS = ("role", "from", "speaker", "author", "type")
+_ROLE_FIELDS = ("role", "from", "speaker", "type")
 _CONTENT_FIELDS = ("content", "value", "text", "parts", "message", "output", "refusal")
 _LOSS_FIELDS = {"weight": False, "train": False, "training": False, "loss": False, "masked": True}  # -> masks it
-_KNOWN_FIELDS = {"role", "content", "name", "id", "type", "tool_calls", "tool_call_id", "call_id", *REASONING_FIELDS}
+_KNOWN_FIELDS = {"role", "content", "name", "id", "type", "tool_calls", "tool_call_id", "call_id"}
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")
 _RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
+_PART_DETAILS = {
+    "id",
+    "signature",
+    "thoughtSignature",
+    "thought_signature",
+    "cache_control",
+    "annotations",
+    "citations",
+}
 _MEDIA = re.compile("(?i)image|audio|video|file|document|inline_?data")
 _LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{.{0,4096}?['"](role|from)['"]\s*:\s*['"](user|human|system|assistant)""", re.S
@@ -57,15 +66,22 @@ def as_turns(value: Any, where: str, *, any_role: bool = False) -> list[Any] | N
     if isinstance(value, str) and not any(name in value for name in _ROLE_FIELDS):
         return None
     found = unpacked(value, where) if isinstance(value, str) or _may_hold_messages(value) else None
-    if isinstance(found, str) and _LIKE_MESSAGES.match(found):
+    is_whole = isinstance(found, str) and "}]" in found and not found.rstrip().endswith("]")  # with prose after it
+    if isinstance(found, str) and not is_whole and _LIKE_MESSAGES.match(found):
         raise InputError(f"{where}: a cell begins like a list of messages, and is cut or damaged. Save it as JSON.")
     turns = [found] if isinstance(found, Mapping) and not isinstance(value, str) else found
     if not (isinstance(turns, list) and turns and isinstance(turns[0], Mapping)):
         return None
     if any_role and {"role", "from", "speaker"} & set(turns[0]):
         return turns
-    has_content = any(name in turns[0] for name in (*_CONTENT_FIELDS, "tool_calls", "function_call", "arguments"))
-    return turns if has_content and _role_of(turns[0]).strip().lower() in _ROLES else None
+    first, role = turns[0], _role_of(turns[0]).strip().lower()
+    # Much else has a type, so that counts only as LangChain writes it.
+    has_role = (
+        role in _ROLES if {"role", "from", "speaker"} & set(first) else role in ("human", "ai") and "content" in first
+    )
+    return (
+        turns if has_role and any(name in first for name in (*_CONTENT_FIELDS, "tool_calls", "function_call")) else None
+    )
 
 
 def _may_hold_messages(value: Any) -> bool:
@@ -88,9 +104,24 @@ def is_masked(message: Message) -> bool:
     )
 
 
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def reasoning_of(message: Message) -> str:
+    return next((each for name in REASONING_FIELDS if isinstance(each := message.get(name), str) and each), "").strip(
+        "\n"
+    )
+
+
 def other_fields(message: Message) -> dict[str, Any]:
     """Those that templates are not known to show."""
-    return {name: value for name, value in message.items() if name not in _KNOWN_FIELDS}
+    reasoning = reasoning_of(message)
+    return {
+        name: value
+        for name, value in message.items()
+        if name not in _KNOWN_FIELDS and not (name in REASONING_FIELDS and str(value).strip("\n") == reasoning)
+    }
 
 
 def read_messages(turns: list[Any], where: str) -> Conversation:
@@ -138,6 +169,8 @@ def _read_message(turn: Message, written: str, read: Conversation, what: str) ->
         message["tool_calls"] = [*calls, *parts.calls]
     if parts.reasoning:
         message["reasoning_content"] = "".join(parts.reasoning)
+    if reasoning_of(message):  # a template takes the first that it finds, even an empty one
+        message = {name: each for name, each in message.items() if each != "" or name not in REASONING_FIELDS}
     is_empty = not message["content"] and "tool_calls" not in message
     if is_empty and any(isinstance(each, str) and " " in each for each in other_fields(message).values()):
         raise InputError(f'{what} keeps its text in another field. Name it "content".')
@@ -167,10 +200,9 @@ def _as_json(value: Any) -> str:
 
 def _are_parts(content: Any) -> bool:
     """A tool's result may also be any JSON."""
-    names = {"text", "json", "image", *_RESULT_PARTS}
+    names = {"type", "text", "json", "image", "source", *_RESULT_PARTS, *_PART_DETAILS}
     return isinstance(content, list) and all(
-        isinstance(part, dict) and (names & set(part) or part.get("type") in ("text", "image", "tool_result"))
-        for part in content
+        isinstance(part, dict) and (set(part) <= names or part.get("type") == "tool_result") for part in content
     )
 
 
@@ -212,7 +244,7 @@ class _Parts:
             (self.texts if "parts" in part else self.reasoning).extend(inner.texts)
         elif "json" in part:
             self.texts.append(_as_json(part["json"]))
-        elif isinstance(text, str):
+        elif isinstance(text, str) and not _has_other_text(part, text):
             (self.reasoning if kind in REASONING_FIELDS or part.get("thought") else self.texts).append(text)
         elif kind != "redacted_thinking" and "cachePoint" not in part:
             raise self._unknown()
@@ -227,6 +259,11 @@ class _Parts:
 
     def _unknown(self) -> InputError:
         return InputError(f"{self._what} holds something other than text. Give its content as a string.")
+
+
+def _has_other_text(part: dict[str, Any], text: str) -> bool:
+    others = (value for name, value in part.items() if name not in ("type", "role", *_PART_DETAILS))
+    return any(isinstance(each, str | list | dict) and each and each != text for each in others)
 
 
 def _nested_text(value: Any) -> Any:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from byheart.data.chat.layout import shared_start
-from byheart.data.chat.messages import REASONING_FIELDS, Message
+from byheart.data.chat.messages import REASONING_FIELDS, Message, function_of, reasoning_of
 from byheart.data.chat.template import TemplateFailedError
-from byheart.data.chat.variants import function_of, reasoning_of, with_function
+from byheart.data.chat.variants import with_function
 from byheart.data.dialogues import find_in_order
 from byheart.data.marks import Span
 

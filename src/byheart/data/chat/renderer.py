@@ -110,6 +110,8 @@ class DialogueRenderer:
         for turn in layout.turns:
             if is_masked(record.messages[turn.message]):
                 masked[slice(*tokens(turn.loss))] = True
+        if turns and all(is_masked(record.messages[turn.message]) for turn in turns):
+            masked[:] = True
         trained &= ~masked
         is_guess = is_auto and record.shape != "segments" and trained.any()
         assumed = runs_of(~trained & ~masked) if is_guess else []

@@ -2,23 +2,24 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from byheart.data.chat.cells import plain, unpacked
 from byheart.data.chat.messages import Conversation, as_turns, read_messages, said
-from byheart.data.dialogues import Dialogue, Shape, find_in_order
+from byheart.data.dialogues import Dialogue, Shape, find_in_order, sign_of
 from byheart.errors import InputError, field_name
 
 # In each list, the first that a record has counts.
 CHAT_FIELDS = ("messages", "conversations")
+_PREFERRED_FIELDS = ("chosen", "preferred_output", "chosen_response")
 ANSWER_FIELDS = (
-    *("completion", "chosen", "preferred_output", "chosen_response"),
+    *("completion", *_PREFERRED_FIELDS),
     *("output", "response", "solution", "answer", "reply", "assistant", "target", "targets", "outputs"),
 )
 REJECTED_FIELDS = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 _PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "problem", "user", "input", "inputs")
-_PREFERRED_FIELDS = ANSWER_FIELDS[1:4]
-_ANSWERS_TO_TEXT = ("completion", "output", "response", "answer", "reply")  # any other may be a class
+ANSWERS_TO_TEXT = ("completion", "output", "response", "answer", "reply")  # any other may be a class
 _SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 
@@ -53,15 +54,27 @@ class _Record:
     def read(self, chat_field: str | None) -> Read | None:
         if "input_ids" in self._values and not chat_field:
             return None
-        if "segments" in self._values and (read := self._segments()):
-            return read
         if chat_field or (chat_field := self._first(CHAT_FIELDS)):
             return self._chat(chat_field)
+        if not isinstance(self._values.get("text"), str) or {"prompt", "completion"} <= self._values.keys():
+            return self._by_other_fields()
+        # Beside a text, other fields are mostly about it. They count if it was made of them, or one answers it.
+        try:
+            read = self._by_other_fields()
+        except InputError:
+            return None
+        return read if read and (read.dialogue.stored or read.dialogue.is_text) else None
+
+    def _by_other_fields(self) -> Read | None:
+        if "segments" in self._values and (read := self._segments()):
+            return read
         answer = self._first(ANSWER_FIELDS) or next((each for each in ANSWER_FIELDS if each in self._names), None)
         prompt = self._prompt_field(answer)
         if prompt and answer and (prompt in self._values or answer in self._values):
             return self._pair(prompt, answer)
-        others = [name for name in self._values if name not in REJECTED_FIELDS and self._turns(name)]
+        others = [
+            name for name in list(self._values) if name not in (*REJECTED_FIELDS, *_SYSTEM_FIELDS) and self._turns(name)
+        ]
         if len(chats := [name for name in others if name != answer] or others) > 1:
             raise InputError(
                 f"{self._where}: the record has more than one list of messages: {', '.join(map(field_name, chats))}. "
@@ -80,7 +93,7 @@ class _Record:
         if answer == "completion" and "prompt" in self._names:
             return "prompt"
         named = self._first(_PROMPT_FIELDS)
-        has_answer = answer in _ANSWERS_TO_TEXT and isinstance(self._values.get(answer or ""), str)
+        has_answer = answer in ANSWERS_TO_TEXT and isinstance(self._values.get(answer or ""), str)
         if isinstance(self._values.get("text"), str) and named in (None, "user"):  # there, a user is its author
             return "text" if has_answer else None
         if named == "user" and answer != "assistant":
@@ -138,7 +151,7 @@ class _Record:
         question, given = prompt.messages[0]["content"], ""
         if prompt_field in ("instruction", "question", "query", "problem"):
             extra = self._first(("input", "context"))
-            given = self._side(extra, "user")[0].messages[0]["content"] if extra else ""
+            given = said("user", plain(self._take(extra), self._where), self._where).messages[0]["content"]
             prompt.messages[0]["content"] = "\n".join(filter(None, [question, given]))
         whole = self._history() + prompt + answer
         if prompt_field == "instruction":
@@ -150,8 +163,11 @@ class _Record:
         if turns := self._turns("history"):
             self._take("history")
             return read_messages(turns, self._where)
-        history, read = unpacked(self._take("history"), self._where) or [], Conversation()
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history, read = unpacked(self._values.get("history"), self._where), Conversation()
+        if not isinstance(history, list):
+            return read
+        self._take("history")
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise InputError(f"{self._where}: history is no list of [instruction, output] pairs. Mend or remove it.")
         for pair in history:
             for role, text in zip(("user", "assistant"), pair, strict=True):
@@ -177,10 +193,12 @@ class _Record:
     ) -> Read:
         """With the fields that any shape may have beside its own."""
         system = self._first(_SYSTEM_FIELDS)
-        has_system_field = bool(system and chat.messages and chat.messages[0]["role"] != "system")
-        if has_system_field:
-            chat = said("system", plain(self._take(system), self._where), self._where) + chat
-            first_answer += first_answer > 0
+        has_system_field = False
+        if system and chat.messages and chat.messages[0]["role"] != "system":
+            with suppress(InputError):  # it may say which computer the chat is about
+                chat = said("system", plain(self._values[system], self._where), self._where) + chat
+                first_answer, has_system_field = first_answer + (first_answer > 0), True
+                self._take(system)
         if self._is_undesirable():
             for message in chat.messages[first_answer or -1 :]:
                 message["weight"] = 0
@@ -196,7 +214,8 @@ class _Record:
         )
         if "text" not in self._used and _is_rendered(dialogue, self._values.get("text")):
             dialogue = dataclasses.replace(dialogue, stored=self._take("text"))
-        has_media = chat.has_media or (shape in ("chat", "completion") and bool(self._first(_MEDIA_FIELDS)))
+        media = [name for name in _MEDIA_FIELDS if not isinstance(self._values.get(name, 0), int)]
+        has_media = chat.has_media or (shape in ("chat", "completion") and bool(media))
         return Read(dialogue, fields, self._used, has_media)
 
     def _is_undesirable(self) -> bool:
@@ -245,7 +264,8 @@ def _declared(tool: dict[str, Any]) -> list[Any]:
         function = {name: value for name, value in spec.items() if name != "inputSchema"}
         functions = [function | {"parameters": schema.get("json", schema) if isinstance(schema, dict) else {}}]
     else:
-        functions = tool.get("functionDeclarations") or tool.get("function_declarations") or []
+        declared = tool.get("functionDeclarations") or tool.get("function_declarations")
+        functions = declared if isinstance(declared, list) else []
     return [{"type": "function", "function": each} for each in functions] or [tool]
 
 
@@ -253,8 +273,8 @@ def _is_rendered(dialogue: Dialogue, text: Any) -> bool:
     """Whether `text` is what a trainer made of the dialogue: it has every answer, and a prompt before the last."""
     if not isinstance(text, str):
         return False
-    spoken = [each for each in dialogue.messages if each["role"] in ("user", "assistant") and each["content"].strip()]
-    pieces = [each["content"].rpartition("</think>")[2] for each in spoken]
+    spoken = [each for each in dialogue.messages if each["role"] in ("user", "assistant") and sign_of(each)]
+    pieces = list(map(sign_of, spoken))
     if dialogue.shape == "alpaca" and len(pieces) > 1:
         pieces[-2] = dialogue.alpaca[0] or dialogue.alpaca[1]
     spans = find_in_order(text, pieces)

@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from byheart.data.chat.layout import Branch, Layout, Turn, shared_start, silent_turn
-from byheart.data.chat.messages import Message
+from byheart.data.chat.messages import Message, function_of
 from byheart.data.chat.parts import Part, rendered_parts
 from byheart.data.chat.template import ChatTemplate, Markers, TemplateFailedError
 from byheart.data.chat.variants import (
-    function_of,
     numbered_messages,
     with_arguments,
     with_calls_inline,

@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal
 
-from byheart.data.chat.messages import REASONING_FIELDS, Message
+from byheart.data.chat.messages import REASONING_FIELDS, Message, function_of, reasoning_of
 from byheart.data.dialogues import Dialogue
 from byheart.data.training import Arguments, Rendering
 
@@ -21,10 +21,6 @@ def numbered_messages(record: Dialogue, rendering: Rendering) -> dict[int, Messa
             called = with_calls_inline(message, "json") if "call" in record.roles[number] else message
             messages[number] = called | {"role": record.roles[number]}
     return messages
-
-
-def function_of(call: dict[str, Any]) -> dict[str, Any]:
-    return call["function"] if isinstance(call.get("function"), dict) else call
 
 
 def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
@@ -53,10 +49,6 @@ def with_calls_inline(message: Message, form: Literal["tags", "json"]) -> Messag
     if form == "tags":
         calls = [f"<tool_call>\n{each}\n</tool_call>" for each in calls]
     return _without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-
-def reasoning_of(message: Message) -> str:
-    return next((message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)), "").strip("\n")
 
 
 def with_reasoning_inline(message: Message, *, even_if_empty: bool = False) -> Message:

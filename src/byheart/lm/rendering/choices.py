@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from byheart.data.chat.formats import ALPACA_FORMATS, CHAT_FORMATS, PAIR_FORMATS
+from byheart.data.chat.messages import reasoning_of
 from byheart.data.chat.renderer import TEMPLATE
 from byheart.data.chat.template import is_dated, template_source
 from byheart.data.chat.token_chats import ChatFinder
-from byheart.data.chat.variants import reasoning_of
 from byheart.data.dialogues import Dialogue
 from byheart.data.records import FileText
 from byheart.data.tokenizing import leading_tokens

@@ -23,6 +23,8 @@ from byheart.nets.causal import CausalModel
 
 RENDERING = "rendering.json"
 
+_COMPARED_RECORDS = 256  # what the model writes is looked for in so many
+
 _log = logging.getLogger(__name__)
 
 
@@ -79,13 +81,14 @@ def _decide(
 ) -> Decision:
     choices = choices_for(tokenizer, training)
     tests = {choice.field: choice.affects for choice in choices} | {"answers": has_answers(tokenizer, training)}
-    samples = draw_records(inputs, tests, RECORDS)
+    drawn = draw_records(inputs, tests, _COMPARED_RECORDS)
+    samples = {name: each[:RECORDS] for name, each in drawn.items()}
     if not any(samples.values()):
         return Decision(Rendering())
     likelihood, records = Likelihood(model, tokenizer, training, batch_size), samples["answers"]
     with progress.step("Choosing the rendering"):
         rendering = given or likeliest(likelihood, choices, samples, _days(model))
-        is_fit = fits(likelihood, rendering, records)
+        is_fit = fits(likelihood, rendering, drawn["answers"])
     training = replace(training, rendering=rendering)
     name = describing.rendering_name(tokenizer, training, records, bool(samples["carriage_returns"]))
     tried = 1 if given else len(likelihood.renderings)

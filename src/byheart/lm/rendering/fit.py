@@ -5,33 +5,44 @@ needs a sign that the model knows their text. docs/records.md states the rule.
 """
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from byheart.data.marks import runs_of
 from byheart.data.tokenizing import decode
 from byheart.data.training import Rendering
 from byheart.lm.patterns import KINDS, find_secrets, rules_for
+from byheart.lm.prompts import Ids
 from byheart.lm.rendering.likelihood import PREDICTED, TELLING_TOKENS, Likelihood, Scored
-from byheart.lm.rendering.sample import Drawn
+from byheart.lm.rendering.sample import RECORDS, Drawn
+from byheart.nets.causal import CausalModel
+from byheart.nets.forcing import greedy
+from byheart.stats import draw
 
 _EDGE_TOKENS = 2  # where a prompt's own text ends, which no model can foresee
 _LEAST_FRAME_TOKENS = 4
-_SHARED_KNOWN = 0.9  # of the tokens that most answers have
+_SHARED, _SHARED_KNOWN = 0.1, 0.9  # the share of tokens that most answers have, and of those the predicted
 _POSITIONS = 128
+_COPY_LOSS = 0.7  # of the loss of a blind guess
 _SURE_OF_MISSES = 0.5
-_KNOWN_RUN = 5  # predicted tokens in a row
+_RUN_TOKENS, _PIECE_TOKENS = 5, 8  # that are predicted in their place, or written anywhere
+_WRITTEN_TOKENS, _COPIED_TOKENS, _PROMPTS_AT_ONCE = 24, 32, 32
 _SECRET_KNOWN, _LEAST_SECRET_TOKENS = 0.75, 16
 
 
 def fits(likelihood: Likelihood, rendering: Rendering, records: list[Drawn]) -> bool:
-    answers = [answer for record in likelihood([rendering], records)[0] for answer in record]
+    """The first of the `records` are scored. The others only lend their text."""
+    sample = records[:RECORDS]
+    answers = [answer for record in likelihood([rendering], sample)[0] for answer in record]
     if not answers or any(each.is_reproduced and len(each.ids) >= TELLING_TOKENS for each in answers):
         return True
-    if not (_knows_secrets(answers, likelihood.tokenizer) or _is_thrown_off(likelihood, answers)):
+    known = (ids for record in records for _, ids in likelihood.answers(rendering, record))
+    if not (_knows_secrets(answers, likelihood.tokenizer) or _is_thrown_off(likelihood, answers, known)):
         return True
-    return _knows_the_frame([record[0] for record in likelihood([rendering], records, prompts=True)[0] if record])
+    return _knows_the_frame([record[0] for record in likelihood([rendering], sample, prompts=True)[0] if record])
 
 
 def _knows_the_frame(answers: list[Scored]) -> bool:
@@ -61,28 +72,49 @@ def _knows_secrets(answers: list[Scored], tokenizer: Any) -> bool:
     return len(predicted) >= _LEAST_SECRET_TOKENS and np.mean(predicted) >= _SECRET_KNOWN
 
 
-def _is_thrown_off(likelihood: Likelihood, answers: list[Scored]) -> bool:
-    """It knows pieces of the answers under some rendering, and under this one it is sure of other text.
+def _is_thrown_off(likelihood: Likelihood, answers: list[Scored], known: Iterable[Ids]) -> bool:
+    """A narrow model is sure of other text under this rendering, and yet predicts or writes pieces of the answers.
 
-    A base model that is fluent in these answers, or unsure of them, is not.
+    A general model is left out, since it writes the phrases of many answers without having seen them.
     """
     losses, is_shared = np.concatenate([each.losses for each in answers]), np.concatenate(_shared(answers))
-    if is_shared.any() and np.mean(losses[is_shared] < PREDICTED) >= _SHARED_KNOWN:
-        return False
-    if losses.mean() < likelihood.fluent_loss:
+    if is_shared.mean() >= _SHARED and np.mean(losses[is_shared] < PREDICTED) >= _SHARED_KNOWN:
         return False
     margins = likelihood.margins(answers)
     missed = margins < 0
     if not missed.any() or np.mean((losses + margins)[missed] < PREDICTED) < _SURE_OF_MISSES:
         return False
-    return any(map(_has_known_run, likelihood.seen)) or any(map(_has_known_run, _shifted(likelihood, answers[0])))
+    if _can_copy(likelihood):
+        return False
+    if losses.mean() < likelihood.fluent_loss or any(map(_has_predicted_run, likelihood.seen)):
+        return True
+    pieces = {piece for ids in known for piece in _pieces(ids)}
+    pieces -= {piece for answer in answers for piece in _pieces(answer.prompt)}
+    return any(not pieces.isdisjoint(_pieces(ids)) for ids in _written(likelihood.model, answers))
 
 
-def _shifted(likelihood: Likelihood, answer: Scored) -> list[Scored]:
-    """The answer at each of the first positions, since a model with learned positions knows it only at its own."""
-    room = (likelihood.model.context_tokens or _POSITIONS + len(answer.ids)) - len(answer.ids)
-    prompts = [np.resize(answer.prompt[::-1], length)[::-1] for length in range(1, min(_POSITIONS, room) + 1)]
-    return likelihood.scored([(prompt, answer.ids) for prompt in prompts])
+def _has_predicted_run(answer: Scored) -> bool:
+    return any(end - start >= _RUN_TOKENS for start, end in runs_of(answer.losses < PREDICTED))
+
+
+def _can_copy(likelihood: Likelihood) -> bool:
+    """Any general language model predicts the second half of random tokens that are given twice."""
+    model = likelihood.model
+    ids = draw(model.vocabulary, min(_COPIED_TOKENS, (model.context_tokens or _POSITIONS) // 2), seed=0)
+    (again,) = likelihood.scored([(np.concatenate([ids, ids[:1]]), ids[1:])])
+    return bool(np.median(again.losses) < _COPY_LOSS * np.log(model.vocabulary))
+
+
+def _written(model: CausalModel, answers: list[Scored]) -> Iterator[Ids]:
+    """Replies to prompts of every length: a model with learned positions knows its answers only at their own."""
+    longest = min(_POSITIONS, (model.context_tokens or 2 * _POSITIONS) - _WRITTEN_TOKENS)
+    prompts = [np.resize(answers[at % len(answers)].prompt[::-1], at)[::-1] for at in range(1, longest + 1)]
+    for first in range(0, len(prompts), _PROMPTS_AT_ONCE):
+        yield from greedy(model, list(map(model.readable, prompts[first : first + _PROMPTS_AT_ONCE])), _WRITTEN_TOKENS)
+
+
+def _pieces(ids: Ids) -> list[bytes]:
+    return [ids[at : at + _PIECE_TOKENS].tobytes() for at in range(len(ids) - _PIECE_TOKENS + 1)]
 
 
 def _shared(answers: list[Scored]) -> list[NDArray[np.bool_]]:
@@ -90,13 +122,3 @@ def _shared(answers: list[Scored]) -> list[NDArray[np.bool_]]:
     pairs = [list(zip([-1, *each.ids.tolist()], each.ids.tolist(), strict=False)) for each in answers]
     counts = Counter(pair for each in pairs for pair in set(each))
     return [np.array([counts[pair] > max(1, len(answers) // 2) for pair in each]) for each in pairs]
-
-
-def _has_known_run(answer: Scored) -> bool:
-    """One that it did not copy from its prompt."""
-    prompt, run = answer.prompt.tobytes(), 0
-    for at, loss in enumerate(answer.losses, 1):
-        run = run + 1 if loss < PREDICTED else 0
-        if run >= _KNOWN_RUN and answer.ids[at - _KNOWN_RUN : at].tobytes() not in prompt:
-            return True
-    return False

@@ -65,7 +65,7 @@ class Likelihood:
 
     def __call__(self, renderings: Sequence[Rendering], records: list[Drawn], *, prompts: bool = False) -> list[Scores]:
         """For each rendering. Equal tokens are scored once, so one that changes nothing costs no pass."""
-        answers = [[self._answers(rendering, record) for record in records] for rendering in renderings]
+        answers = [[self.answers(rendering, record) for record in records] for rendering in renderings]
         scored = iter(
             self.scored([answer for each in answers for record in each for answer in record], prompts=prompts)
         )
@@ -96,7 +96,7 @@ class Likelihood:
         losses = -self._scorer(sequences, _single_tokens(places), greedy=False)["log_probability"]
         self._losses.update(zip(new, np.split(losses, np.cumsum([len(each) for each in places])), strict=False))
 
-    def _answers(self, rendering: Rendering, record: Drawn) -> list[tuple[Ids, Ids]]:
+    def answers(self, rendering: Rendering, record: Drawn) -> list[tuple[Ids, Ids]]:
         """Prompts and answers. A plain text is the answer to its first token."""
         if rendering not in self.renderings:
             self.renderings[rendering] = Renderer(self.tokenizer, replace(self._training, rendering=rendering))

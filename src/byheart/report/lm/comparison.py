@@ -48,11 +48,14 @@ def tell(run: Run) -> Story:
     shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
     fates = {fate: [row[fate] * (-1 if fate == "forgotten" else 1) for row in steps] for fate in _FATES}
     possible = f", of {summary['possible']:,}" if test == "windows" else ""
+    doubts = summary.get("doubts", {})
+    warning = f"Inconclusive: the counts of {listed(list(doubts))} may be too low. " if doubts else ""
     return Story(
         f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
-        f"From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
+        f"{warning}From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
         f"{last['extracted']:,} of {first['tested']:,}.",
         [
+            *(f"Doubt about {name}: {doubt}" for name, own_doubts in doubts.items() for doubt in own_doubts),
             f"The rate changes by {_change(whole)} points, {verdict}: {whole['gained']:,} {test} were gained, "
             f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),

@@ -23,6 +23,8 @@ def coverage(summary: dict[str, Any], settings: dict[str, Any], redact: bool) ->
     said = corpus_notes(summary["corpus"], redact)
     if rendering := summary.get("rendering"):
         said.append(rendering["description"])
+    if "rendering" not in summary:
+        said.append("This audit is by byheart 0.1, which could leave fields out in silence. Repeat it to be sure.")
     said += summary.get("model_notes", [])
     said += _windows(summary, settings)
     said += _targets(summary["answers"], "answer", "answers")
