@@ -66,7 +66,7 @@ def leaves(value: Any) -> Iterator[str]:
 
 def sign_of(message: Message) -> str:
     """What any rendering shows of a message: its text without reasoning, or else the name of its first call."""
-    call = next(iter(message.get("tool_calls", [])), {})
+    call: dict[str, Any] = next(iter(message.get("tool_calls", [])), {})
     return message["content"].rpartition("</think>")[2].strip() or str(function_of(call).get("name", ""))
 
 
