@@ -71,7 +71,7 @@ def test_tuned_weights_are_not_hidden_by_a_stale_adapter(tmp_path, caplog, monke
     model = CausalModel(tmp_path / "both")
     assert_computes(model, tuned)
     assert "without the adapter" in model.notes[0] and caplog.text.count(model.notes[0]) == 1
-    assert model.doubts == [] and model.base_model() is None
+    assert model.doubts == [] and model.adapter_base is None and model.base_model().name == str(tmp_path / "base")
     shutil.rmtree(tmp_path / "base")
     assert_computes(on_a_worker(model, monkeypatch), tuned)
 

@@ -36,8 +36,8 @@ def run_replay(
             window = prompts.tokens(document, start, settings["prompt_tokens"], count)
             ids = next(with_bos(window[None], prompts.leading))[1][0]
         else:
-            count = row["tokens"]
-            ids = prompts.shown(document, row["offset"], row["prompt_tokens"], count)
+            start, count = row["offset"], row["tokens"]
+            ids = prompts.shown(document, start, row["prompt_tokens"], count)
         prompt, truth = ids[:-count], ids[-count:]
         made = greedy(model, [prompt], count)[0]
         (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
