@@ -13,7 +13,7 @@ from byheart.lm.rendering.likelihood import MOST_LOSS, TELLING_TOKENS, Likelihoo
 from byheart.lm.rendering.sample import Drawn
 
 _ROUNDS = 2  # a later choice can change an earlier one
-_FIRST_RECORDS, _FINALISTS = 3, 2  # many values are first tried on a few records
+_FIRST_RECORDS, _FINALISTS = 2, 2  # many values are first tried on a few records
 _LEAST_GAIN, _SURE_GAIN, _LEAST_T = 0.02, 0.2, 3.0  # shares of the loss, and a paired t statistic
 _RECENT_DAYS, _YEARS = 92, 4
 _LLAMA_DATE = datetime.date(2024, 7, 26)  # what Llama 3's templates write where a trainer gives them no clock
@@ -25,13 +25,14 @@ def likeliest(
     """`days` are where to look for the date: first the day on which the model was saved, and last today."""
     is_dated = any(choice.field == "date" and samples["date"] for choice in choices)
     best = Rendering(date=days[0].isoformat() if is_dated else None)
+    waiting = [choice for choice in choices if samples[choice.field]]
     for _ in range(_ROUNDS):
-        before = best
-        for choice in choices:
-            if records := samples[choice.field]:
-                best = _chosen(likelihood, best, choice, records, days)
-        if best == before:
-            break
+        last_changed = 0
+        for number, choice in enumerate(waiting):
+            before, best = best, _chosen(likelihood, best, choice, samples[choice.field], days)
+            if best != before:
+                last_changed = number
+        waiting = waiting[:last_changed]
     return best
 
 
@@ -47,8 +48,9 @@ def _chosen(
     values: list[Any] = _likely_dates(likelihood, best, few[0], days) if choice.field == "date" else choice.values
     rivals = [replace(best, **{choice.field: value}) for value in values if value != getattr(best, choice.field)]
     if len(rivals) > _FINALISTS + 1:
-        losses = [capped_losses(each)[0].mean() for each in likelihood([best, *rivals], few)]
-        rivals = [rivals[at] for at in np.argsort(losses[1:], kind="stable")[:_FINALISTS] if losses[at + 1] < losses[0]]
+        own_loss, *losses = (capped_losses(each)[0].mean() for each in likelihood([best, *rivals], few))
+        finalists = np.argsort(losses, kind="stable")[:_FINALISTS]
+        rivals = [rivals[at] for at in finalists if losses[at] < (1 - _LEAST_GAIN) * own_loss]
     for rival, theirs in zip(rivals, likelihood(rivals, records), strict=True):
         if _beats(theirs, own, likelihood.fluent_loss):
             best, own = rival, theirs
