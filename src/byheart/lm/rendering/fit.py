@@ -94,7 +94,9 @@ def _is_thrown_off(likelihood: Likelihood, answers: list[Scored], known: Iterabl
 
 
 def _has_predicted_run(answer: Scored) -> bool:
-    return any(end - start >= _RUN_TOKENS for start, end in runs_of(answer.losses < PREDICTED))
+    """Of text that its prompt does not have."""
+    runs = (answer.ids[start:end] for start, end in runs_of(answer.losses < PREDICTED))
+    return any(len(run) >= _RUN_TOKENS and run.tobytes() not in answer.prompt.tobytes() for run in runs)
 
 
 def _can_copy(likelihood: Likelihood) -> bool:
