@@ -67,8 +67,7 @@ class Renderer:
         room, is_fast = self._training.max_length, getattr(self._tokenizer, "is_fast", False)
         if is_fast and (answers := self._chats.in_text(text)):
             encoded = encode_with_places(self._tokenizer, text)
-            is_missing = encoded.ids[: len(self._lead)].tolist() != self._lead
-            lead = self._lead if is_missing != self._training.rendering.other_lead else []
+            lead = self._dialogues.lead_of(encoded, has_lead=True)
             spans = [(len(lead) + first, len(lead) + last) for first, last in map(encoded.tokens, answers)]
             return self._cut(Marked(np.concatenate([np.array(lead, np.int32), encoded.ids]), answers=spans), room)
         if known is None and is_fast:

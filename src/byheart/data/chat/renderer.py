@@ -92,7 +92,7 @@ class DialogueRenderer:
                 f"{where}: this tokenizer cannot say where an answer begins. Give one with a tokenizer.json."
             )
         encoded = encode_with_places(self._tokenizer, layout.text)
-        lead = self._lead_of(layout, encoded)
+        lead = self.lead_of(encoded, has_lead=layout.has_lead)
 
         def tokens(span: Span) -> Span:
             first, last = encoded.tokens(span)
@@ -131,9 +131,9 @@ class DialogueRenderer:
             branches.append((len(lead) + at, branch))
         return whole, branches
 
-    def _lead_of(self, layout: Layout, encoded: Encoded) -> list[int]:
+    def lead_of(self, encoded: Encoded, *, has_lead: bool) -> list[int]:
         """A trainer that tokenizes a rendered chat as plain text adds a BOS even where the template wrote one."""
-        is_missing = layout.has_lead and encoded.ids[: len(self._lead)].tolist() != self._lead
+        is_missing = has_lead and encoded.ids[: len(self._lead)].tolist() != self._lead
         return self._lead if is_missing != self._rendering.other_lead else []
 
 

@@ -10,6 +10,7 @@ from byheart.data.chat.messages import Message, function_of
 from byheart.data.chat.parts import Part, rendered_parts
 from byheart.data.chat.template import ChatTemplate, Markers, TemplateFailedError
 from byheart.data.chat.variants import (
+    ANY_EMPTY_THINK,
     numbered_messages,
     with_arguments,
     with_calls_inline,
@@ -18,7 +19,6 @@ from byheart.data.chat.variants import (
 from byheart.data.dialogues import Dialogue, leaves
 from byheart.data.training import Arguments, Rendering
 
-_EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")
 _KEPT_TAG = "thinkByheartKept>"  # a template does not know this tag, so it leaves the block where it is
 _END_TOKEN = re.compile(r"<[^<>\s]+>\s*")
 _LAST_TOKEN = re.compile(r"<\|[^<>\s]+\|>\s*$")
@@ -92,7 +92,7 @@ class _Attempt:
         text = self._template(messages, self._options)
         if self._rendering.think == "template":
             return text
-        return _EMPTY_THINK.sub("", text).replace(_KEPT_TAG, "think>")
+        return ANY_EMPTY_THINK.sub("", text).replace(_KEPT_TAG, "think>")
 
     def _turns(self) -> list[Turn]:
         turns, at = [], 0

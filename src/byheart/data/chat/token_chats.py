@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from byheart.data.chat.formats import CHAT_FORMATS
 from byheart.data.chat.template import SECONDS, ChatTemplate, Markers, TemplateTimeoutError, template_source, time_limit
+from byheart.data.chat.variants import ANY_EMPTY_THINK
 from byheart.data.marks import Span
 from byheart.data.tokenizing import decode
 
 _PROBED_TOKENS = 8192  # a chat's first answer begins within them
 _LEAST_MARKER = 3  # characters; a shorter one is in any text
-_EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")
 _LIKE_A_CHAT = re.compile(r"(?i)[<\[|｜▁_#]\s?(assistant|/inst|im_start|start_of_turn|response:)|\n(assistant|gpt)\s?:")  # noqa: RUF001
 
 
@@ -85,7 +85,7 @@ def _answers(text: str, markers: Markers) -> list[Span]:
     at = text.find(markers.user_end + markers.header) + len(markers.user_end)
     while at >= 0:
         start = at + len(markers.header)
-        if empty := _EMPTY_THINK.match(text, start):
+        if empty := ANY_EMPTY_THINK.match(text, start):
             start = empty.end()
         end = found.start() if (found := ending.search(text, start)) else len(text)
         if end > start:

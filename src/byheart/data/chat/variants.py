@@ -1,6 +1,7 @@
 """The messages of a dialogue as one trainer or another hands them to its template."""
 
 import json
+import re
 from typing import Any, Literal
 
 from byheart.data.chat.messages import REASONING_FIELDS, Message, function_of, reasoning_of
@@ -8,6 +9,7 @@ from byheart.data.dialogues import Dialogue
 from byheart.data.training import Arguments, Rendering
 
 EMPTY_THINK = "<think>\n\n</think>\n\n"
+ANY_EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")
 
 
 def numbered_messages(record: Dialogue, rendering: Rendering) -> dict[int, Message]:
