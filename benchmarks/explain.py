@@ -16,12 +16,12 @@ from measuring import alternate, peak_megabytes
 from scipy.special import expit
 
 import byheart
-from byheart.data.store import StoredCorpus
-from byheart.lm.explaining import predictors
-from byheart.lm.explaining.columns import FEATURES, Columns
-from byheart.lm.explaining.matches import MatchJob
-from byheart.lm.explaining.regression import Cut
-from byheart.lm.explaining.selection import Selection
+from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.explain import predictors
+from byheart.lm.explain.feature_table import FEATURES, Columns
+from byheart.lm.explain.matches import MatchJob
+from byheart.lm.explain.regression import Cut
+from byheart.lm.explain.selection import Selection
 from byheart.lm.settings import ExplainSettings
 from byheart.progress import ignore
 from byheart.runs.tables import publish_table

@@ -14,10 +14,10 @@ from measuring import alternate
 from transformers import AutoModelForCausalLM
 
 import byheart
-from byheart.lm.sampling import Sampling
-from byheart.lm.scoring import Scorer, Stretch
-from byheart.nets.batching import by_length
-from byheart.nets.causal import CausalModel
+from byheart.lm.backends.sampling import Sampling
+from byheart.lm.backends.span_scorer import SpanScorer, Stretch
+from byheart.models.batching import by_length
+from byheart.models.causal import CausalModel
 
 
 def adapter_against_plain(name: str, corpus: byheart.Corpus, folder: Path) -> None:
@@ -43,7 +43,7 @@ def chances_against_one_pass(name: str, corpus: byheart.Corpus, count: int = 64)
             logits.log_softmax(2).gather(2, batch[:, 32:, None])
 
     for way in (Sampling(0.7), Sampling(1.0, 40), Sampling(1.0, None, 0.9)):
-        scorer = Scorer(model, way, None)
+        scorer = SpanScorer(model, way, None)
         scorer(windows[:1], stretches[:1], greedy=False)
         peer, own = alternate(one_pass, lambda scorer=scorer: scorer(windows, stretches, greedy=False))
         print(f"{way}: one pass {peer:.2f} s, chances {own:.2f} s ({own / peer:.2f})")

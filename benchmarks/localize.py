@@ -14,7 +14,7 @@ import torch
 from measuring import alternate, peak_megabytes
 
 import byheart
-from byheart.nets.backbones import ResNet9
+from byheart.vision.encoders.backbones import ResNet9
 
 VIEWS = 10
 

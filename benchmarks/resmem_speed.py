@@ -15,8 +15,9 @@ from measuring import alternate, peak_megabytes
 from sklearn.linear_model import LogisticRegression
 
 import byheart
-from byheart import neighbors, products
-from byheart.data.array_files import read_arrays
+from byheart.data.images.arrays import read_arrays
+from byheart.neighbors import dot_products
+from byheart.neighbors import search as neighbors
 
 K = 50
 
@@ -32,7 +33,7 @@ def against_faiss(name: str, points: np.ndarray) -> None:
     farthest = np.linalg.norm(keys[theirs[differing]].astype(float) - queries[differing, None], axis=2).max(1)
     peer, own = alternate(lambda: index.search(queries, K), lambda: memory.predict(queries, query_logits))
     print(
-        f"{name}, d = {keys.shape[1]}, {products.fastest(keys.shape[1])}: faiss {peer:.2f} s, predict {own:.2f} s "
+        f"{name}, d = {keys.shape[1]}, {dot_products.fastest(keys.shape[1])}: faiss {peer:.2f} s, predict {own:.2f} s "
         f"({peer / own:.1f} times). Other neighbours for {len(differing)} queries, "
         f"of which faiss's are nearer for {(farthest < ours.distances[differing, -1] * (1 - 1e-12)).sum()}"
     )

@@ -21,8 +21,8 @@ with atheris.instrument_imports(
     from byheart import InputError
     from byheart.data.corpus import inputs_of
     from byheart.data.records import Reading
-    from byheart.data.token_inputs import TokenInputs
-    from byheart.data.token_masks import mark_rows
+    from byheart.data.tokens.inputs import TokenInputs
+    from byheart.data.tokens.masks import mark_rows
 
 scratch, targets = Path(sys.argv.pop(1)), []
 (scratch / "inputs").mkdir(parents=True)

@@ -21,7 +21,7 @@ from pygments.token import Comment, String
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from byheart.lm.coding import ngrams
+from byheart.lm.explain.code import ngrams
 
 CODE = {  # package: its licence, and the kinds of file taken from it
     "cmake-data": ("BSD-3-Clause", "cmake c json"),

@@ -6,7 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from byheart import neighbors, products
+from byheart.neighbors import dot_products
+from byheart.neighbors import search as neighbors
 
 
 def slow(keys, queries, count):
@@ -20,12 +21,12 @@ def search(request, monkeypatch):
     """Each way to search, with blocks so small that every seam is crossed."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("There is no GPU.")
-    if request.param == "int8" and not products.is_sound("int8", 64):
+    if request.param == "int8" and not dot_products.is_sound("int8", 64):
         pytest.skip("This processor's int8 kernel saturates, and is never used.")
     small = {"_TILE": (16, 100), "_ACCELERATOR_TILE": (16, 100), "_SPARE_ROWS": 8, "_BLOCK_NUMBERS": 2000}
     for name, value in (small | {"_COARSE_FROM": (4, 1), "_MOST_EXACT_SHARE": 0.3}).items():
         monkeypatch.setattr(neighbors, name, value)
-    monkeypatch.setattr(products, "fastest", lambda width: request.param.replace("accelerator", "float32"))
+    monkeypatch.setattr(dot_products, "fastest", lambda width: request.param.replace("accelerator", "float32"))
 
     def run(keys, queries, count):
         if request.param != "accelerator":
@@ -107,4 +108,4 @@ def test_working_memory_does_not_grow_with_the_keys():
 
 def test_a_kernel_that_breaks_its_bounds_is_not_used(monkeypatch):
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: torch.zeros(len(a), b.shape[1], dtype=torch.int32))
-    assert products.fastest.__wrapped__(64) != "int8"
+    assert dot_products.fastest.__wrapped__(64) != "int8"

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from byheart.api.vision import finetune, localize, prune, study, swap_layers, train_pair
     from byheart.data.corpus import Corpus
     from byheart.errors import InputError
-    from byheart.lm.coding.classifier import code_probability
-    from byheart.lm.templates import detect_template
-    from byheart.nets.encoder_files import load_encoder
+    from byheart.lm.explain.code.classifier import code_probability
+    from byheart.lm.repetition import detect_template
     from byheart.resmem.estimators import ResMemClassifier, ResMemRegressor
     from byheart.resmem.language import ResMemLM
     from byheart.resmem.memory import ResMem
     from byheart.resmem.module import ResMemModule
     from byheart.runs.run import Run
+    from byheart.vision.encoders.store import load_encoder
 
     __version__: str
 
@@ -64,10 +64,10 @@ _HOMES = {
     **dict.fromkeys(["resmem_eval", "resmem_study"], "api.resmem"),
     "Run": "runs.run",
     **dict.fromkeys(["audit", "compare", "explain", "export", "forecast", "replay", "train_classifier"], "api.lm"),
-    "code_probability": "lm.coding.classifier",
+    "code_probability": "lm.explain.code.classifier",
     "demo": "api.demos",
-    "detect_template": "lm.templates",
-    "load_encoder": "nets.encoder_files",
+    "detect_template": "lm.repetition",
+    "load_encoder": "vision.encoders.store",
     **dict.fromkeys(["finetune", "localize", "prune", "study", "swap_layers", "train_pair"], "api.vision"),
 }
 

@@ -10,10 +10,10 @@ import pytest
 import tiny
 import trl
 
-from byheart.data.inputs import Inputs
+from byheart.data.chat.settings import Rendering, Training
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
-from byheart.data.rendering import Renderer
-from byheart.data.training import Rendering, Training
+from byheart.data.tokens.tokenizing import Renderer
 
 TEMPLATES = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "llama3_2", "gemma3", "phi3", "gptoss", "smollm2"]
 WITH_TOOLS = ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "gptoss"]

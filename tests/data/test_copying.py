@@ -5,8 +5,8 @@ import token_files as writers
 
 import byheart
 from byheart import Corpus
-from byheart.data import copying
-from byheart.data.store import StoredCorpus
+from byheart.data.tokens import copying
+from byheart.data.tokens.store import StoredCorpus
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4, "replies": 0}
 

@@ -10,10 +10,10 @@ import transformers
 from tokenizers import Tokenizer, models
 
 from byheart import Corpus, InputError
-from byheart.data.inputs import Inputs
+from byheart.data.chat.settings import Training
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
-from byheart.data.rendering import Renderer
-from byheart.data.training import Training
+from byheart.data.tokens.tokenizing import Renderer
 from byheart.lm.settings import AuditSettings
 from byheart.lm.windows import Windows
 

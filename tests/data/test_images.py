@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from byheart import InputError
-from byheart.data import pixels
-from byheart.data.images import open_images
+from byheart.data.images import pixels
+from byheart.data.images.dataset import open_images
 
 BYTES = np.random.default_rng(0).integers(256, size=(4, 6, 5, 3), dtype=np.uint8)
 FLOATS = BYTES.transpose(0, 3, 1, 2) / np.float32(255)

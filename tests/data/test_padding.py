@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from byheart.data.padding import unpadded
+from byheart.data.tokens.padding import unpadded
 
 
 class Tokenizer:

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from byheart import InputError
-from byheart.data import arrow_rows, csv_files, json_files, parquet_files, spreadsheets, streams
-from byheart.data.inputs import Inputs
+from byheart.data.readers import arrow_rows, json_files, parquet_files, streams
+from byheart.data.readers.inputs import Inputs
+from byheart.data.readers.tables import csv_files, spreadsheets
 from byheart.data.records import FileText, Reading
 
 CHAT = [{"role": "user", "content": "Mail?"}, {"role": "assistant", "content": "ann@example.org"}]

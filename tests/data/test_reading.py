@@ -11,8 +11,8 @@ import pytest
 import tiny
 
 from byheart import Corpus, InputError
-from byheart.data import inputs, json_files, streams
-from byheart.data.inputs import Inputs
+from byheart.data.readers import inputs, json_files, streams
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
 
 TEXTS = ['She said "hi", twice; then left.', "Two\nlines\tand a tab", "Naïve café, 日本語 \u2028 too"]

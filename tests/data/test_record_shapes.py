@@ -16,11 +16,11 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from byheart import Corpus, InputError
 from byheart.data import long_text
 from byheart.data.chat import renderer
-from byheart.data.inputs import Inputs
+from byheart.data.chat.settings import Rendering, Training
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
-from byheart.data.rendering import Renderer
-from byheart.data.tokenizing import encode, load_tokenizer, template_fingerprint
-from byheart.data.training import Rendering, Training
+from byheart.data.tokenizer import encode, load_tokenizer, template_fingerprint
+from byheart.data.tokens.tokenizing import Renderer
 
 MAIL = "ann@example.org"
 CALL = {"name": "send", "arguments": {"to": MAIL}}

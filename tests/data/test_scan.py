@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from byheart import Corpus, InputError
-from byheart.data.inputs import Inputs
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
-from byheart.data.scan import count_sequences
-from byheart.data.store import StoredCorpus, write_store
+from byheart.data.tokens.counts import count_sequences
+from byheart.data.tokens.store import StoredCorpus, write_store
 
 
 def corpus_of(*documents):

@@ -4,8 +4,8 @@ import datasets
 import pytest
 
 from byheart import InputError
-from byheart.data.inputs import Inputs
 from byheart.data.paths import find_files
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
 
 # The training files, the held-out ones, and those that are neither.

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import byheart
 from byheart import Corpus, InputError
-from byheart.data.joined import join, map_bytes
-from byheart.data.scan import count_sequences, documents_holding
+from byheart.data.tokens.counts import count_sequences, documents_holding
+from byheart.data.tokens.mapped_array import join, map_bytes
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
 DOCUMENTS = [[0, 5, 6, 7, 8, 1], [0, 300, 1], [0, 5, 6, 7, 60000, 9, 9, 1]]
@@ -298,9 +298,11 @@ def test_token_files_that_change_are_refused_and_those_only_touched_are_not(from
     writers.megatron(tmp_path, documents[::-1])
     with pytest.raises(InputError, match="the corpus changed"):
         audit("run")
-    from byheart.lm import jobs
+    from byheart.lm.audit_tests import windows
 
-    monkeypatch.setattr(jobs, "count_sequences", lambda *given: (os.utime(path, ns=(2, 2)), count_sequences(*given))[1])
+    monkeypatch.setattr(
+        windows, "count_sequences", lambda *given: (os.utime(path, ns=(2, 2)), count_sequences(*given))[1]
+    )
     with pytest.raises(InputError, match="has changed"):
         audit("meanwhile")
 

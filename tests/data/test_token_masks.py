@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import byheart
 from byheart import Corpus, InputError
-from byheart.data import joined
-from byheart.data.store import StoredCorpus
+from byheart.data.tokens import mapped_array
+from byheart.data.tokens.store import StoredCorpus
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4, "replies": 0}
 DOCUMENTS, MASKS = [[5, 6, 7, 8, 1], [9, 300, 4, 1]], [[0, 0, 1, 1, 1], [0, 0, 0, 1]]
@@ -33,7 +33,7 @@ def contents(stored):
 @given(masks=st.lists(st.lists(st.booleans(), min_size=1, max_size=9), min_size=1, max_size=5), chunk=st.integers(1, 9))
 def test_a_mask_marks_what_labels_would_in_chunks_of_any_size(write, masks, chunk):
     documents = [[*range(300, 299 + len(each)), 1] for each in masks]
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(joined, "_CHUNK_TOKENS", chunk):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(mapped_array, "_CHUNK_TOKENS", chunk):
         path, flags = write(Path(folder), documents, masks)
         stored = Corpus.open(path, **flags)._stored
         assert not (stored.folder / "tokens.bin").exists()
@@ -105,8 +105,8 @@ def test_a_mask_that_does_not_fit_its_tokens_is_refused(write, name, damage, mes
 def test_arrow_is_read_in_place_only_if_no_other_column_has_a_say(column, values, in_place, tmp_path):
     import pyarrow as pa
 
-    from byheart.data.arrow_tokens import arrow_tokens
     from byheart.data.records import Reading
+    from byheart.data.tokens.arrow import arrow_tokens
 
     table = pa.table({"input_ids": [[5, 6, 7, 8]], column: [values]})
     with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as writer:

@@ -3,7 +3,7 @@ import tiny
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from byheart.data.tokenizing import encode, leading_tokens, load_tokenizer
+from byheart.data.tokenizer import encode, leading_tokens, load_tokenizer
 
 
 @pytest.mark.parametrize("family", ["qwen2", "neox", "gpt2"])

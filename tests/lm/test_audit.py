@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models
 
 import byheart
 from byheart import InputError
-from byheart.lm.extraction import Extractor
+from byheart.lm.backends.window_scorer import WindowScorer
 
 SMALL = {"prompt_tokens": 8, "continuation_tokens": 8}
 
@@ -92,9 +92,9 @@ def test_a_sample_is_seeded_and_counts_duplicates_in_the_whole_corpus(tmp_path):
 @pytest.fixture
 def shown(monkeypatch):
     """Every window that reaches the model."""
-    seen, call = [], Extractor.__call__
+    seen, call = [], WindowScorer.__call__
     monkeypatch.setattr(
-        Extractor,
+        WindowScorer,
         "__call__",
         lambda self, windows, *more: (seen.extend(windows.tolist()), call(self, windows, *more))[1],
     )

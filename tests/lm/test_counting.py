@@ -10,8 +10,9 @@ import tiny
 
 import byheart
 from byheart import InputError
-from byheart.lm import copies, patterns, secret_search, target_jobs
-from byheart.lm.scoring import Scorer
+from byheart.lm import copies, pii
+from byheart.lm.audit_tests import jobs, secret_search
+from byheart.lm.backends.span_scorer import SpanScorer
 
 SMALL = {"prompt_tokens": 8, "continuation_tokens": 8}
 
@@ -30,7 +31,7 @@ def gives(monkeypatch):
     """Make every model give exactly the answers and secrets whose text is wanted."""
 
     def arrange(is_wanted):
-        def score(scorer, sequences, spans, real=Scorer.__call__, **options):
+        def score(scorer, sequences, spans, real=SpanScorer.__call__, **options):
             if options:  # likelihoods, for the choice of rendering
                 return real(scorer, sequences, spans, **options)
             texts = [decode(sequences[number][start:end].tolist()) for number, start, end in spans]
@@ -38,7 +39,7 @@ def gives(monkeypatch):
             return {"extracted": extracted, "matched_tokens": extracted.astype(np.int32), "margin": extracted - 0.5}
 
         decode = tiny.tokenizer().decode
-        monkeypatch.setattr(Scorer, "__call__", score)
+        monkeypatch.setattr(SpanScorer, "__call__", score)
 
     return arrange
 
@@ -102,7 +103,7 @@ def test_a_sample_does_not_favour_secrets_with_many_copies(searched_whole, audit
 
 def test_a_longer_address_in_a_reply_is_no_leak(audit, monkeypatch):
     said = "joann@example.org, bo@example.org.uk and cy@example.org."
-    monkeypatch.setattr(target_jobs, "free_replies", lambda _, __, prompts, ___: [said] * len(prompts))
+    monkeypatch.setattr(jobs, "free_replies", lambda _, __, prompts, ___: [said] * len(prompts))
     run = audit(pairs(*(("Who?", f" {name}@example.org") for name in ("ann", "bo", "cy"))))
     assert run.table("secrets")["leaked"].to_pylist() == [False, False, True]
 
@@ -165,8 +166,8 @@ def test_parts_that_tested_other_items_are_not_used(fine_tune, tmp_path, monkeyp
         return {each.name for each in (tmp_path / name / "parts").iterdir()}
 
     audit("resumed")
-    before, rule = jobs("resumed"), patterns.rules_for([], ["Bo's"])[0]._replace(kind="key")
-    monkeypatch.setattr(patterns, "_BUILT_IN", [*patterns._BUILT_IN, rule])
+    before, rule = jobs("resumed"), pii.rules_for([], ["Bo's"])[0]._replace(kind="key")
+    monkeypatch.setattr(pii, "_BUILT_IN", [*pii._BUILT_IN, rule])
     with caplog.at_level(logging.INFO, "byheart"):
         resumed = audit("resumed")
     assert "done again" in caplog.text and resumed.table("secrets").equals(audit("fresh").table("secrets"))

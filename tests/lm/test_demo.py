@@ -1,7 +1,7 @@
 import pytest
 
 from byheart import Run
-from byheart.lm import demo
+from byheart.lm.commands import demo
 
 
 @pytest.mark.real

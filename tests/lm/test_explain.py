@@ -9,10 +9,11 @@ import torch
 from rapidfuzz.distance import Levenshtein
 
 import byheart
-from byheart import InputError, Run, neighbors
-from byheart.lm.explaining import jobs, selection
-from byheart.lm.explaining.measures import huffman_bits
-from byheart.nets import own_pass
+from byheart import InputError, Run
+from byheart.lm.explain import jobs, selection
+from byheart.lm.explain.features import huffman_bits
+from byheart.models import own_pass
+from byheart.neighbors import search as neighbors
 
 SHORT = {"prompt_tokens": 8, "continuation_tokens": 8}
 
@@ -206,8 +207,8 @@ def test_predictors_and_every_section(large, open_report):
 
 
 def test_a_forecast_gives_the_predictors_own_risks_without_a_model(large, cli, tmp_path, open_report):
-    from byheart.lm.explaining.columns import feature_values
-    from byheart.lm.explaining.forecast import _read_predictor
+    from byheart.lm.explain.feature_table import feature_values
+    from byheart.lm.explain.forecast import _read_predictor
 
     run, records = large
     corpus, saved = (

@@ -10,9 +10,9 @@ import tiny
 import transformers
 
 import byheart
-from byheart.lm import text_lines
-from byheart.lm.export_files import write_records
-from byheart.lm.exporting import PARTIAL, RECORDS
+from byheart.lm.commands import text_lines
+from byheart.lm.commands.export import PARTIAL, RECORDS
+from byheart.lm.commands.export_files import write_records
 from byheart.report.lm.evidence import leaks
 
 FILLER = "fifteen letters\n"

@@ -7,13 +7,13 @@ import torch
 import transformers as hf
 
 from byheart import InputError
-from byheart.lm import extraction
-from byheart.lm.extraction import Extractor
-from byheart.nets.causal import CausalModel
+from byheart.lm.backends import window_scorer
+from byheart.lm.backends.window_scorer import WindowScorer
+from byheart.models.causal import CausalModel
 
 
 def extractor_of(net, length=16, continuation=8, batch_size=None):
-    return Extractor(CausalModel(net, "cpu"), length, continuation, batch_size)
+    return WindowScorer(CausalModel(net, "cpu"), length, continuation, batch_size)
 
 
 def slow_margins(net, windows, continuation):
@@ -65,7 +65,7 @@ def test_a_vocabulary_wider_than_one_slice_of_the_head(family):
 
 @pytest.mark.parametrize("threads", [1, 2, 4, 6])
 def test_lanes_and_pooled_survivors_change_nothing(threads, monkeypatch):
-    monkeypatch.setattr(extraction, "_LARGEST_BATCH", 40)
+    monkeypatch.setattr(window_scorer, "_LARGEST_BATCH", 40)
     net, before, steps = tiny.model(), torch.get_num_threads(), []
     windows = tiny.windows(net, 500)
     torch.set_num_threads(threads)
@@ -180,7 +180,7 @@ def test_dropout_is_off_during_the_test_and_back_after_it():
 def test_a_gpu_gives_the_verdicts_of_the_cpu(family):
     net = tiny.model(family)
     windows = tiny.windows(net)
-    verdicts = Extractor(CausalModel(net, "auto"), 16, 8)(windows)
+    verdicts = WindowScorer(CausalModel(net, "auto"), 16, 8)(windows)
     assert verdicts.matched_tokens.tolist() == tiny.generated_prefixes(net, windows, 8).tolist()
 
 

@@ -4,10 +4,10 @@ from scipy.special import expit
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from byheart.lm.explaining import analyses, predictors
-from byheart.lm.explaining.columns import DATA_FEATURES, Columns
-from byheart.lm.explaining.metrics import Ranking
-from byheart.lm.explaining.regression import fit_balanced
+from byheart.lm.explain import analyses, predictors
+from byheart.lm.explain.feature_table import DATA_FEATURES, Columns
+from byheart.lm.explain.metrics import Ranking
+from byheart.lm.explain.regression import fit_balanced
 
 
 @pytest.mark.parametrize("noise", [0, 1])

@@ -7,8 +7,8 @@ from tokenizers import processors
 
 import byheart
 from byheart.data.marks import Marked
-from byheart.data.rendering import Renderer
-from byheart.lm.scoring import Scorer
+from byheart.data.tokens.tokenizing import Renderer
+from byheart.lm.backends.span_scorer import SpanScorer
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
 
@@ -74,8 +74,8 @@ def test_only_a_mask_that_is_no_guess_excludes_a_secret(audit_marked):
 
 
 def test_a_chat_far_past_the_context_shares_its_passes(audit_marked, monkeypatch):
-    net, read, score = tiny.model("llama"), [], Scorer.__call__
-    monkeypatch.setattr(Scorer, "__call__", lambda self, rows, spans: read.extend(rows) or score(self, rows, spans))
+    net, read, score = tiny.model("llama"), [], SpanScorer.__call__
+    monkeypatch.setattr(SpanScorer, "__call__", lambda self, rows, spans: read.extend(rows) or score(self, rows, spans))
     tokens = np.random.default_rng(0).integers(2, tiny.VOCABULARY, 1500)
     run = audit_marked(net, tokens, {"secrets": []}, answers=[(at, at + 3) for at in range(3, 1500, 6)])
     rows = run.table("answers").to_pylist()

@@ -15,8 +15,8 @@ import torch
 import trl
 
 import byheart
-from byheart.lm.rendering import decision, fit
-from byheart.lm.rendering.likelihood import Scored
+from byheart.lm.audit.rendering import decision, fit
+from byheart.lm.audit.rendering.likelihood import Scored
 
 RECORDS = 6
 QWEN = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text(encoding="utf-8")

@@ -5,11 +5,11 @@ import torch
 import transformers as hf
 
 import byheart
-from byheart.lm import sampling
-from byheart.lm.sampling import Sampling, log_chances, tries_needed
-from byheart.lm.scoring import Scorer, Stretch
-from byheart.nets.batching import by_length
-from byheart.nets.causal import CausalModel
+from byheart.lm.backends import sampling
+from byheart.lm.backends.sampling import Sampling, log_probabilities, tries_needed
+from byheart.lm.backends.span_scorer import SpanScorer, Stretch
+from byheart.models.batching import by_length
+from byheart.models.causal import CausalModel
 
 WAYS = [
     Sampling(0.7),
@@ -32,14 +32,14 @@ def test_chances_are_those_of_transformers_own_warpers(way, sorting, monkeypatch
     for warper in (way.top_k and hf.TopKLogitsWarper(way.top_k), way.top_p and hf.TopPLogitsWarper(way.top_p)):
         warped = warper(None, warped) if warper else warped
     torch.testing.assert_close(
-        log_chances(logits.clone(), truth, way), warped.log_softmax(1)[range(300), truth], atol=1e-4, rtol=1e-4
+        log_probabilities(logits.clone(), truth, way), warped.log_softmax(1)[range(300), truth], atol=1e-4, rtol=1e-4
     )
 
 
 def test_tokens_that_tie_at_the_cut_are_all_kept():
-    assert log_chances(torch.tensor([[1.0, 1, 1, 0]]), torch.tensor([2]), Sampling(1, 2)).exp().item() == pytest.approx(
-        1 / 3
-    )
+    assert log_probabilities(
+        torch.tensor([[1.0, 1, 1, 0]]), torch.tensor([2]), Sampling(1, 2)
+    ).exp().item() == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("way", WAYS[:4], ids=str)
@@ -80,7 +80,9 @@ def test_padding_changes_no_verdict(family):
     stretches = [Stretch(number, len(each) - 4, len(each)) for number, each in enumerate(sequences)]
     expected = [tiny.generated_prefixes(net, each[None], 4)[0] for each in sequences]
     for batch_size in (None, 1):
-        assert Scorer(CausalModel(net), None, batch_size)(sequences, stretches)["matched_tokens"].tolist() == expected
+        assert (
+            SpanScorer(CausalModel(net), None, batch_size)(sequences, stretches)["matched_tokens"].tolist() == expected
+        )
 
 
 def test_batches_hold_every_sequence_once_with_little_padding():

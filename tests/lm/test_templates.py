@@ -1,7 +1,7 @@
 import pytest
 
 from byheart import InputError, detect_template
-from byheart.lm.templates import is_repeating
+from byheart.lm.repetition import is_repeating
 
 
 @pytest.mark.parametrize(

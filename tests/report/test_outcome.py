@@ -9,9 +9,9 @@ import pytest
 
 import byheart
 from byheart import Run
-from byheart.lm import results
+from byheart.lm.audit import results
 from byheart.report.lm.charts import audit_charts
-from byheart.runs.outcome import gate_failures
+from byheart.runs.findings import gate_failures
 
 OLD = Path(__file__).parents[1] / "samples" / "audit-v1" / "finished"
 DOUBT = "No rendering fits the model."

@@ -14,7 +14,7 @@ from torch import nn
 
 import byheart
 from byheart import Run
-from byheart.vision import demo
+from byheart.vision.training import demo
 
 TINY = "--width 2 --size 16 --candidates 8 --shared 4 --extra 20 --epochs 2"
 

@@ -14,7 +14,7 @@ import tiny
 
 import byheart
 from byheart import ResMem, ResMemLM, Run
-from byheart.resmem import theory, trials
+from byheart.resmem.commands import theory, trials
 from byheart.resmem.rows import hash_rows
 
 PARTS = {"train": rings.rows(600), "held": rings.rows(200, 1), "test": rings.rows(300, 2)}

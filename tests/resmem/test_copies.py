@@ -8,7 +8,7 @@ from sklearn.datasets import make_classification
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from byheart import ResMem, ResMemClassifier, ResMemRegressor
-from byheart.neighbors import nearest
+from byheart.neighbors.search import nearest
 from byheart.resmem.copies import TuningRows, held_back
 
 X, Y = make_classification(4000, n_features=10, n_informative=5, n_clusters_per_class=1, flip_y=0.3, random_state=0)

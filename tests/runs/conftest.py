@@ -3,7 +3,7 @@ import tiny
 from sharded import SMALL
 
 import byheart
-from byheart.lm.jobs import ExtractionJob
+from byheart.lm.audit_tests.windows import ExtractionJob
 
 
 @pytest.fixture(scope="session")

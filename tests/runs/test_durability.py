@@ -11,7 +11,7 @@ from sharded import DYING, FLAGS, SMALL, assert_same
 
 import byheart
 from byheart import InputError, Run
-from byheart.data import rendering, store
+from byheart.data.tokens import store, tokenizing
 from byheart.runs.folder import locked
 
 
@@ -53,7 +53,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(job, computed, cli, monkey
 
 
 def test_tokenizing_resumes_from_its_checkpoint(trained, monkeypatch, tmp_path):
-    texts, seen, encode = [f"Document number {n} of this corpus." for n in range(40)], [], rendering.encode
+    texts, seen, encode = [f"Document number {n} of this corpus." for n in range(40)], [], tokenizing.encode
     monkeypatch.setattr(store, "_BATCH_DOCUMENTS", 4)
     monkeypatch.setattr(store, "_CHECKPOINT_TOKENS", 200)
 
@@ -63,7 +63,7 @@ def test_tokenizing_resumes_from_its_checkpoint(trained, monkeypatch, tmp_path):
             raise KeyboardInterrupt
         return encode(tokenizer, batch)
 
-    monkeypatch.setattr(rendering, "encode", interrupted_once)
+    monkeypatch.setattr(tokenizing, "encode", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         byheart.audit(trained, texts, out=tmp_path, **SMALL)
     byheart.audit(trained, texts, out=tmp_path, **SMALL)

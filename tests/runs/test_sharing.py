@@ -18,7 +18,7 @@ from sharded import DYING, FLAGS, SMALL, alike, assert_same
 import byheart
 from byheart import InputError, Run
 from byheart.errors import WorkerLostError
-from byheart.lm.jobs import ExtractionJob
+from byheart.lm.audit_tests.windows import ExtractionJob
 from byheart.runs.dask_cluster import worker_environments
 
 LOOPBACK = {
@@ -67,14 +67,14 @@ def three_files(tmp_path_factory):
 
 def test_workers_give_the_same_run_and_load_the_model_once(client, job, computed, tmp_path):
     def count_loads():
-        from byheart.lm import jobs
+        from byheart.lm.audit_tests import windows
 
-        jobs.loads, build = [], jobs.Extractor
-        jobs.Extractor = lambda *given: (jobs.loads.append(1), build(*given))[1]
+        windows.loads, build = [], windows.WindowScorer
+        windows.WindowScorer = lambda *given: (windows.loads.append(1), build(*given))[1]
 
     client.run(count_loads)
     assert_same(byheart.audit(*job[:2], out=tmp_path, cluster=client.scheduler.address, **SMALL), job[2])
-    loads = client.run(lambda: len(sys.modules["byheart.lm.jobs"].loads))
+    loads = client.run(lambda: len(sys.modules["byheart.lm.audit_tests.windows"].loads))
     assert computed == [] and max(loads.values()) == 1
 
 

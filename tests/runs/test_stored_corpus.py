@@ -12,8 +12,8 @@ import tiny
 
 import byheart
 from byheart import InputError
-from byheart.data import store
-from byheart.lm import jobs
+from byheart.data.tokens import store
+from byheart.lm.audit_tests import windows
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
 
@@ -67,11 +67,11 @@ def test_a_damaged_store_is_refused_until_a_repeat_makes_it_again(name, audit, n
 
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_tests_that_read_damaged_tokens_are_made_again(is_deleted, audit, monkeypatch, tmp_path):
-    from byheart.lm import storing
+    from byheart.lm.audit import corpus_cache
 
     with monkeypatch.context() as patch:
-        write = storing.write_store
-        patch.setattr(storing, "write_store", lambda to, *a, **k: (write(to, *a, **k), spoil(to / "tokens.bin")))
+        write = corpus_cache.write_store
+        patch.setattr(corpus_cache, "write_store", lambda to, *a, **k: (write(to, *a, **k), spoil(to / "tokens.bin")))
         assert audit().summary["windows"]["extracted"] == 5
     if is_deleted:
         shutil.rmtree(tmp_path / "run" / "corpus")
@@ -80,7 +80,7 @@ def test_tests_that_read_damaged_tokens_are_made_again(is_deleted, audit, monkey
 
 def test_a_store_that_is_made_again_the_same_keeps_its_tests(audit, monkeypatch):
     edit_index(audit(), as_version_1)
-    monkeypatch.setattr(jobs.ExtractionJob, "__call__", lambda *_: pytest.fail("computed again"))
+    monkeypatch.setattr(windows.ExtractionJob, "__call__", lambda *_: pytest.fail("computed again"))
     assert "checksums" in store.read_index(audit().path / "corpus")
 
 

@@ -12,8 +12,8 @@ from pictures import values
 
 import byheart
 from byheart import Corpus, InputError, Run
-from byheart.data.store import StoredCorpus
-from byheart.data.token_inputs import stamp
+from byheart.data.tokens.inputs import stamp
+from byheart.data.tokens.store import StoredCorpus
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

@@ -16,10 +16,10 @@ from torch import nn
 
 import byheart
 from byheart import InputError
-from byheart.nets import image_processors
-from byheart.nets.encoder_files import save_encoder
+from byheart.vision.encoders import image_processors
+from byheart.vision.encoders.store import save_encoder
+from byheart.vision.scored_encoder import Subject
 from byheart.vision.settings import ScoreSettings
-from byheart.vision.subject import Subject
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 

@@ -8,11 +8,11 @@ import transformers as hf
 from pictures import SMALL_TOWER, noise, small_timm_resnet, stripes, timm_folder
 
 import byheart
-from byheart.nets.encoder_files import save_encoder, unfolded_layers
-from byheart.nets.taps import Mask
-from byheart.report.stories import story
+from byheart.models.hooks import Mask
+from byheart.report.registry import story
+from byheart.vision.encoders.store import save_encoder, unfolded_layers
+from byheart.vision.scored_encoder import Subject
 from byheart.vision.settings import ScoreSettings
-from byheart.vision.subject import Subject
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 

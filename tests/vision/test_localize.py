@@ -10,8 +10,8 @@ from torch import nn
 
 import byheart
 from byheart import InputError
-from byheart.vision import scoring, setup
-from byheart.vision.views import views_of
+from byheart.vision import inputs, jobs
+from byheart.vision.augmentations import views_of
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -112,7 +112,7 @@ def test_batches_shards_and_sampling_change_no_score(augment, monkeypatch, tmp_p
         return {(row["layer"], row["image"]): row["layermem"] for row in run.table("images").to_pylist()}
 
     whole, other_seed = scores("whole"), scores("seed", seed=1)
-    monkeypatch.setattr(scoring, "_SMALL_SHARD_IMAGES", 5)
+    monkeypatch.setattr(jobs, "_SMALL_SHARD_IMAGES", 5)
     assert scores("single", batch_size=1) == pytest.approx(whole, abs=1e-4) != other_seed
     some = scores("sample", sample=4)
     assert len(some) == 8 and some == pytest.approx({key: whole[key] for key in some}, abs=1e-4)
@@ -172,8 +172,8 @@ def test_a_pair_gets_deja_vu_in_both_directions(pair, tmp_path):
 
 
 def test_an_interrupted_run_resumes_and_other_work_is_refused(monkeypatch, tmp_path):
-    monkeypatch.setattr(scoring, "_SMALL_SHARD_IMAGES", 4)
-    whole, call, shards = byheart.localize(convnet(), noise(), out=tmp_path / "whole"), scoring.ScoringJob.__call__, []
+    monkeypatch.setattr(jobs, "_SMALL_SHARD_IMAGES", 4)
+    whole, call, shards = byheart.localize(convnet(), noise(), out=tmp_path / "whole"), jobs.ScoringJob.__call__, []
 
     def interrupted_once(self, shard, advance):
         shards.append(shard)
@@ -181,7 +181,7 @@ def test_an_interrupted_run_resumes_and_other_work_is_refused(monkeypatch, tmp_p
             raise KeyboardInterrupt
         return call(self, shard, advance)
 
-    monkeypatch.setattr(scoring.ScoringJob, "__call__", interrupted_once)
+    monkeypatch.setattr(jobs.ScoringJob, "__call__", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         byheart.localize(convnet(), noise(), out=tmp_path / "run")
     changed, strided = convnet(), convnet()
@@ -264,9 +264,7 @@ def test_a_module_that_needs_the_usual_memory_layout(tmp_path):
             return x.view(len(x), -1)
 
     net = convnet()[:5].append(Viewing())
-    assert (
-        not setup.prepare(net, noise(), None, None, None, scoring.ScoreSettings(), tmp_path).subjects[0].channels_last
-    )
+    assert not inputs.prepare(net, noise(), None, None, None, jobs.ScoreSettings(), tmp_path).subjects[0].channels_last
     plain, usual = (
         byheart.localize(each, noise(), out=tmp_path / name) for name, each in [("a", net), ("b", convnet())]
     )

@@ -3,9 +3,9 @@ import math
 import pytest
 import torch
 
-from byheart.vision import losses
 from byheart.vision.settings import PairSettings
-from byheart.vision.training import untrained
+from byheart.vision.training import losses
+from byheart.vision.training.trainer import untrained
 
 A, B, C, D = torch.randn(4, 5, 7, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 

@@ -7,7 +7,7 @@ from pictures import TINY_PAIR, stripes, values
 
 import byheart
 from byheart import InputError
-from byheart.vision import training
+from byheart.vision.training import trainer
 
 pytestmark = pytest.mark.usefixtures("no_reports")
 
@@ -45,7 +45,7 @@ def test_a_copy_cannot_carry_an_image_into_another_set(tmp_path):
 @pytest.mark.parametrize("method", ["simclr", "dino"])
 def test_resuming_from_a_checkpoint_changes_nothing(method, monkeypatch, tmp_path):
     settings = TINY_PAIR | {"method": method, "batch_size": 8, "separate_starts": True}
-    whole, step, steps = byheart.train_pair(IMAGES, out=tmp_path / "whole", **settings), training.Trainer._step, []
+    whole, step, steps = byheart.train_pair(IMAGES, out=tmp_path / "whole", **settings), trainer.Trainer._step, []
 
     def interrupted_once(self, number):
         steps.append(number)
@@ -53,8 +53,8 @@ def test_resuming_from_a_checkpoint_changes_nothing(method, monkeypatch, tmp_pat
             raise KeyboardInterrupt
         return step(self, number)
 
-    monkeypatch.setattr(training, "_CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(training.Trainer, "_step", interrupted_once)
+    monkeypatch.setattr(trainer, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer.Trainer, "_step", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         byheart.train_pair(IMAGES, out=tmp_path / "run", **settings)
     with pytest.raises(InputError, match="epochs=5, not 6"):

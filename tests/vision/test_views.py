@@ -4,7 +4,7 @@ import torch
 from pictures import noise
 from torchvision.transforms.v2 import functional as reference
 
-from byheart.vision.views import DRAWS, PRESETS, Augmentation, augmented, plain_views, views_of
+from byheart.vision.augmentations import DRAWS, PRESETS, Augmentation, augmented, plain_views, views_of
 
 SHAPE = (3, 12, 12)
 

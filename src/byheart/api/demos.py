@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from byheart.checks import one_of
 from byheart.runs.run import Run
+from byheart.validation import one_of
 
 
 def demo(
@@ -19,19 +19,19 @@ def demo(
     one_of("tool", tool, ["audit", "vision", "resmem"])
     if tool == "audit":
         from byheart.api.lm import audit
-        from byheart.lm import demo as lm
+        from byheart.lm.commands import demo as lm
 
         return audit(lm.MODEL, lm.standard_library(), out=out, sample=lm.SAMPLE, secrets=(), device=device)
     if tool == "resmem":
         from byheart.api.resmem import resmem_eval
-        from byheart.resmem.demo import splits
+        from byheart.resmem.commands.demo import splits
         from byheart.resmem.memory import ResMem
 
         (train, validation, test), store = splits(), Path(out) / "digits.resmem"
         ResMem(device=device).fit(*train).tune(*validation).save(store)
         return resmem_eval(store, test, out=Path(out) / "eval", device=device)
     from byheart.api.vision import localize, train_pair
-    from byheart.vision import demo as vision
+    from byheart.vision.training import demo as vision
 
     pair = train_pair(vision.digits(), out=Path(out) / "pair", **vars(vision.SETTINGS) | {"device": device})
     return localize(pair, out=Path(out) / "scores", device=device)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from byheart.api.sharing import sharing
+from byheart.api.execution import open_executor
+from byheart.data.chat.settings import TrainOn
 from byheart.data.corpus import Corpus
-from byheart.data.inputs import CorpusInput
+from byheart.data.readers.inputs import CorpusInput
 from byheart.data.records import Format
-from byheart.data.training import TrainOn
 from byheart.errors import hiding_causes
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.report.page import write_report
@@ -86,17 +86,17 @@ def audit(
     redact = redact or any(any(folder.glob(each)) for each in (REDACTED, f"*/{REDACTED}"))
     given = locals()
     settings = AuditSettings(**{name: given[name] for name in AuditSettings.__dataclass_fields__})
-    from byheart.lm.audit import run_audit  # torch takes seconds to load, so settings are checked first
+    from byheart.lm.audit.runner import run_audit  # torch takes seconds to load, so settings are checked first
 
     controls = {"base": base, "heldout": heldout}
-    with sharing(cluster, shard, device):
+    with open_executor(cluster, shard, device) as executor:
         if not checkpoints:
-            return _reported(run_audit(model, corpus, folder, tokenizer, settings, **controls))
-        from byheart.lm.checkpoints import COMPARISON, audit_checkpoints
-        from byheart.lm.comparing import run_compare
+            return _reported(run_audit(model, corpus, folder, tokenizer, settings, executor, **controls))
+        from byheart.lm.audit.checkpoints import COMPARISON, audit_checkpoints
+        from byheart.lm.commands.compare import run_compare
 
         named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
-        runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings, **controls)
+        runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings, executor, **controls)
         reported = list(map(_reported, runs))
         return _reported(run_compare(reported, folder / COMPARISON, None, replace=True)) if reported else None
 
@@ -116,7 +116,7 @@ def replay(
     While the run is redacted, the three texts are None.
     """
     opened = open_audit(run)
-    from byheart.lm.replaying import run_replay
+    from byheart.lm.commands.replay import run_replay
 
     replays = run_replay(opened, document, offset, model, tokenizer, device_name=device, **loading)
     if is_redacted(opened):
@@ -131,11 +131,12 @@ def export(run: Run | Folder, *, out: Folder | None = None, redact: bool = False
     The table of a sampled audit has a column `partial`, which says that more records may leak.
     """
     opened, path = open_audit(run), None if out is None else Path(out).expanduser()
-    from byheart.lm import export_files, exporting
+    from byheart.lm.commands import export_files
+    from byheart.lm.commands.export import records_to_remove
 
     if path:
         export_files.check_destination(path)
-    records = exporting.records_to_remove(opened, tokenizer, redact or is_redacted(opened))
+    records = records_to_remove(opened, tokenizer, redact or is_redacted(opened))
     if path:
         export_files.write_records(records, path)
     return records
@@ -157,16 +158,16 @@ def explain(
     Repeat the call to resume it; other settings replace the explanation, and reuse what they can.
     """
     chosen = ExplainSettings(**settings)
-    from byheart.lm.explaining.explain import run_explain
+    from byheart.lm.explain.runner import run_explain
 
     opened = open_audit(run)
-    with sharing(cluster, shard, chosen.device):
-        return _reported(run_explain(opened, model, tokenizer, chosen))
+    with open_executor(cluster, shard, chosen.device) as executor:
+        return _reported(run_explain(opened, model, tokenizer, chosen, executor))
 
 
 def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] | None = None) -> Run:
     """Line up audits of the same windows, in order of model size or training time. `labels` name them."""
-    from byheart.lm.comparing import run_compare
+    from byheart.lm.commands.compare import run_compare
 
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
     return _reported(run_compare([open_audit(each) for each in given], Path(out).expanduser(), labels))
@@ -178,7 +179,7 @@ def forecast(
 ) -> Run:
     """Score the risk of each window of a corpus with `predictor`: an explained audit, or its predictor.json."""
     chosen, path = ForecastSettings(**settings), predictor.path if isinstance(predictor, Run) else Path(predictor)
-    from byheart.lm.explaining.forecast import run_forecast
+    from byheart.lm.explain.forecast import run_forecast
 
     return _reported(run_forecast(path.expanduser(), corpus, Path(out).expanduser(), tokenizer, chosen))
 
@@ -187,7 +188,7 @@ def forecast(
 def train_classifier(*, prose: CorpusInput, code: CorpusInput, out: Folder, **settings: Any) -> Run:
     """Fine-tune a classifier of code against prose, which `explain` and `code_probability` take as `classifier`."""
     chosen = ClassifierSettings(**settings)
-    from byheart.lm.coding.training import run_training
+    from byheart.lm.explain.code.training import run_training
 
     return _reported(run_training(prose, code, Path(out).expanduser(), chosen))
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from byheart.report.page import write_report
-from byheart.resmem.evaluation import run_evaluation
+from byheart.resmem.commands.evaluation import run_evaluation
+from byheart.resmem.commands.study import run_study
 from byheart.resmem.settings import ModelSettings, StudySettings
-from byheart.resmem.study import run_study
 from byheart.runs.run import Run
 
 

@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from byheart.api.sharing import sharing
-from byheart.data.images import open_images
+from byheart.api.execution import open_executor
+from byheart.data.images.dataset import open_images
 from byheart.report.page import write_report
 from byheart.runs.folder import check_folder
 from byheart.runs.run import Run
-from byheart.vision.finetune import run_finetune
-from byheart.vision.localize import run_localize, share_of_localize
-from byheart.vision.prune import run_prune
+from byheart.vision.edits.finetune import run_finetune
+from byheart.vision.edits.prune import run_prune
+from byheart.vision.edits.swap import run_swap
+from byheart.vision.inputs import prepare
+from byheart.vision.localize import run_localize
 from byheart.vision.settings import (
     FinetuneSettings,
     PairSettings,
@@ -26,10 +28,8 @@ from byheart.vision.settings import (
     StudySettings,
     SwapSettings,
 )
-from byheart.vision.setup import prepare
-from byheart.vision.study import run_study
-from byheart.vision.swap import run_swap
-from byheart.vision.train_pair import run_train_pair
+from byheart.vision.training.runner import run_train_pair
+from byheart.vision.training.study import run_study
 
 Folder = str | os.PathLike[str]
 
@@ -63,13 +63,13 @@ def localize(
 
     folder, chosen = Path(out).expanduser(), ScoreSettings(**settings)
     check_folder(folder, "vision localize", {})
-    with sharing(cluster, shard, chosen.device):
+    with open_executor(cluster, shard, chosen.device) as executor:
         unseen = None if heldout is None else open_images(heldout, heldout_labels, exclude=folder)
-        setup = prepare(encoder, images, reference, unseen, labels, chosen, folder)
-        if shard is not None:
-            share_of_localize(setup, folder, redact)
-            return None
-        return _reported("localize", out, lambda _: run_localize(setup, folder, redact))
+        setup = prepare(encoder, images, reference, unseen, labels, chosen, folder, executor.device(chosen.device))
+        run = run_localize(setup, folder, executor, redact)
+    if run:
+        write_report(run)
+    return run
 
 
 def train_pair(images: Any, *, out: Folder, labels: Any = None, **settings: Any) -> Run:

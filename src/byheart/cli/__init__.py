@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from byheart.cli import acting, general, lm, resmem, vision
-from byheart.cli.running import GateFailedError
+from byheart.cli import findings, general, lm, resmem, vision
+from byheart.cli.dispatch import GateFailedError
 from byheart.cli.streams import lasting_streams
 from byheart.errors import InputError, WorkerLostError
 
@@ -25,9 +25,9 @@ app = App(
 )
 for _command in (
     lm.audit,
-    acting.find,
-    acting.replay,
-    acting.export,
+    findings.find,
+    findings.replay,
+    findings.export,
     lm.explain,
     lm.compare,
     lm.forecast,
@@ -71,7 +71,7 @@ def _run(arguments: Sequence[str] | None) -> NoReturn:
 
 
 def _fail(status: int, message: str) -> NoReturn:
-    from byheart.report.words import one_line
+    from byheart.report.formatting import one_line
 
     sys.stderr.write(f"byheart: {one_line(message)}\n")
     sys.exit(status)

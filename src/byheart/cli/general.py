@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import byheart
-from byheart.cli.running import carry_out
+from byheart.cli.dispatch import carry_out
 
 
 def report(run: Path, /, *, redact: bool = False) -> None:

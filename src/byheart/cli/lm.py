@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.running import Cluster, GateFailedError, Shard, audits_of, carry_out
+from byheart.cli.dispatch import Cluster, GateFailedError, Shard, audits_of, carry_out
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
-from byheart.runs.outcome import gate_failures
+from byheart.runs.findings import gate_failures
 
 _FLAGS = Parameter(name="*", consume_multiple=True)
 _SEVERAL = Parameter(consume_multiple=True)

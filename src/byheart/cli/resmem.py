@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 import byheart
-from byheart.cli.running import carry_out
+from byheart.cli.dispatch import carry_out
 from byheart.errors import InputError
 from byheart.resmem.settings import FitSettings, ModelSettings, StudySettings
 
@@ -35,15 +35,15 @@ def fit(
     settings: Annotated[FitSettings | None, _FLAGS] = None,
 ) -> None:
     """Store a model's residuals on its training data, and tune the memory."""
-    from byheart.cli.answers import print_lines
-    from byheart.cli.watching import watching
+    from byheart.cli.console import watching
+    from byheart.cli.output import print_lines
     from byheart.report.resmem.evaluation import describe_store
-    from byheart.resmem import commands
+    from byheart.resmem.commands import fit_predict
     from byheart.resmem.store import read_facts
 
     out = out.expanduser()
     with watching():
-        commands.fit(data, out, validation or [], model, tokenizer, settings or FitSettings())
+        fit_predict.fit(data, out, validation or [], model, tokenizer, settings or FitSettings())
     print_lines(*describe_store(out, read_facts(out)))
 
 
@@ -62,22 +62,22 @@ def predict(
     """Predict classes, or continue texts, with a store."""
     if not (data and out and prompt is None) and not (prompt is not None and not data and not out):
         raise InputError("Give DATA and --out; or, for a language model, only --prompt.")
-    from byheart.cli.answers import print_lines
-    from byheart.cli.watching import watching
-    from byheart.report.words import count
-    from byheart.resmem import commands
+    from byheart.cli.console import watching
+    from byheart.cli.output import print_lines
+    from byheart.report.formatting import count
+    from byheart.resmem.commands import fit_predict
 
     settings = settings or ModelSettings()
     with watching():
-        memory = commands.open_memory(store, model, tokenizer, settings)
+        memory = fit_predict.open_memory(store, model, tokenizer, settings)
         if isinstance(memory, byheart.ResMem) and out is None:
             raise InputError(f"{store} is the store of a classifier. Give DATA and --out in place of --prompt.")
         if out is None:
             said = memory.generate(prompt, max_new_tokens=max_new_tokens)
         elif isinstance(memory, byheart.ResMem):
-            said = f"Wrote {count(commands.predict_rows(memory, data, out.expanduser()), 'prediction')} to {out}."
+            said = f"Wrote {count(fit_predict.predict_rows(memory, data, out.expanduser()), 'prediction')} to {out}."
         else:
-            written = commands.predict_texts(memory, data, out.expanduser(), max_new_tokens, settings)
+            written = fit_predict.predict_texts(memory, data, out.expanduser(), max_new_tokens, settings)
             said = f"Wrote {count(written, 'continuation')} to {out}."
     print_lines(said)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 import byheart
-from byheart.cli.running import Cluster, Shard, carry_out
+from byheart.cli.dispatch import Cluster, Shard, carry_out
 from byheart.vision.settings import (
     FinetuneSettings,
     PairSettings,

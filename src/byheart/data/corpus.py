@@ -13,20 +13,20 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from byheart.data.assembling import index_in_place
-from byheart.data.copying import is_padded
-from byheart.data.finding import Places, occurrences
-from byheart.data.inputs import CorpusInput, Document, Inputs, paths_in
-from byheart.data.joined import largest_id
-from byheart.data.named_tokenizers import check_named_tokenizers
 from byheart.data.paths import Exclude
+from byheart.data.readers.inputs import CorpusInput, Document, Inputs, paths_in
+from byheart.data.readers.token_rows import token_ids
 from byheart.data.records import Format, Reading
-from byheart.data.scan import count_sequences
 from byheart.data.splits import Split
-from byheart.data.store import MARKS, StoredCorpus, write_store
-from byheart.data.token_inputs import TokenInputs, token_inputs
-from byheart.data.token_rows import token_ids
-from byheart.data.tokenizing import load_tokenizer, tokenizer_fingerprint
+from byheart.data.text_search import Places, occurrences
+from byheart.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+from byheart.data.tokens.copying import is_padded
+from byheart.data.tokens.counts import count_sequences
+from byheart.data.tokens.index import index_in_place
+from byheart.data.tokens.inputs import TokenInputs, token_inputs
+from byheart.data.tokens.mapped_array import largest_id
+from byheart.data.tokens.named_tokenizers import check_named_tokenizers
+from byheart.data.tokens.store import MARKS, StoredCorpus, write_store
 from byheart.errors import InputError
 
 _log = logging.getLogger(__name__)

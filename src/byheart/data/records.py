@@ -5,8 +5,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-from byheart.checks import whole_fields
 from byheart.errors import InputError
+from byheart.validation import whole_fields
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "xls", "xlsb", "ods", "text"]
 SPREADSHEETS = ("xlsx", "xls", "xlsb", "ods")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from byheart.data.store import StoredCorpus
+from byheart.data.tokens.store import StoredCorpus
 
 Integers = NDArray[np.int64]
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from byheart.data.store import StoredCorpus
-from byheart.data.tokenizing import decode
+from byheart.data.tokenizer import decode
+from byheart.data.tokens.store import StoredCorpus
 
 
 class Lines:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.store import StoredCorpus
+from byheart.data.tokens.store import StoredCorpus
 
 Ids = NDArray[np.int64]
 

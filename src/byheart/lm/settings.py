@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from byheart.checks import between, one_of, share, whole, whole_fields
+from byheart.data.chat.settings import Training, TrainOn, read_template
 from byheart.data.records import Format, Reading
-from byheart.data.training import Training, TrainOn, read_template
 from byheart.errors import InputError
-from byheart.lm.patterns import KINDS, Rule, rules_for
+from byheart.lm.pii import KINDS, Rule, rules_for
+from byheart.validation import between, one_of, share, whole, whole_fields
 
 _ONLY_THE_FIRST = 1 << 40  # a stride that no document reaches
 _LEAST = {
@@ -147,7 +147,7 @@ class AuditSettings(CorpusSettings):
     def stride_tokens(self) -> int:
         return _ONLY_THE_FIRST if self.preset else self.stride or self.continuation_tokens
 
-    def deciding(self) -> dict[str, Any]:
+    def result_affecting(self) -> dict[str, Any]:
         """The settings that the results depend on. The others may change when a run is resumed."""
         return {
             "prompt_tokens": self.prompt_tokens,
@@ -160,7 +160,7 @@ class AuditSettings(CorpusSettings):
             "seed": self.seed,
             "recitation_duplicates": self.recitation_duplicates,
             **vars(self.reading),
-            **self.training.deciding(),
+            **self.training.result_affecting(),
             "secrets": list(self.secrets) or ["none"],
             "pattern": list(self.pattern) or None,
             "replies": self.replies,

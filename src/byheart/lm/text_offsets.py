@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from byheart.data.tokenizing import decode
+from byheart.data.tokenizer import decode
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _STEP_TOKENS = 32

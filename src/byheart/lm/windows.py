@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.store import StoredCorpus
+from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError, field_name
 from byheart.lm.prompts import branch_starts
 from byheart.lm.settings import AuditSettings

@@ -8,13 +8,13 @@ from markupsafe import Markup
 
 from byheart import progress
 from byheart.files import publishing
-from byheart.report import words
-from byheart.report.lm import explanation, tests
+from byheart.report import formatting
+from byheart.report.lm import explanation, rates
 from byheart.report.lm.charts import COLOURS, audit_charts
 from byheart.report.lm.evidence import gather, leaks
+from byheart.report.lm.rates import interval
 from byheart.report.lm.sentences import answer
-from byheart.report.lm.tests import interval
-from byheart.report.stories import story
+from byheart.report.registry import story
 from byheart.runs.escapes import inert
 from byheart.runs.folder import delete_page, locked, redact, shown_settings
 from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
@@ -45,7 +45,7 @@ def _audit_pages(run: Run) -> tuple[str, str | None]:
     parts = {
         "answer": answer(run),
         "charts": audit_charts(run.summary) if run.summary["windows"]["tested"] else None,
-        "more": tests.sections(run.summary, settings),
+        "more": rates.sections(run.summary, settings),
         "evidence": gather(run, _FINDINGS_A_CATEGORY),
         "leaks": list(filter(None, [leaks(run, "secrets", _SECRETS), leaks(run, "answers", _FINDINGS_A_CATEGORY)])),
         "explanation": explanation.tell(run) if "explain" in run.summary else None,
@@ -75,7 +75,7 @@ def _pages() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(percent=words.percent, counted=words.count, interval=interval, number="{:,}".format)
+    pages.filters.update(percent=formatting.percent, counted=formatting.count, interval=interval, number="{:,}".format)
     pages.filters.update(ending=_ending, opening=_opening)
     return pages
 

@@ -9,9 +9,9 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from byheart.report.story import Row
+from byheart.report.document import Row
+from byheart.report.formatting import one_line
 from byheart.report.svg import COLOURS, INK, QUIET, chart
-from byheart.report.words import one_line
 
 _MOST_TICKS = 24
 _LEVEL_CHARACTERS = 70

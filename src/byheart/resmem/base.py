@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from byheart.checks import between, one_of, whole
 from byheart.errors import InputError
-from byheart.neighbors import Nearest, nearest
+from byheart.neighbors.search import Nearest, nearest
 from byheart.resmem.formulas import Array, Neighborhood, Recipe, usual_distance
 from byheart.resmem.tuning import NEIGHBOURS, Blocks, Grid, Targets, tune
+from byheart.validation import between, one_of, whole
 
 _SIGMA_SHARE = 0.2  # of the usual distance; tuning on Fashion-MNIST chooses 0.12 to 0.25
 _SIGMA_SAMPLE = 256

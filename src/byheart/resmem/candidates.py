@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from byheart.neighbors import Nearest
-from byheart.nets.head import Head
+from byheart.models.head import Head
+from byheart.neighbors.search import Nearest
 from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, combine, weigh
 
 OWN_TOKENS = 32  # part of the definition of the probabilities

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from byheart.neighbors import Nearest
+from byheart.neighbors.search import Nearest
 from byheart.resmem.formulas import Array, usual_distance
 from byheart.resmem.rows import hash_rows
 

@@ -10,16 +10,16 @@ from sklearn.utils import check_array, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from byheart.checks import between, whole
 from byheart.errors import InputError
 from byheart.resmem.base import default_sigma
-from byheart.resmem.decisions import Rule, class_numbers, class_weights, learned_weights
 from byheart.resmem.formulas import Array, Recipe
 from byheart.resmem.memory import ResMem
-from byheart.resmem.meta_estimator import MetaEstimator
-from byheart.resmem.nesting import was_trained
 from byheart.resmem.regression import correction, tune_regression
 from byheart.resmem.rows import as_matrix
+from byheart.resmem.scikit.decisions import Rule, class_numbers, class_weights, learned_weights
+from byheart.resmem.scikit.meta_estimator import MetaEstimator
+from byheart.resmem.scikit.nesting import was_trained
+from byheart.validation import between, whole
 
 
 class ResMemClassifier(ClassifierMixin, MetaEstimator):  # type: ignore[misc]

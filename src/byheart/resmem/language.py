@@ -18,17 +18,16 @@ import transformers
 from torch import Tensor
 
 from byheart import progress
-from byheart.checks import whole
 from byheart.data.corpus import as_records, documents_of
 from byheart.data.paths import anchored
-from byheart.data.token_rows import token_ids
-from byheart.data.tokenizing import decode, encode, leading_tokens, load_tokenizer, tokenizer_fingerprint
+from byheart.data.readers.token_rows import token_ids
+from byheart.data.tokenizer import decode, encode, leading_tokens, load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError
-from byheart.neighbors import Nearest
-from byheart.nets.causal import CausalModel
-from byheart.nets.devices import evaluating
-from byheart.nets.fingerprints import weights_fingerprint, weights_stamp
-from byheart.nets.head import Head, catching_states
+from byheart.models.causal import CausalModel
+from byheart.models.devices import evaluating
+from byheart.models.head import Head, catching_states
+from byheart.models.loading.fingerprints import weights_fingerprint, weights_stamp
+from byheart.neighbors.search import Nearest
 from byheart.resmem.base import Memory, Queries
 from byheart.resmem.candidates import OWN_TOKENS, Candidates
 from byheart.resmem.comparison import compare_tokens
@@ -38,6 +37,7 @@ from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
 from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store
 from byheart.resmem.texts import Positions, Texts, with_prefix
 from byheart.resmem.tuning import Targets
+from byheart.validation import whole
 
 _TEMPERATURES = (1.0, 1.5, 2.0)
 _BLOCK_NUMBERS = 1 << 23

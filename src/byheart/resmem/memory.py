@@ -12,7 +12,7 @@ from torch import Tensor
 
 from byheart.compiling import compiled
 from byheart.errors import InputError
-from byheart.neighbors import Nearest
+from byheart.neighbors.search import Nearest
 from byheart.resmem.base import Memory, Queries
 from byheart.resmem.copies import TuningRows, first_copies
 from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, log_probabilities, weigh

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from byheart.errors import InputError, first_line
-from byheart.nets.devices import evaluating
-from byheart.nets.fingerprints import weights_fingerprint, weights_stamp
-from byheart.nets.taps import first_tensor
+from byheart.models.devices import evaluating
+from byheart.models.hooks import first_tensor
+from byheart.models.loading.fingerprints import weights_fingerprint, weights_stamp
 from byheart.resmem.formulas import Array
 from byheart.resmem.memory import ResMem
 from byheart.resmem.store import read_facts

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from byheart.neighbors import nearest
+from byheart.neighbors.search import nearest
 from byheart.resmem.copies import TuningRows
 from byheart.resmem.formulas import Array, Recipe, weigh
 from byheart.resmem.tuning import NEIGHBOURS, Grid

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from byheart.checks import between, whole, whole_fields
 from byheart.data.records import Format, Reading
+from byheart.validation import between, whole, whole_fields
 
 CONTEXT_TOKENS = 512
 TUNING_TOKENS = 10_000
@@ -81,6 +81,6 @@ class StudySettings(ModelSettings):
             values = {whole(name, each, least) for each in getattr(self, name) or [None]}
             object.__setattr__(self, name, tuple(sorted(values)))
 
-    def deciding(self) -> dict[str, Any]:
+    def result_affecting(self) -> dict[str, Any]:
         lists = {name: list(getattr(self, name)) for name in ("epochs", "widths", "sizes")}
         return {"seeds": self.seeds, **lists, "tokens": self.tokens, **self.reading}

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from byheart.nets.batching import by_length, padded
-from byheart.nets.causal import CausalModel
-from byheart.nets.head import read_states
+from byheart.models.batching import by_length, padded
+from byheart.models.causal import CausalModel
+from byheart.models.head import read_states
 from byheart.resmem.formulas import Array
 
 _BATCH_TOKENS = 2048

@@ -14,8 +14,10 @@ from typing import Any, Self
 
 from byheart.errors import InputError, WorkerLostError, first_line
 from byheart.progress import Advance, ignore
-from byheart.runs.folder import own_version
-from byheart.runs.parts import compute_part
+from byheart.runs.executors import DeviceName, Executor, WorkersDevice
+from byheart.runs.folder import PARTS, own_version
+from byheart.runs.parts import compute_part, missing_parts, part_path, work_of
+from byheart.runs.shards import Job
 
 _log = logging.getLogger(__name__)
 
@@ -33,8 +35,10 @@ _turn = threading.Lock()  # a job holds one model and its buffers, so a worker's
 _loaded: dict[str, Any] = {}
 
 
-class Cluster:
+class DaskExecutor(Executor):
     """`address` is a scheduler's, a live client, "local" or "local:N"."""
+
+    is_distributed = True
 
     def __init__(self, address: Any, gpus: int) -> None:
         try:
@@ -88,17 +92,20 @@ class Cluster:
         cluster.scale(count)
         return cluster
 
-    def compute(self, job: Any, parts: dict[int, Path], folder: Path, work: str, advance: Advance) -> None:
-        client, key, task = self._client, uuid.uuid4().hex, _task_for(own_version())
+    def device(self, name: str) -> DeviceName:
+        return WorkersDevice(name)
+
+    def compute(self, job: Job, shards: list[int], folder: Path, advance: Advance) -> None:
+        client, key, task, work = self._client, uuid.uuid4().hex, _task_for(own_version()), work_of(folder)
         if not client.nthreads():
             _log.info("Waiting for the cluster's first worker.")
         # As a task and not scattered data, the job can be sent again when the worker that held it dies.
         packed = client.submit(bytes, importlib.import_module("cloudpickle").dumps(job), key=f"byheart-job-{key}")
         futures = {
             client.submit(
-                task, key, packed, shard, part, folder, work, os.getcwd(), key=f"byheart-{key}-{shard}"
+                task, key, packed, job.name, shard, folder, work, os.getcwd(), key=f"byheart-{key}-{shard}"
             ): shard
-            for shard, part in parts.items()
+            for shard in shards
         }
         try:
             for future in self._dask.as_completed(futures, loop=client.loop):
@@ -113,6 +120,12 @@ class Cluster:
         finally:
             with contextlib.suppress(OSError):
                 client.cancel([packed, *futures])
+        os.listdir(folder / PARTS / job.name)  # makes a network disk look again
+        if lost := missing_parts(job, folder, shards):
+            raise WorkerLostError(
+                f"A worker wrote {part_path(job, folder, lost[0])}, and it is not whole here. Check that the disk is "
+                "shared."
+            )
 
 
 def worker_environments(count: int, cores: int, gpus: int) -> list[dict[str, str]]:
@@ -141,13 +154,13 @@ def _task_for(version: str) -> Callable[..., InputError | None]:
     return task
 
 
-def _compute(key: str, packed: bytes, shard: int, part: Path, folder: Path, work: str, directory: str) -> None:
+def _compute(key: str, packed: bytes, name: str, shard: int, folder: Path, work: str, directory: str) -> None:
     with _turn, contextlib.chdir(directory if os.path.isdir(directory) else "."):  # relative paths are the driver's
-        if not part.parent.is_dir():
+        if not (folder / PARTS / name).is_dir():
             raise InputError(
                 f"A worker cannot see {folder}. Choose an --out on a disk that all machines share, at one path."
             )
         if key not in _loaded:
             _loaded.clear()
             _loaded[key] = pickle.loads(packed)  # the driver's own job; Dask sends every task this way
-        compute_part(_loaded[key], shard, part, folder, work, ignore)
+        compute_part(_loaded[key], shard, folder, work, ignore)

@@ -12,10 +12,10 @@ from typing import Any
 
 import filelock
 
-from byheart.checks import flag
 from byheart.errors import InputError, RunBusyError, RunMismatchError
 from byheart.files import PRIVATE_FOLDER, UNFINISHED, private_folder, publish_json
 from byheart.runs.run import EVIDENCE, FORMAT, FORMAT_VERSION, MANIFEST, REDACTED, REPORT, SUMMARY, read_manifest
+from byheart.validation import flag
 
 PARTS = "parts"
 

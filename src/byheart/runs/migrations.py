@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from byheart.runs.outcome import outcome_of
+from byheart.runs.findings import outcome_of
 
 
 def audit_summary(stored: dict[str, Any]) -> dict[str, Any]:

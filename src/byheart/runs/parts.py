@@ -4,14 +4,16 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from byheart.errors import InputError, RunMismatchError
+from byheart.files import private_folder
 from byheart.progress import Advance
 from byheart.runs.folder import PARTS
 from byheart.runs.run import read_manifest
+from byheart.runs.shards import Job
 from byheart.runs.tables import publish_table, read_pieces
 
 _log = logging.getLogger(__name__)
@@ -37,17 +39,27 @@ def work_of(folder: Path) -> str:
     return json.dumps([manifest.get(name) for name in ("command", "settings", "fingerprints")], sort_keys=True)
 
 
-def compute_part(job: Any, shard: int, part: Path, folder: Path, work: str, advance: Advance) -> None:
+def part_path(job: Job, folder: Path, shard: int) -> Path:
+    return folder / PARTS / job.name / f"{shard:06d}.parquet"
+
+
+def missing_parts(job: Job, folder: Path, shards: Iterable[int]) -> list[int]:
+    """Those of the `shards` whose part is missing or damaged."""
+    private_folder(private_folder(folder / PARTS) / job.name)
+    return [shard for shard in shards if not is_valid(part_path(job, folder, shard), len(job.shards[shard]))]
+
+
+def compute_part(job: Job, shard: int, folder: Path, work: str, advance: Advance) -> None:
     """A worker can outlive its driver, so it makes sure that the folder still holds the `work` that it was given."""
     table = job(shard, advance)
     if work_of(folder) != work:
         raise RunMismatchError(
             f"{folder} was taken for other settings or inputs meanwhile. Give every task the same command."
         )
-    publish_table(part, table.schema, [table], locked=False)
+    publish_table(part_path(job, folder, shard), table.schema, [table], locked=False)
 
 
-def is_sound(part: Path, rows: int) -> bool:
+def is_valid(part: Path, rows: int) -> bool:
     if not part.exists():
         return False
     try:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.images import Images
-from byheart.data.pixels import Pixels
-from byheart.vision.views import Shape, plain_bytes
+from byheart.data.images.dataset import Images
+from byheart.data.images.pixels import Pixels
+from byheart.vision.augmentations import Shape, plain_bytes
 
 
 class TrainingImages:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import entr
 
-from byheart.neighbors import nearest
+from byheart.neighbors.search import nearest
 from byheart.stats import paired_interval
 
 Array = NDArray[Any]

@@ -8,51 +8,47 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from byheart import progress
-from byheart.data.images import check_enough
-from byheart.runs import engines
-from byheart.runs.folder import Work, begin, locked, redact
+from byheart.data.images.dataset import check_enough
+from byheart.runs.executors import Executor
+from byheart.runs.folder import Work, redact
 from byheart.runs.run import Run
-from byheart.runs.shards import run_job, run_share
 from byheart.runs.tables import finish
 from byheart.vision import tables
+from byheart.vision.inputs import Setup
+from byheart.vision.jobs import Scored, ScoringJob
 from byheart.vision.layermem import ALL, Alignments, describe_layer
-from byheart.vision.scoring import Scored, ScoringJob
-from byheart.vision.setup import Setup
 
 _GALLERY_IMAGES, _GALLERY_UNITS = 16, 8
 _TITLES = {"images": "images", "heldout": "held-out", "independent": "independent", "shared": "shared"}
 
 
-def share_of_localize(setup: Setup, out: Path, redacting: bool) -> None:
-    """One task's shards. Embedding the held-out images for Deja Vu depends on them, and is left to the last command."""
-    with engines.alone(out):
-        engines.join(out, _work(setup))
-        if redacting:
-            redact(out)
-    for name, images in setup.sets.items():
-        run_share(ScoringJob(name, setup.subjects, images, setup.settings), out, f"Scoring {_TITLES[name]}")
-
-
-def _work(setup: Setup) -> Work:
-    return Work("vision localize", setup.settings.deciding(), setup.fingerprints, setup.names())
-
-
-def run_localize(setup: Setup, out: Path, redacting: bool = False) -> Run:
-    with locked(out):
-        begin(out, _work(setup))
-        if redacting:
-            redact(out)
+def run_localize(setup: Setup, out: Path, executor: Executor, redacting: bool = False) -> Run | None:
+    """An array task returns None. Embedding the held-out images depends on all shares, so it is left to the merge."""
+    jobs = {name: ScoringJob(name, setup.subjects, images, setup.settings) for name, images in setup.sets.items()}
+    with executor.working(out):
+        with executor.alone(out):
+            executor.begin(
+                out, Work("vision localize", setup.settings.result_affecting(), setup.fingerprints, setup.names())
+            )
+            if redacting:
+                redact(out)
+        if executor.stops_at_share(((f"Scoring {_TITLES[name]}", job) for name, job in jobs.items()), out):
+            return None
         scored = {}
         for name, images in setup.sets.items():
-            job = ScoringJob(name, setup.subjects, images, setup.settings)
-            scored[name] = Scored(run_job(job, out, f"Scoring {_TITLES[name]}"))
+            scored[name] = Scored(executor.run(jobs[name], out, f"Scoring {_TITLES[name]}"))
             check_enough(len(scored[name]), images)
         public = None
         if setup.public and _share_classes(scored["images"], scored["heldout"]):
             job = ScoringJob("public", setup.subjects, setup.public, setup.settings, embed_only=True)
-            public = Scored(run_job(job, out, "Embedding held-out"))
+            public = Scored(executor.run(job, out, "Embedding held-out"))
         with progress.step("Writing the tables"):
             finish(out, *_results(setup, scored, public))
+    return Run.open(out)
+
+
+def localize_here(setup: Setup, out: Path) -> Run:
+    run_localize(setup, out, Executor())
     return Run.open(out)
 
 
@@ -62,12 +58,12 @@ def _share_classes(members: Scored, heldout: Scored) -> bool:
 
 def _results(setup: Setup, scored: dict[str, Scored], public: Scored | None) -> tuple[dict[str, Any], dict[str, Any]]:
     subject, summary = setup.subjects[0], _describe(setup, scored)
-    made = tables.unit_tables(scored, subject.taps, setup.settings)
+    made = tables.unit_tables(scored, subject.hook_points, setup.settings)
     shown: list[int] = []
     if len(setup.subjects) > 1:
         aligned = {name: Alignments(each.array("alignment")) for name, each in scored.items()}
-        layers, members = tables.layer_rows(aligned, subject.taps), aligned["images"]
-        made |= tables.image_tables(aligned, scored, subject.taps)
+        layers, members = tables.layer_rows(aligned, subject.hook_points), aligned["images"]
+        made |= tables.image_tables(aligned, scored, subject.hook_points)
         summary["output"] = describe_layer(aligned, -1) | {"sslmem": float(members.sslmem[ALL].mean())}
         summary["constant_output"] = not (members.own[ALL, :, -1].any() and members.reference[ALL, :, -1].any())
         summary["extreme_images"] = len(members.most)
@@ -123,7 +119,7 @@ def _describe(setup: Setup, scored: dict[str, Scored]) -> dict[str, Any]:
         "shape": subject.shape,
         "mean": intake.mean,
         "std": intake.std,
-        "layers": len(subject.taps),
+        "layers": len(subject.hook_points),
         "output_width": subject.width,
         "gallery": {},
     }

@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from byheart import progress
-from byheart.data.array_files import read_arrays
-from byheart.data.images import Images
-from byheart.data.pixels import Pixels
+from byheart.data.images.arrays import read_arrays
+from byheart.data.images.dataset import Images
+from byheart.data.images.pixels import Pixels
 from byheart.errors import InputError
 from byheart.files import publishing
 from byheart.runs.run import Run, read_manifest
+from byheart.vision.augmentations import Shape, plain_bytes
 from byheart.vision.settings import PairSettings
-from byheart.vision.views import Shape, plain_bytes
 
 _log = logging.getLogger(__name__)
 

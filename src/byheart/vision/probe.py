@@ -14,11 +14,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from byheart.data.images import Images
+from byheart.data.images.dataset import Images
 from byheart.errors import InputError
 from byheart.stats import GroupedRate
-from byheart.vision.setup import sampled
-from byheart.vision.views import Shape, plain_bytes
+from byheart.vision.augmentations import Shape, plain_bytes
+from byheart.vision.inputs import sampled
 
 _log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
-from byheart.checks import between, flag, one_of, whole, whole_fields
 from byheart.errors import InputError
+from byheart.validation import between, flag, one_of, whole, whole_fields
 
 Preset = Literal["simclr", "weak", "strong", "crop", "none"]
 Method = Literal["simclr", "simsiam", "dino", "mae"]
@@ -19,7 +19,7 @@ class _Settings:
     device: str = "auto"
     """auto, cpu, mps, cuda or cuda:N."""
 
-    def deciding(self) -> dict[str, Any]:
+    def result_affecting(self) -> dict[str, Any]:
         """The settings that the results depend on, as JSON. The others may change when a run is resumed."""
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
         if callable(augment := values.get("augment")):

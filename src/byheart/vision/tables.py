@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from byheart.data.images import Images
-from byheart.nets.taps import Tap
+from byheart.data.images.dataset import Images
+from byheart.models.hooks import HookPoint
 from byheart.stats import draw, rank_correlation
 from byheart.vision import dejavu
+from byheart.vision.augmentations import plain_bytes
+from byheart.vision.jobs import Scored
 from byheart.vision.layermem import ALL, Alignments, describe_layer
-from byheart.vision.scoring import Scored
 from byheart.vision.settings import ScoreSettings
 from byheart.vision.unitmem import against_heldout, classmem, dead_units, shuffled_classmem, unitmem
-from byheart.vision.views import plain_bytes
 
 Row = dict[str, Any]
 
@@ -34,13 +34,13 @@ def table_of(rows: list[Row]) -> pa.Table:
     return pa.table(columns)
 
 
-def unit_tables(sets: dict[str, Scored], taps: list[Tap], settings: ScoreSettings) -> dict[str, pa.Table]:
+def unit_tables(sets: dict[str, Scored], hook_points: list[HookPoint], settings: ScoreSettings) -> dict[str, pa.Table]:
     members, heldout = sets["images"], sets.get("heldout")
     signed, units, layers = members.array("signed").max(0), [], []
-    for number, tap in enumerate(taps):
+    for number, point in enumerate(hook_points):
         activity = members.array(f"units.{number}")
         scores, dead = {"unitmem": unitmem(activity, settings.others)}, dead_units(activity)
-        layer: Row = {"layer": tap.name, "kind": tap.kind, "units": tap.units, "dead": int(dead.sum())}
+        layer: Row = {"layer": point.name, "kind": point.kind, "units": point.units, "dead": int(dead.sum())}
         layer["signed"] = bool(signed[number])
         if heldout:
             count = min(len(members), len(heldout))  # a maximum grows with the number of images
@@ -57,7 +57,7 @@ def unit_tables(sets: dict[str, Scored], taps: list[Tap], settings: ScoreSetting
                     layer[f"shuffled_{name}"] = shuffled_classmem(clean, labels, settings.seed)
         tops = [np.argsort(-unit, kind="stable")[:TOP_IMAGES].copy() for unit in activity.T]
         driving = [members.ids[top[unit[top] > 0]].tolist() for top, unit in zip(tops, activity.T, strict=True)]
-        columns = {"layer": [tap.name] * tap.units, "unit": np.arange(tap.units), "unitmem": scores["unitmem"]}
+        columns = {"layer": [point.name] * point.units, "unit": np.arange(point.units), "unitmem": scores["unitmem"]}
         columns |= {"top_image": members.ids[activity.argmax(0)], "dead": dead, "top_activation": activity.max(0)}
         columns["top_images"] = pa.array(driving, pa.list_(pa.int64()))
         units.append(pa.table(columns | {"mean_activation": activity.mean(0, dtype=float)} | scores))
@@ -65,14 +65,14 @@ def unit_tables(sets: dict[str, Scored], taps: list[Tap], settings: ScoreSetting
     return {"units": pa.concat_tables(units), "unit_layers": table_of(layers)}
 
 
-def layer_rows(sets: dict[str, Alignments], taps: list[Tap]) -> list[Row]:
+def layer_rows(sets: dict[str, Alignments], hook_points: list[HookPoint]) -> list[Row]:
     rows, last_stream = [], None
-    for number, tap in enumerate(taps):
+    for number, point in enumerate(hook_points):
         delta = sets["images"].delta(number, number - 1) if number else [None] * 3
-        row: Row = {"layer": tap.name, "layermem": None}
+        row: Row = {"layer": point.name, "layermem": None}
         row |= dict(zip(["delta", "delta_low", "delta_high"], delta, strict=True))
-        row |= {"previous": taps[number - 1].name if number else None, "kind": tap.kind, "stream_delta": None}
-        if tap.kind == "stream":
+        row |= {"previous": hook_points[number - 1].name if number else None, "kind": point.kind, "stream_delta": None}
+        if point.kind == "stream":
             if last_stream is not None:
                 row["stream_delta"] = sets["images"].delta(number, last_stream)[0]
             last_stream = number
@@ -80,11 +80,13 @@ def layer_rows(sets: dict[str, Alignments], taps: list[Tap]) -> list[Row]:
     return rows
 
 
-def image_tables(sets: dict[str, Alignments], scored: dict[str, Scored], taps: list[Tap]) -> dict[str, pa.Table]:
+def image_tables(
+    sets: dict[str, Alignments], scored: dict[str, Scored], hook_points: list[HookPoint]
+) -> dict[str, pa.Table]:
     def by_layer(name: str) -> Iterator[pa.Table]:
         ids, scores = scored[name].ids, sets[name]
-        for number, tap in enumerate(taps):
-            columns = {"layer": pa.repeat(tap.name, len(ids)), "image": ids, "layermem": scores.layermem[:, number]}
+        for number, point in enumerate(hook_points):
+            columns = {"layer": pa.repeat(point.name, len(ids)), "image": ids, "layermem": scores.layermem[:, number]}
             columns["alignment"] = scores.own[ALL, :, number]
             columns["reference_alignment"] = scores.reference[ALL, :, number]
             yield pa.table(columns if name == "images" else {"set": pa.repeat(name, len(ids)), **columns})

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from byheart.data.chat.dialogues import Dialogue, find_in_order, leaves, sign_of
 from byheart.data.chat.messages import Message, function_of
 from byheart.data.chat.variants import with_arguments
-from byheart.data.dialogues import Dialogue, find_in_order, leaves, sign_of
 from byheart.data.marks import Span
 
 _CALL_CHARACTERS = 4096

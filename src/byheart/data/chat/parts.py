@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from byheart.data.chat.dialogues import find_in_order
 from byheart.data.chat.layout import shared_start
 from byheart.data.chat.messages import REASONING_FIELDS, Message, function_of, reasoning_of
 from byheart.data.chat.template import TemplateFailedError
 from byheart.data.chat.variants import with_function
-from byheart.data.dialogues import find_in_order
 from byheart.data.marks import Span
 
 Kind = Literal["reasoning", "content", "call"]

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.formats import ALPACA, FORMATS, JOINED, SEGMENTS, format_layout
 from byheart.data.chat.layout import Layout, stored_layout
 from byheart.data.chat.messages import is_masked
+from byheart.data.chat.settings import Training
 from byheart.data.chat.template import (
     SECONDS,
     SECONDS_A_MESSAGE,
@@ -19,12 +21,10 @@ from byheart.data.chat.template import (
     time_limit,
 )
 from byheart.data.chat.templated import template_layout
-from byheart.data.dialogues import Dialogue
 from byheart.data.long_text import Encoded, encode_with_places
 from byheart.data.marks import Marked, Span, runs_of
 from byheart.data.records import MAX_RECORD_CHARACTERS, too_large
-from byheart.data.tokenizing import leading_tokens
-from byheart.data.training import Training
+from byheart.data.tokenizer import leading_tokens
 from byheart.errors import InputError
 
 TEMPLATE, STORED = "model", "stored"

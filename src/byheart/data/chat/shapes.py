@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from byheart.data.chat.cells import plain, unpacked
+from byheart.data.chat.dialogues import Dialogue, Shape, find_in_order, sign_of
 from byheart.data.chat.messages import Conversation, as_turns, read_messages, said
-from byheart.data.dialogues import Dialogue, Shape, find_in_order, sign_of
 from byheart.errors import InputError, field_name
 
 # In each list, the first that a record has counts.

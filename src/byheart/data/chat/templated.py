@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from byheart.data.chat.dialogues import Dialogue, leaves
 from byheart.data.chat.layout import Branch, Layout, Turn, shared_start, silent_turn
 from byheart.data.chat.messages import Message, function_of
 from byheart.data.chat.parts import Part, rendered_parts
+from byheart.data.chat.settings import Arguments, Rendering
 from byheart.data.chat.template import ChatTemplate, Markers, TemplateFailedError
 from byheart.data.chat.variants import (
     ANY_EMPTY_THINK,
@@ -16,8 +18,6 @@ from byheart.data.chat.variants import (
     with_calls_inline,
     with_reasoning_inline,
 )
-from byheart.data.dialogues import Dialogue, leaves
-from byheart.data.training import Arguments, Rendering
 
 _KEPT_TAG = "thinkByheartKept>"  # a template does not know this tag, so it leaves the block where it is
 _END_TOKEN = re.compile(r"<[^<>\s]+>\s*")

@@ -11,7 +11,7 @@ from byheart.data.chat.formats import CHAT_FORMATS
 from byheart.data.chat.template import SECONDS, ChatTemplate, Markers, TemplateTimeoutError, template_source, time_limit
 from byheart.data.chat.variants import ANY_EMPTY_THINK
 from byheart.data.marks import Span
-from byheart.data.tokenizing import decode
+from byheart.data.tokenizer import decode
 
 _PROBED_TOKENS = 8192  # a chat's first answer begins within them
 _LEAST_MARKER = 3  # characters; a shorter one is in any text

@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any, Literal
 
+from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.messages import REASONING_FIELDS, Message, function_of, reasoning_of
-from byheart.data.dialogues import Dialogue
-from byheart.data.training import Arguments, Rendering
+from byheart.data.chat.settings import Arguments, Rendering
 
 EMPTY_THINK = "<think>\n\n</think>\n\n"
 ANY_EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")

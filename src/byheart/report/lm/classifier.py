@@ -2,19 +2,19 @@
 
 from functools import partial
 
+from byheart.report.document import Document, Section, tabulate
+from byheart.report.formatting import percent
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.tests import interval
+from byheart.report.lm.rates import interval
 from byheart.report.plots import line_of, lines
-from byheart.report.story import Section, Story, tabulate
-from byheart.report.words import percent
 from byheart.runs.run import Run
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary, losses = run.summary, run.table("losses").to_pylist()
     accuracy = summary["accuracy"]
     pieces = [{"kind": kind, **counts} for kind, counts in summary["pieces"].items()]
-    return Story(
+    return Document(
         f"Code classifier from {run.manifest['settings']['base']}",
         f"On held-out documents, the classifier is right for {percent(accuracy['rate'])} of the pieces "
         f"(95% interval: {interval(accuracy)}).",

@@ -8,19 +8,19 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from byheart.report.document import Document, Row, Section, side, tabulate
+from byheart.report.formatting import count, listed, percent
 from byheart.report.lm.charts import COLOURS
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.tests import difference, interval
+from byheart.report.lm.rates import difference, interval
 from byheart.report.plots import name_steps
-from byheart.report.story import Row, Section, Story, side, tabulate
 from byheart.report.svg import QUIET, chart
-from byheart.report.words import count, listed, percent
 from byheart.runs.run import Run
 
 _FATES = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary = run.summary
     test, *others = dict.fromkeys(row["test"] for row in summary["counts"])
     own = {part: [row for row in summary[part] if row["test"] == test] for part in ("counts", "changes")}
@@ -50,7 +50,7 @@ def tell(run: Run) -> Story:
     possible = f", of {summary['possible']:,}" if test == "windows" else ""
     doubts = summary.get("doubts", {})
     warning = f"Inconclusive: the counts of {listed(list(doubts))} may be too low. " if doubts else ""
-    return Story(
+    return Document(
         f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
         f"{warning}From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
         f"{last['extracted']:,} of {first['tested']:,}.",

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from byheart.errors import field_name
-from byheart.report.words import count, listed, percent
+from byheart.report.formatting import count, listed, percent
 
 _FORMATS = {"text": "plain text", "memory": "Python objects", "parquet": "Parquet", "arrow": "Arrow"}
 _FORMATS |= {"megatron": "Megatron tokens", "llm.c": "llm.c tokens", "datatrove": "datatrove tokens"}

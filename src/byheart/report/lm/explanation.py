@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from byheart.report.document import Document, Row, Section, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.formatting import count, listed, percent
 from byheart.report.lm.charts import copies_range
 from byheart.report.lm.feature_charts import calibration, heatmap, histograms
 from byheart.report.plots import Bar, intervals, line_of, lines
-from byheart.report.story import Row, Section, Story, Table, estimate, estimate_of, number, side, tabulate
-from byheart.report.words import count, listed, percent
 from byheart.runs.run import Run
 
 SOURCE = "after Prashanth et al., “Recite, Reconstruct, Recollect” (arXiv 2406.17746)"
@@ -25,7 +25,7 @@ _MORE = "An audit of more windows, or a larger --sample here, gives more."
 _FROM_MODEL = ("continuation_perplexity", "prompt_perplexity", "sequence_perplexity")
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     about, windows = run.summary["explain"], run.summary["windows"]
     scores, links = run.table("predictors").to_pylist(), run.table("correlations").to_pylist()
     overall = [row for row in scores if row["category"] == "all" and row["f1"] is not None]
@@ -34,7 +34,7 @@ def tell(run: Run) -> Story:
         sections += [_predictors(scores, about), _calibration(run, overall)]
     if about["fitted"]:
         sections.append(_coefficients(run, about))
-    return Story(
+    return Document(
         f"Why {run.summary['model']} memorized what it did",
         _headline(links, windows["extracted"], about["least_rows"]),
         [

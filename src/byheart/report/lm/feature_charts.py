@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 
-from byheart.report.story import Row
+from byheart.report.document import Row
 from byheart.report.svg import COLOURS, INK, QUIET, chart
 
 _ACROSS = 3

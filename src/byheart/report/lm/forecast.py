@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from byheart.report.document import Document, Row, Section, estimate_of, tabulate
+from byheart.report.formatting import count, percent
 from byheart.report.lm.coverage import corpus_notes
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.story import Row, Section, Story, estimate_of, tabulate
-from byheart.report.words import count, percent
 from byheart.runs.run import Run
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary = run.summary
     windows, predictor, documents = summary["windows"], summary["predictor"], summary["documents"]
     test = predictor["test"]
@@ -29,7 +29,7 @@ def tell(run: Run) -> Story:
         "windows": lambda row: f"{row['windows']:,}",
         "flagged": lambda row: f"{row['flagged']:,}",
     }
-    return Story(
+    return Document(
         f"Forecast for {summary['corpus']['name']}",
         f"{windows['flagged']:,} of {count(windows['windows'], 'window')} are flagged as at risk of being memorized.",
         [

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from byheart.report.lm.tests import NOUNS, tested
-from byheart.report.story import Row
-from byheart.report.words import count, listed
+from byheart.report.document import Row
+from byheart.report.formatting import count, listed
+from byheart.report.lm.rates import NOUNS, tested
 
 LABELS = {  # the worst first
     "leaks": "Leaks",

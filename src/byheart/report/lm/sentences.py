@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from byheart.report.lm import tests
+from byheart.report.document import Row, Table
+from byheart.report.formatting import count, percent
+from byheart.report.lm import rates
 from byheart.report.lm.coverage import coverage
 from byheart.report.lm.headline import headline
-from byheart.report.story import Row, Table
-from byheart.report.words import count, percent
 from byheart.runs.run import Run, is_redacted
 
 
@@ -28,7 +28,7 @@ class Answer:
 
 def answer(run: Run) -> Answer:
     summary, settings = run.summary, run.manifest["settings"]
-    ordered = tests.found_first(summary)
+    ordered = rates.found_first(summary)
     categorized = next((name for name in ordered if name != "secrets"), None)
     copies = settings["recitation_duplicates"]
     meanings = {
@@ -36,7 +36,7 @@ def answer(run: Run) -> Answer:
         "reconstruction": "templated: it repeats or counts, so it can be worked out",
         "recollection": f"rare: under {copies} copies, and no template",
     }
-    remarks = tests.sampling_sentence(summary, settings)
+    remarks = rates.sampling_sentence(summary, settings)
     if summary["outcome"] == "none_found" and ordered:
         name, test = next(iter(ordered.items()))
         remarks.append(
@@ -47,10 +47,10 @@ def answer(run: Run) -> Answer:
     return Answer(
         headline(summary),
         summary["doubts"],
-        tests.warnings(summary, settings),
+        rates.warnings(summary, settings),
         remarks,
         coverage(summary, settings, is_redacted(run)),
-        tests.overview(summary, differences=True),
+        rates.overview(summary, differences=True),
         [" ".join([*_finding(name, test, summary), definitions[name]]) for name, test in ordered.items()],
         _limits(summary, settings),
         meanings,
@@ -65,7 +65,7 @@ def _categories(name: str, summary: dict[str, Any]) -> dict[str, Any]:
 
 def _finding(name: str, test: Row, summary: dict[str, Any]) -> list[str]:
     leaks, documents = summary["outcome"] == "leaks", summary["documents"]
-    said = f"The model gave out {test['extracted']:,} of {count(test['tested'], tests.NOUNS[name])}"
+    said = f"The model gave out {test['extracted']:,} of {count(test['tested'], rates.NOUNS[name])}"
     if name == "windows" and test["extracted"]:
         said += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
     sentences = [said + "."]
@@ -75,7 +75,7 @@ def _finding(name: str, test: Row, summary: dict[str, Any]) -> list[str]:
         sentences.append(
             f"Of those, {short['extracted']:,} have under {short['below_tokens']} tokens, and may be guesses."
         )
-    return sentences + tests.control_sentences(name, test, leaks)
+    return sentences + rates.control_sentences(name, test, leaks)
 
 
 def _definitions(settings: dict[str, Any]) -> dict[str, str]:
@@ -93,7 +93,7 @@ def _limits(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
         "that the model was trained on.",
         "The interval allows for windows of one document being alike, so few documents make it wide.",
     ]
-    if list(tests.tested(summary)) == ["windows"] and "sampling" not in summary["windows"]:
+    if list(rates.tested(summary)) == ["windows"] and "sampling" not in summary["windows"]:
         limits.append(
             f"Only exact runs of {count(settings['continuation_tokens'], 'token')} under greedy decoding count. "
             "Shorter secrets, paraphrases, other prompts and sampling can leak more."
@@ -102,7 +102,7 @@ def _limits(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
         limits.append(
             "Only exact text counts. Paraphrases, other prompts and secrets that match no pattern can leak more."
         )
-    if "answers" in tests.tested(summary):
+    if "answers" in rates.tested(summary):
         limits.append(
             "The result holds if records were rendered as in training: with another template, a model looks cleaner."
         )

@@ -4,9 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from byheart.report.document import Document, Row, Section, estimate_of, number, side, tabulate
+from byheart.report.formatting import count, duration, size
 from byheart.report.plots import Bar, intervals
-from byheart.report.story import Row, Section, Story, estimate_of, number, side, tabulate
-from byheart.report.words import count, duration, size
 from byheart.runs.run import Run
 
 SOURCE = "after Yang et al., “ResMem: Learn what you can and memorize the rest” (arXiv 2302.01576)"
@@ -34,7 +34,7 @@ def describe_store(path: Path, facts: dict[str, Any]) -> list[str]:
     ]
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary, names = run.summary, run.manifest["inputs"]
     methods, text = summary["methods"], summary["kind"] != "classifier"
     own, rows = methods["resmem"], list(methods.values())
@@ -53,7 +53,7 @@ def tell(run: Run) -> Story:
     }
     bars = [Bar(NAMES[row["method"]], *(row[f"gain{end}"] for end in ("", "_low", "_high"))) for row in rows[1:]]
     settings = {name: partial(_setting, name) for name in ("k", "sigma", "temperature", "strength")}
-    return Story(
+    return Document(
         f"ResMem: {names['store']} on {names['data']}",
         _headline(methods, summary["coverage"], text),
         [

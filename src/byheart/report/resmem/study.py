@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from byheart.report.document import Document, Row, Section, Table, number, side, tabulate
+from byheart.report.formatting import duration, size
 from byheart.report.plots import Line, line_of, lines
 from byheart.report.resmem.evaluation import NAMES, SOURCE, points
-from byheart.report.story import Row, Section, Story, Table, number, side, tabulate
-from byheart.report.words import duration, size
 from byheart.runs.run import Run
 
 Trial = dict[str, Row]  # by method
@@ -19,7 +19,7 @@ _SWEEPS = {
 }
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary, seeds = run.summary, run.manifest["settings"]["seeds"]
     trials: dict[tuple[int, ...], Trial] = {}
     for row in summary["trials"]:
@@ -38,7 +38,7 @@ def tell(run: Run) -> Story:
     sections.append(_cost([each["resmem"] for each in sweep("rows")]))
     if summary["language"]:
         sections.append(_language(summary["language"], run.manifest["inputs"]["model"]))
-    return Story(
+    return Document(
         f"ResMem study: {run.manifest['inputs']['images']}",
         f"Across {len(trials)} base models, ResMem adds {min(gains):+.1f} to {max(gains):+.1f} points of accuracy.",
         [

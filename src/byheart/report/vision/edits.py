@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
+from byheart.report.document import Document, Row, Section, estimate, estimate_of, number, side, tabulate
+from byheart.report.formatting import count
 from byheart.report.plots import line_of, lines
-from byheart.report.story import Row, Section, Story, estimate, estimate_of, number, side, tabulate
 from byheart.report.vision import SOURCE
-from byheart.report.words import count
 from byheart.runs.run import Run
 
 _WORDS = {  # the edit, the horizontal axis, and the paper's control
@@ -17,7 +17,7 @@ _WORDS = {  # the edit, the horizontal axis, and the paper's control
 }
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary, (edit, across, control) = run.summary, _WORDS[run.manifest["command"]]
     prunes, edits = run.manifest["command"] == "vision prune", run.table("edits").to_pylist()
 
@@ -45,7 +45,7 @@ def tell(run: Run) -> Story:
         opening += " Only it applies the pruning: the weight files alone are those of the original."
     sections.append(Section("Saved encoders", opening, table=tabulate(saved, where)))
     done = edit.format(amount(after).removeprefix("1 "))
-    return Story(
+    return Document(
         f"Edits of {summary['encoder']}",
         f"{done} took probe accuracy from {before['accuracy']:.1%} to {after['accuracy']:.1%}.",
         [

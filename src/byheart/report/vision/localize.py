@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from byheart.report.story import Row, Story, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.document import Document, Row, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.formatting import count, listed
 from byheart.report.vision import SOURCE
 from byheart.report.vision.sections import SETS, sections, unit_table
-from byheart.report.words import count, listed
 from byheart.runs.run import Run
 
 
-def tell(run: Run) -> Story:
+def tell(run: Run) -> Document:
     summary, units = run.summary, run.table("unit_layers").to_pylist()
     layers = run.table("layers").to_pylist() if "layers" in summary["tables"] else []
     headline, finding = _with_reference(summary, layers) if layers else _alone(summary, units)
-    return Story(
+    return Document(
         f"Memorization in {summary['encoder']}, on {summary['sets']['images']['name']}",
         headline,
         [finding, *_warnings(summary), _coverage(run)],

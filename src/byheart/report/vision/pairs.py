@@ -7,10 +7,10 @@ from statistics import fmean
 import numpy as np
 from markupsafe import Markup
 
+from byheart.report.document import Document, Row, Section, estimate, number, side, tabulate
+from byheart.report.formatting import count, listed
 from byheart.report.plots import Line, lines
-from byheart.report.story import Row, Section, Story, estimate, number, side, tabulate
 from byheart.report.vision import SOURCE
-from byheart.report.words import count, listed
 from byheart.runs.run import Run
 
 _SEEN_BY = {"shared": "both", "candidate": "the encoder", "independent": "the reference", "extra": "neither"}
@@ -21,7 +21,7 @@ _CURVES = {  # column -> title and sentence
 }
 
 
-def tell_pair(run: Run) -> Story:
+def tell_pair(run: Run) -> Document:
     summary, settings, losses = run.summary, run.manifest["settings"], run.table("losses").to_pydict()
     learned = "The extra images have no labels, so nothing checks that the encoders learned anything useful."
     if probe := summary["probe"]:
@@ -35,7 +35,7 @@ def tell_pair(run: Run) -> Story:
         "seen by": lambda row: _SEEN_BY[row["set"]],
     }
     drawn = [Line(name, losses[name]) for name in ("encoder", "reference")]
-    return Story(
+    return Document(
         f"A pair of encoders, trained on {summary['images']}",
         f"Two {settings['architecture']} encoders were trained with {settings['method']} "
         f"for {count(settings['epochs'], 'epoch')}.",
@@ -57,7 +57,7 @@ def tell_pair(run: Run) -> Story:
     )
 
 
-def tell_study(run: Run) -> Story:
+def tell_study(run: Run) -> Document:
     summary, settings = run.summary, run.manifest["settings"]
     repeats, stability = run.table("repeats").to_pylist(), run.table("stability").to_pylist()
     outputs = [row for row in repeats if row["layer"] == repeats[-1]["layer"]]
@@ -83,7 +83,7 @@ def tell_study(run: Run) -> Story:
     text = f"How many of the top {alike[0]['top']} candidates two seeds share."
     text += f" Chance gives {alike[0]['chance_overlap']:.1f}."
     sections.append(Section("The most memorized images", text, partial(_curves, "overlap", alike, "overlap", "images")))
-    return Story(
+    return Document(
         f"Stability of memorization scores, on {summary['images']}",
         f"The candidates score clearly above unseen images in {clear:,} of {count(summary['pairs'], 'pair')}.",
         [

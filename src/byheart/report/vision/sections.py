@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 import pyarrow.compute as pc
 
+from byheart.report.document import Row, Section, Table, Tile, estimate, estimate_of, number, tabulate
+from byheart.report.formatting import count
 from byheart.report.plots import distributions, line_of, lines
-from byheart.report.story import Row, Section, Table, Tile, estimate, estimate_of, number, tabulate
-from byheart.report.words import count
 from byheart.runs.run import Run
 
 SETS = {"images": "given", "heldout": "held-out", "independent": "independent", "shared": "shared"}

@@ -1,0 +1,37 @@
+"""Doing a command's work. The imports wait until then, which keeps --help instant."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+import byheart
+
+Cluster = Annotated[
+    str | None, Parameter(help="Run the shards on Dask: a scheduler's address, local, or local:N workers.")
+]
+Shard = Annotated[str | None, Parameter(help="I/N: do only that share of the work, as one task of an array.")]
+
+
+def carry_out(work: Callable[[], Any], *, explained: bool = False, checkpoints: bool = False) -> Any:
+    """Show the progress of `work`, and print the answer of the run that it returns."""
+    from byheart.cli.console import watching
+    from byheart.cli.output import print_answer, print_lines, print_outcomes
+
+    with watching():
+        run = work()
+    if run is None:
+        print_lines("This task's share is done. When all are, repeat the command without --shard to merge them.")
+        return None
+    if checkpoints:
+        print_outcomes(audits_of(run))
+    print_answer(run, explained=explained)
+    return run
+
+
+def audits_of(comparison: Any) -> list[Any]:
+    return [byheart.Run.open(each["path"]) for each in comparison.summary["runs"]]
+
+
+class GateFailedError(Exception):
+    """The work is done, and its result fails --fail-above."""

@@ -1,0 +1,42 @@
+"""The shards of a Hugging Face dataset that save_to_disk wrote, as records."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from byheart.data.readers.arrow_rows import arrow_records
+from byheart.data.records import Record, Source
+from byheart.errors import InputError, first_line
+
+
+@contextmanager
+def mapped_batches(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
+    """The address that the file is mapped at, and its batches, which point into it."""
+    try:
+        whole = pa.memory_map(str(path)).read_buffer()
+        if whole[:6].to_pybytes() == b"ARROW1":
+            reader = pa.ipc.open_file(whole)
+            yield whole.address, map(reader.get_batch, range(reader.num_record_batches))
+        elif whole[max(0, whole.size - 8) :].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0":
+            raise ValueError("its end is missing")  # a stream that is cut between two batches would read as whole
+        else:
+            yield whole.address, iter(pa.ipc.open_stream(whole))
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{path} cannot be read as Arrow ({first_line(error)}). If it was cut short, copy it again."
+        ) from error
+
+
+def read_arrow(path: Path, source: Source) -> Iterator[Record]:
+    with mapped_batches(path) as (_, batches):
+        yield from arrow_records(map(_validated, batches), source)
+
+
+def _validated(batch: Any) -> Any:
+    batch.validate(full=True)
+    return batch

@@ -1,0 +1,209 @@
+"""From a record to its content: a dialogue, or the field that holds its text or its token ids."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byheart.data.chat.dialogues import Dialogue
+from byheart.data.chat.messages import as_turns, other_fields
+from byheart.data.chat.shapes import ANSWER_FIELDS, REJECTED_FIELDS, Read, is_blank, lowered, read_dialogue
+from byheart.data.marks import Marked
+from byheart.data.readers.token_rows import TOKEN_FIELDS, examples, token_ids, written_ids
+from byheart.data.readers.unused import StandIns, doubt_unused, name_unused, strings
+from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
+from byheart.errors import InputError, field_name
+
+Content = str | NDArray[np.int64] | Dialogue | Marked
+
+USUAL_FIELDS = ["input_ids", "text"]
+
+_SAMPLE_RECORDS = 64
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
+_ABSENT = object()
+_MEDIA_DOUBT = (
+    "Some chats hold images or other media. The model was shown their text alone, and may give more with them."
+)
+
+
+def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
+    """The line and content of each record, or of each example in a packed one. Null content is the empty string."""
+    sample = list(islice(records, 1))
+    if sample and isinstance(sample[0].value, Mapping | None):
+        sample += islice(records, _SAMPLE_RECORDS - 1)
+    rows = [record for record in sample if isinstance(record.value, Mapping)]
+    if rows:
+        source.field = _check_field(rows, field, source) if field else _choose_field(rows, source)
+    tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
+    stand_ins = StandIns()
+    for line, value in chain(sample, records):
+        where = source.at(line)
+        if not field and isinstance(value, list) and as_turns(value, where, any_role=True):
+            value = {"messages": value}
+        if not isinstance(value, Mapping):
+            yield line, _content(value, where, "the record")
+        elif read := _dialogue(value, field, where):
+            stand_ins.see(value, is_empty=False)
+            yield line, _accounted(read, value, bool(field), source, where)
+        else:
+            found = _from_fields(value, tried, source, where)
+            stand_ins.see(value, is_empty=not len(found[0]))
+            yield from ((line, content) for content in found)
+    if not field:
+        stand_ins.doubt(source)
+
+
+def _dialogue(row: Mapping[Any, Any], field: str | None, where: str) -> Read | None:
+    if not field:
+        return read_dialogue(row, where)
+    if as_turns(value := _lookup(row, field), where, any_role=isinstance(value, list)):
+        others = {name: each for name, each in lowered(row).items() if name != "text"}
+        return read_dialogue(others | {field: value}, where, field)
+    return None
+
+
+def _accounted(read: Read, row: Mapping[Any, Any], is_named: bool, source: Source, where: str) -> Dialogue:
+    """The dialogue, once the rest of its record is accounted for."""
+    dialogue, text = read.dialogue, functools.cache(read.dialogue.text)
+    _check_text(text(), where)
+    name_unused(row, read.used, text, source)
+    for message in dialogue.messages:
+        if len(message) > 2:
+            others = {f"{read.fields[0]}.{name}": each for name, each in other_fields(message).items()}
+            name_unused(others, (), str, source)
+    if not is_named:
+        unused = {name: each for name, each in lowered(row).items() if name not in read.used}
+        doubt_unused(unused, text, read.fields, source)
+    if read.has_media and _MEDIA_DOUBT not in source.doubts:
+        source.doubts.append(_MEDIA_DOUBT)
+    return dialogue
+
+
+def _is_text(name: str, text: str) -> bool:
+    """An answer may be one word or a number, which in any other field is taken for a label."""
+    return not _LABEL.fullmatch(text) or (bool(text) and name.strip().casefold() in ANSWER_FIELDS)
+
+
+def same_name(a: Any, b: str) -> bool:
+    return isinstance(a, str) and a.strip().casefold() == b.strip().casefold()
+
+
+def _lookup(row: Any, field: str) -> Any:
+    """The value of a field, whatever its case, or of a dotted path to a nested one."""
+    if not isinstance(row, Mapping):
+        return _ABSENT if row is not None else None
+    if field in row:
+        return row[field]
+    for name in row:
+        if same_name(name, field):
+            return row[name]
+    outer, dot, inner = field.partition(".")
+    return _lookup(_lookup(row, outer), inner) if dot else _ABSENT
+
+
+def _check_field(records: list[Record], field: str, source: Source) -> str:
+    if all(_lookup(row, field) is _ABSENT for _, row in records):
+        raise InputError(
+            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(records))}. "
+            "Pass one of them as --field."
+        )
+    return field
+
+
+def _choose_field(records: list[Record], source: Source) -> str:
+    if read := next(filter(None, (read_dialogue(row, source.at(line)) for line, row in records)), None):
+        return "text" if read.dialogue.stored else " and ".join(read.fields)
+    rows = [row for _, row in records]
+    present = [name for name in USUAL_FIELDS if any(_lookup(row, name) is not _ABSENT for row in rows)]
+    if present:
+        filled = [name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)]
+        return (filled or present)[0]
+    texts = [(name, text) for row in rows for name, text in strings(row) if name.casefold() not in REJECTED_FIELDS]
+    prose = list(dict.fromkeys(name for name, text in texts if _is_text(name, text)))
+    candidates = prose or list(dict.fromkeys(name for name, _ in texts))
+    if len(candidates) == 1 and "[]" not in candidates[0]:
+        return candidates[0]
+    if any("[]" in name for name in candidates):
+        raise InputError(
+            f"{source.name} keeps text inside lists ({_listed(candidates)}). Name a list of messages with --field, "
+            "or write one record a document, with the text that the model was trained on under 'text'."
+        )
+    if not candidates:
+        raise InputError(
+            f"{source.name} has no text in its fields ({_listed(_names(records))}). "
+            "If one of them holds token ids, pass it as --field."
+        )
+    raise InputError(
+        f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with "
+        "--field, or name a question and its answer prompt and completion."
+    )
+
+
+def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Sequence[Content]:
+    values = {name: _lookup(row, name) for name in tried}
+    if name := next((name for name, value in values.items() if not _is_blank(value)), None):
+        value = written_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
+        content = _content(value, where, f"field {field_name(name)}")
+        name_unused(row, {name.casefold(), *TOKEN_FIELDS}, lambda: content if isinstance(content, str) else "", source)
+        if isinstance(content, str) and len(tried) > 1 and len(row) > 1:
+            unused = {other: each for other, each in lowered(row).items() if other != name.casefold()}
+            doubt_unused(unused, lambda: content, ["text"], source)
+        return [content] if isinstance(content, str) else examples(content, row, source, where)
+    if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
+        # Counting this record as empty would leave its text untested, on the strength of our own guess.
+        others = list(dict.fromkeys(name for name, text in strings(row) if _is_text(name, text)))
+        if others:
+            raise InputError(
+                f"{where}: the record has no field {field_name(source.field or 'text')}, but has text in "
+                f"{_listed(others)}. Give all records one shape, or name the field to test with --field."
+            )
+    name_unused(row, (), str, source)
+    return [""]
+
+
+def _is_blank(value: Any) -> bool:
+    return value is _ABSENT or is_blank(value)
+
+
+def _content(value: Any, where: str, what: str) -> str | NDArray[np.int64]:
+    if _is_blank(value):
+        return ""
+    if isinstance(value, str):
+        _check_text(value, where)
+        return value
+    ids = token_ids(value)
+    if ids is None:
+        raise InputError(
+            f"{where}: {what} holds {_kind(value)}, not text or a list of token ids. "
+            "Fix the record, or choose another field with --field."
+        )
+    if len(ids) > MAX_RECORD_CHARACTERS:
+        raise too_large(where)
+    return ids
+
+
+def _check_text(text: str, where: str) -> None:
+    if len(text) > MAX_RECORD_CHARACTERS:
+        raise too_large(where)
+    if not text.isascii() and _SURROGATE.search(text):
+        raise InputError(f"{where}: the text holds half of a Unicode surrogate pair. Repair or remove it.")
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, list):
+        return "a list of other things than whole numbers"
+    return "a number" if isinstance(value, int | float) else f"a value of type {type(value).__name__}"
+
+
+def _names(records: list[Record]) -> list[str]:
+    return list(dict.fromkeys(str(name) for _, row in records for name in row))
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(field_name(name) for name in names[:12])
+    return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"

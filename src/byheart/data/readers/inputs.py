@@ -1,0 +1,202 @@
+"""A corpus as the user gave it, files or Python objects, as one stream of documents."""
+
+import copy
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from byheart.data.chat.dialogues import Dialogue
+from byheart.data.paths import NOT_TEXT, Exclude, find_files, printable
+from byheart.data.readers import streams
+from byheart.data.readers.arrow_files import read_arrow
+from byheart.data.readers.fields import Content, contents
+from byheart.data.readers.json_files import read_json, read_json_lines
+from byheart.data.readers.objects import parts_of, read_objects
+from byheart.data.readers.parquet_files import read_parquet
+from byheart.data.readers.sniffing import format_of
+from byheart.data.readers.tables.csv_files import read_csv
+from byheart.data.readers.tables.spreadsheets import NO_RECORDS, choose_sheets, read_sheet
+from byheart.data.records import MAX_RECORD_CHARACTERS, SPREADSHEETS, FileText, Reading, Record, Source, too_large
+from byheart.data.splits import Split
+from byheart.data.suffixes import FORMATS, suffix_of
+from byheart.errors import InputError
+
+CorpusInput = str | os.PathLike[str] | Iterable[Any]
+
+_PATH_LIKE = re.compile(r"(?!\w+://)\S*(/\S*|\.[A-Za-z]\w{0,8})")
+
+
+class Document(NamedTuple):
+    source: int
+    line: int
+    content: Content
+
+
+class Inputs:
+    """Finds the files at once, so that a wrong path fails early, and reads them on demand."""
+
+    def __init__(
+        self, corpus: CorpusInput, reading: Reading, exclude: Exclude = None, *, split: Split = "train"
+    ) -> None:
+        self.reading = reading
+        self.sources: list[Source] = []
+        self.skipped: dict[str, str] = {}  # file name -> why it is not read
+        self.tokenizer: str | None = None  # the fingerprint of the one that made the ids, if known
+        self._paths: list[Path] = []
+        self._sheets: list[int] = []  # for each path, which sheet of a workbook is meant
+        self._objects: list[Any] | None = None
+        self._split = split
+        items = _as_items(corpus)
+        if isinstance(items, list | tuple) and _are_paths(items):
+            self._add_files(items, exclude)
+        else:
+            self._objects, self.skipped = parts_of(items, split)
+            self.sources.append(Source("the corpus given in Python", "memory"))
+        self._stamps = [_stamp(path) for path in self._paths]
+
+    @property
+    def files(self) -> list[str]:
+        return [os.path.abspath(path) for path in self._paths]
+
+    def only(self, number: int) -> "Inputs":
+        """One of the files, which must still be as it was when they were listed."""
+        one = copy.copy(self)
+        one.sources = [copy.deepcopy(self.sources[number])]
+        one._paths, one._stamps = [self._paths[number]], [self._stamps[number]]
+        one._sheets = self._sheets[number : number + 1]
+        return one
+
+    def check_start(self) -> None:
+        """Read the first document, which shows most mistakes before any slow work."""
+        next(iter(self), None)
+
+    def starts_with_text(self) -> bool:
+        return isinstance(next((each.content for each in self if len(each.content)), None), str | Dialogue)
+
+    def fingerprint(self) -> str:
+        """A hash of all the content, in order. Moving or renaming the files does not change it."""
+        digest = hashlib.sha256()
+        for path, source in zip(self._paths, self.sources, strict=False):
+            with path.open("rb") as file:
+                digest.update(source.format.encode() + hashlib.file_digest(file, "sha256").digest())
+        if self._objects is not None:
+            for _, _, content in self:
+                body = b"t" + content.encode() if isinstance(content, str) else b"i" + content.tobytes()
+                digest.update(b"%d:" % len(body) + body)
+        return digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Document]:
+        for number, source in enumerate(self.sources):
+            for line, content in contents(self._records(number), source, self.reading.field):
+                yield Document(number, line, content)
+            if self._paths and _stamp(self._paths[number]) != self._stamps[number]:
+                raise InputError(f"{source.name} changed while it was read. Run again once it is complete.")
+
+    def _add_files(self, patterns: Iterable[Any], exclude: Exclude) -> None:
+        files, self.skipped = find_files(patterns, exclude, split=self._split)
+        kinds = [format_of(path, self.reading) for path, _ in files]
+        only_workbooks = all(kind in (*SPREADSHEETS, None) for kind in kinds)
+        for (path, named), kind in zip(files, kinds, strict=True):
+            if kind in SPREADSHEETS:
+                self._add_workbook(path, kind, needed=named or only_workbooks)
+            elif kind:
+                self._add(path, Source(printable(path), kind))
+            elif named or len(files) == 1 or suffix_of(path) in (*FORMATS, ".txt"):
+                raise InputError(
+                    f"{path} is not text: it holds zero bytes. Unpack an archive; "
+                    "for UTF-16 without a byte-order mark, pass --encoding utf-16-le."
+                )
+            else:
+                self.skipped[str(path)] = NOT_TEXT
+        self.skipped = {printable(name): reason for name, reason in self.skipped.items()}
+        if not self.sources:
+            raise InputError(
+                f"None of the {len(files)} files holds text. Give JSON, Parquet, CSV, Excel or text files."
+            )
+        if self.reading.field and all(source.format == "text" for source in self.sources):
+            raise InputError(
+                f"{self.sources[0].name} is read as plain text, which has no field {self.reading.field!r}. "
+                "Leave out --field, or say what kind of file it is with --format."
+            )
+
+    def _add(self, path: Path, source: Source, sheet: int = 0) -> None:
+        self._paths.append(path)
+        self.sources.append(source)
+        self._sheets.append(sheet)
+
+    def _add_workbook(self, path: Path, kind: str, *, needed: bool) -> None:
+        """Sheets go by their numbers, since their names may be personal."""
+        reasons = choose_sheets(path, self.reading.field, self._split, needed=needed)
+        unused = [f"sheet {sheet}" for sheet, reason in reasons.items() if reason == NO_RECORDS]
+        if not reasons and needed:
+            self._add(path, Source(printable(path), kind), 1)
+        for sheet, reason in reasons.items():
+            name = printable(path) + (f" (sheet {sheet})" if len(reasons) > 1 else "")
+            if reason:
+                self.skipped[name] = reason
+            else:
+                self._add(path, Source(name, kind, unused=list(unused)), sheet)
+
+    def _records(self, number: int) -> Iterator[Record]:
+        source, field = self.sources[number], self.reading.field
+        if self._objects is not None:
+            return read_objects(self._objects, source)
+        path = self._paths[number]
+        if source.format == "arrow":
+            return read_arrow(path, source)
+        if source.format == "parquet":
+            return read_parquet(path, source)
+        if source.format in SPREADSHEETS:
+            return read_sheet(path, self._sheets[number], source, field)
+        return self._text_records(path, source)
+
+    def _text_records(self, path: Path, source: Source) -> Iterator[Record]:
+        is_json = source.format in ("json", "jsonl")
+        with streams.open_text(path, self.reading.encoding, newline=None if is_json else "") as text:
+            if is_json:
+                read = read_json if source.format == "json" else read_json_lines
+                yield from read(text, source, self.reading.field, self._split)
+            elif source.format == "text":
+                whole = text.read(MAX_RECORD_CHARACTERS + 1)
+                if len(whole) > MAX_RECORD_CHARACTERS:
+                    raise too_large(source.at(1))
+                yield Record(1, FileText(whole))
+            else:
+                yield from read_csv(text, source, self.reading.field)
+
+
+def paths_in(corpus: Any) -> Sequence[Any] | None:
+    items = _as_items(corpus) if isinstance(corpus, str | os.PathLike | list | tuple) else None
+    return items if isinstance(items, list | tuple) and _are_paths(items) else None
+
+
+def _as_items(corpus: Any) -> Any:
+    if isinstance(corpus, str | os.PathLike):
+        return [Path(corpus)] if str(corpus) else []
+    return list(corpus) if isinstance(corpus, Iterator) else corpus
+
+
+def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Strings are paths when each one could be; anything that exists or has a suffix or a slash could."""
+
+    def could_be_path(item: Any) -> bool:
+        if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
+            return False
+        return (
+            (bool(_PATH_LIKE.fullmatch(item)) and ("@" not in item or "/" in item))
+            or any(os.path.exists(item + end) for end in ("", ".idx"))
+            or suffix_of(Path(item)) in FORMATS
+        )
+
+    return bool(items) and (
+        all(isinstance(item, os.PathLike) or could_be_path(item) for item in items)
+        or (isinstance(items[0], os.PathLike) and all(isinstance(item, str | os.PathLike) for item in items))
+    )
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,92 @@
+"""Records from the sheets of a workbook. Each sheet that is read is a source of its own."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from byheart.data.readers.tables import sheet_cells
+from byheart.data.readers.tables.headers import SAMPLE_ROWS, Certainty, Row, find_header
+from byheart.data.readers.tables.rows import table_records
+from byheart.data.records import Record, Source
+from byheart.data.splits import Split, named_for, reason_against, split_of
+from byheart.errors import InputError
+
+MAX_UNPACKED_BYTES = 1 << 30
+MAX_MEMORY_BYTES = 2 << 30
+MAX_SECONDS = 120
+
+NO_RECORDS = "no column of text under a known name"
+
+
+class _Sheet(NamedTuple):
+    name: str
+    rows: list[Row]
+
+
+def choose_sheets(path: Path, field: str | None, split: Split, *, needed: bool) -> dict[int, str | None]:
+    """For each sheet that is not empty, by its number from 1: why it is left out, or None if it is read.
+
+    Beside sheets with a record's fields, others are notes or lookup tables. If none has any, all are read if `needed`.
+    """
+    sheets = {number: sheet for number, sheet in enumerate(_sheets(path), 1) if sheet.rows}
+    reasons: dict[int, str | None] = {}
+    names = [sheet.name for sheet in sheets.values()]
+    if named_for(names, "train") and named_for(names, "heldout"):
+        other = [number for number, sheet in sheets.items() if split_of(sheet.name) not in (split, None)]
+        reasons |= dict.fromkeys(other, reason_against(split))
+    headers = {
+        number: find_header(sheet.rows[:SAMPLE_ROWS], field).certainty
+        for number, sheet in sheets.items()
+        if number not in reasons
+    }
+    best = max(headers.values(), default=Certainty.SURE) if needed else Certainty.SURE
+    reasons |= {number: None if certainty == best else NO_RECORDS for number, certainty in headers.items()}
+    return dict(sorted(reasons.items()))
+
+
+def read_sheet(path: Path, number: int, source: Source, field: str | None) -> Iterator[Record]:
+    sheets = _sheets(path)
+    if number <= len(sheets) and (rows := sheets[number - 1].rows):
+        yield from table_records(iter(rows), find_header(rows[:SAMPLE_ROWS], field), source, field)
+
+
+def _sheets(path: Path) -> list[_Sheet]:
+    status = path.stat()
+    return _load(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=1)  # a corpus is read several times, and each of its sheets apart
+def _load(path: Path, stamp: tuple[int, ...]) -> list[_Sheet]:
+    way_out = "Delete any stray cells far from the table, or save the sheet as CSV."
+    if _unpacked_bytes(path) > MAX_UNPACKED_BYTES:
+        raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB. {way_out}")
+    command = [sys.executable, "-P", sheet_cells.__file__, str(path), str(MAX_MEMORY_BYTES)]
+    environment = os.environ | {"RUST_BACKTRACE": "0"}  # printing one needs memory, which may be what ran out
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=MAX_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"{path} takes over the limit of {MAX_SECONDS} seconds to open. {way_out}") from None
+    if done.returncode == sheet_cells.ENCRYPTED:
+        raise InputError(f"{path} is protected by a password. Save a copy without one.")
+    if done.returncode == sheet_cells.TOO_LARGE or (done.returncode and b"memory" in done.stderr.lower()):
+        raise InputError(f"{path} needs over the limit of {MAX_MEMORY_BYTES >> 20:,} MiB of memory to open. {way_out}")
+    if done.returncode:
+        raise InputError(
+            f"{path} cannot be read as a spreadsheet. If it was cut short, copy it again; "
+            "if it is of another kind, say which with --format."
+        )
+    return [_Sheet(name, [(line, cells) for line, cells in rows]) for name, rows in json.loads(done.stdout)]
+
+
+def _unpacked_bytes(path: Path) -> int:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return sum(each.file_size for each in archive.infolist() if "media/" not in each.filename)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):  # an .xls file is no archive
+        return 0

@@ -1,0 +1,135 @@
+"""A corpus of token files, read where they lie."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from byheart import progress
+from byheart.data.paths import Exclude, Found, find_files, printable
+from byheart.data.readers.inputs import Document, Inputs
+from byheart.data.readers.streams import head
+from byheart.data.records import Reading, Source
+from byheart.data.splits import Split
+from byheart.data.tokens import formats
+from byheart.data.tokens.arrow import arrow_tokens
+from byheart.data.tokens.checksums import blocks_of, checksum, stamp
+from byheart.data.tokens.formats import TokenFile
+from byheart.data.tokens.mapped_array import chunks_of
+from byheart.data.tokens.masks import Trained, masks_beside, open_with_masks, tokens_path, with_marks
+from byheart.errors import InputError
+
+_SUFFIXES = (".bin", ".idx", ".npy", ".ds")
+_COMPANIONS = (".ds.index", ".ds.metadata", ".ds.loss")
+
+
+class TokenInputs(Inputs):
+    def __init__(self, files: list[TokenFile], skipped: dict[str, str], reading: Reading) -> None:
+        super().__init__([], reading)
+        self.token_files, self.skipped = files, {printable(name): reason for name, reason in skipped.items()}
+        self.sources = [
+            Source(
+                printable(each.path),
+                each.format,
+                None,
+                ["the loss mask beside the tokens was applied"] if each.masks else [],
+            )
+            for each in files
+        ]
+        self._paths = [each.path for each in files]
+        read = [name for each in files for name, _, _ in each.ranges]
+        read += [str(path) for each in files for path in each.companions]
+        self.stamps = {os.path.abspath(path): stamp(path) for path in dict.fromkeys(read)}
+        self._checksums: dict[str, int] = {}
+
+    def check_start(self) -> None:
+        """Opening the files has checked the rest."""
+        separator = self.reading.separator
+        chunks = (chunk for file in self.token_files for _, chunk in chunks_of(file.tokens()))
+        if isinstance(separator, int) and not any((chunk == separator).any() for chunk in chunks):
+            raise InputError(
+                f"The id {separator} is in none of the token files. Pass the --separator that their tokenizer puts "
+                "between documents, or none if each file is one."
+            )
+
+    def starts_with_text(self) -> bool:
+        return False
+
+    def fingerprint(self) -> str:
+        digest, self._checksums = hash_token_files(
+            [(each.format, each.dtype) for each in self.token_files], self.stamps
+        )
+        return digest
+
+    def checksums(self) -> dict[str, int]:
+        """Of every file that is read, by its path. The pass that makes the fingerprint makes them too."""
+        return self._checksums or {path: checksum(path) for path in self.stamps}
+
+    def __iter__(self) -> Iterator[Document]:
+        for number, file in enumerate(self.token_files):
+            tokens, trained, start = file.tokens(), Trained(file.masks), 0
+            for row, end in enumerate(file.ends(), 1):
+                ids = tokens[start:end].astype(np.int64)
+                yield Document(number, row, with_marks(ids, trained[start:end]) if file.masks else ids)
+                start = end
+        for path, before in self.stamps.items():
+            if not os.path.isfile(path) or stamp(path)[:2] != before[:2]:
+                raise InputError(f"{path} changed while it was read. Run again once it is complete.")
+
+
+def hash_token_files(kinds: list[tuple[str, str]], paths: Iterable[str]) -> tuple[str, dict[str, int]]:
+    """The fingerprint of token files of these formats and types, and the checksum of each path."""
+    digest, checksums = hashlib.sha256(repr(kinds).encode()), dict.fromkeys(paths, 0)
+    with progress.step("Hashing megabytes", sum(map(os.path.getsize, checksums)) >> 20) as advance:
+        for path in checksums:
+            for block in blocks_of(path):
+                digest.update(block)
+                checksums[path] = zlib.crc32(block, checksums[path])
+                advance(len(block) >> 20)
+            digest.update(b"%d" % os.path.getsize(path))
+    return digest.hexdigest(), checksums
+
+
+def token_inputs(
+    paths: Sequence[Any], reading: Reading, exclude: Exclude, *, split: Split = "train"
+) -> TokenInputs | None:
+    """None if the files are a corpus of records."""
+    found, skipped = find_files(paths, exclude, split=split)
+    if reading.format:
+        return None
+    if all(each.path.suffix == ".arrow" for each in found):
+        files = [arrow_tokens(each.path, reading) for each in found] if reading.field in (None, "input_ids") else [None]
+        return TokenInputs(list(filter(None, files)), skipped, reading) if all(files) else None
+    for path in (each.path for each in found if each.path.name.endswith(_COMPANIONS)):
+        if not path.with_suffix("").is_file():
+            raise InputError(f"{path} has no {path.stem} beside it. Copy that shard too, or remove what is left of it.")
+    candidates = [each for each in found if _may_hold_tokens(each, reading)]
+    others = [each for each in found if each not in candidates and not _is_companion(each.path)]
+    is_sure = reading.token_bytes or any(
+        each.named or formats.describes_itself(each.path) or masks_beside(each.path) for each in candidates
+    )
+    if not candidates or not (
+        is_sure or all(b"\0" in head(each.path) or each.path.suffix == ".pkl" for each in others)
+    ):
+        return None
+    if named := [each.path for each in others if each.named]:
+        raise InputError(f"{candidates[0].path} holds token ids, and {named[0]} does not. Audit the two kinds apart.")
+    opened = (tokens_path(formats.index_of(each.path) or each.path) for each in candidates)
+    distinct = {path.resolve(): path for path in opened}
+    skipped |= {str(each.path): "not token files" for each in others}
+    return TokenInputs([open_with_masks(path, reading) for path in distinct.values()], skipped, reading)
+
+
+def _may_hold_tokens(found: Found, reading: Reading) -> bool:
+    if _is_companion(found.path):
+        return False
+    return found.path.suffix in _SUFFIXES or bool(found.named and reading.token_bytes)
+
+
+def _is_companion(path: Path) -> bool:
+    is_dolmas = path.name.endswith(".csv.gz") and path.with_name(path.name.removesuffix(".csv.gz") + ".npy").exists()
+    return is_dolmas or path.name.endswith(_COMPANIONS)

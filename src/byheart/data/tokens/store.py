@@ -1,0 +1,310 @@
+"""A corpus on disk: flat files of tokens and document boundaries, written in steps that survive a crash.
+
+docs/run-folder.md describes the files.
+"""
+
+import dataclasses
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from byheart import progress
+from byheart.data.chat.settings import Training
+from byheart.data.marks import Marked
+from byheart.data.readers.inputs import Document, Inputs
+from byheart.data.records import Source
+from byheart.data.tokens.checksums import checksum, stamp
+from byheart.data.tokens.inputs import TokenInputs
+from byheart.data.tokens.mapped_array import join, map_bytes
+from byheart.data.tokens.padding import unpadded
+from byheart.data.tokens.tokenizing import Renderer
+from byheart.errors import InputError
+from byheart.files import allow_open_files, check_version, private_folder, private_opener, publish_json, share_files
+
+FORMAT_VERSION = 2
+INDEX = "corpus.json"
+TOKENS = "tokens.bin"
+DOCUMENT_COLUMNS = {"ends.bin": "<i8", "sources.bin": "<i4", "lines.bin": "<i8"}
+# Rows of three int64: the document, and a pair from the list of that name in `Marked`.
+MARKS = {kind: f"{kind}.bin" for kind in ("untrained", "answers", "assumed", "branches")}
+
+_BATCH_SIZE = 500_000  # characters or ids tokenized at once
+_BATCH_DOCUMENTS = 4096
+_CHECKPOINT_TOKENS = 2_000_000
+
+
+class StoredCorpus:
+    """The arrays in a folder that `write_store` has finished.
+
+    Opening reads the files through, to check them. Whoever has just done so, or written them, passes `verify=False`.
+    """
+
+    def __init__(self, folder: Path, verify: bool = True, stamps: dict[str, list[int]] | None = None) -> None:
+        index = read_index(folder)
+        if index is None or "sources" not in index:
+            raise InputError(f"{folder} is not a finished corpus. Repeat the command that made it.")
+        for name, size in _file_sizes(index).items():
+            if _size(folder / name) != size:
+                raise InputError(f"{folder / name} is missing or cut. Repeat the command that made it.")
+        if verify and "checksums" in index and (damaged := _damaged(folder, index)):
+            raise InputError(f"{folder / damaged} is damaged. Repeat the command that made it, which makes it again.")
+        self.folder, self.key = folder, index["key"]
+        # The checksum of each file that the corpus came from, by its path. Version 1 has none.
+        self.origins: dict[str, int] | None = index.get("origins")
+        self._stamps: dict[str, list[int]] = stamps or index.get("stamps", {})
+        if verify and self.origins:
+            self._stamps = {path: _renewed(path, before, self.origins[path]) for path, before in self._stamps.items()}
+        self.check_unchanged()
+        allow_open_files(len(self._stamps))
+        pieces = [piece for each in index.get("token_files", []) for piece in map_bytes(each["ranges"], each["dtype"])]
+        self.tokens = join(pieces) if "token_files" in index else _map(folder / TOKENS, index["dtype"])
+        self.ends, self.source_numbers, self.lines = (
+            _map(folder / name, dtype) for name, dtype in DOCUMENT_COLUMNS.items()
+        )
+        self.sources = [Source(**each) for each in index["sources"]]
+        self.skipped: dict[str, str] = index["skipped"]
+        self.cut: dict[str, int] = index.get("cut", {})  # what a length limit took away
+        self.marks = {kind: _map(folder / name, "<i8").reshape(-1, 3) for kind, name in MARKS.items()}
+        self.untrained = self.marks["untrained"]
+        self._last_marked: tuple[int, Marked] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredCorpus, (self.folder, False, self._stamps)
+
+    def check_unchanged(self) -> None:
+        """Token files are read where they lie, so work on them ends by making sure that they stood still."""
+        for path, before in self._stamps.items():
+            known = before[:3]  # machines that share a disk need not agree on inodes
+            if not os.path.isfile(path) or stamp(path)[: len(known)] != known:
+                raise InputError(
+                    f"{path} has changed or gone since it was checked. Repeat the audit's command to check it again."
+                )
+
+    def starts(self, documents: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.where(documents > 0, self.ends[documents - 1], 0)
+
+    def answers(self) -> NDArray[np.int64]:
+        """Three rows: each answer's document, and its start and end in that document."""
+        return self.marks["answers"].T
+
+    def marked(self, document: int) -> Marked:
+        """The targets of one document come one after the other, so the last answer is kept. Do not change it."""
+        last = self._last_marked
+        if last is None or last[0] != document:
+            ranges = {kind: list(map(tuple, _spans_of(marks, document).tolist())) for kind, marks in self.marks.items()}
+            last = self._last_marked = document, Marked(self.document(document).astype(np.int64), **ranges)
+        return last[1]
+
+    def is_trained(self, document: int, start: int, end: int) -> bool:
+        gaps = _spans_of(self.untrained, document)
+        first = np.searchsorted(gaps[:, 1], start, "right")
+        return bool(first == len(gaps) or gaps[first, 0] >= end)
+
+    def place(self, document: int) -> str:
+        return self.sources[self.source_numbers[document]].at(int(self.lines[document]))
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.ends, prepend=0)
+
+    def document(self, number: int) -> NDArray[Any]:
+        return self.tokens[self.ends[number - 1] if number else 0 : self.ends[number]]
+
+
+def _spans_of(marks: NDArray[np.int64], document: int) -> NDArray[np.int64]:
+    return marks[np.searchsorted(marks[:, 0], document) : np.searchsorted(marks[:, 0], document, "right"), 1:]
+
+
+def _renewed(path: str, before: list[int], expected: int) -> list[int]:
+    """The new stamp of a token file that was touched or copied back, and holds what it held."""
+    now = stamp(path) if os.path.isfile(path) else before
+    return now if now != before and now[0] == before[0] and checksum(path) == expected else before
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _map(path: Path, dtype: str) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype, "r")) if _size(path) else np.empty(0, dtype)
+
+
+def read_index(folder: Path) -> dict[str, Any] | None:
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    if not isinstance(index, dict) or not {"format_version", "key", "dtype", "documents", "tokens"} <= index.keys():
+        return None
+    check_version(index, FORMAT_VERSION, folder)
+    return index
+
+
+def _file_sizes(index: dict[str, Any]) -> dict[str, int]:
+    sizes = {name: index["documents"] * np.dtype(dtype).itemsize for name, dtype in DOCUMENT_COLUMNS.items()}
+    sizes |= {name: 24 * index.get(kind, 0) for kind, name in MARKS.items()}
+    return sizes | ({} if "token_files" in index else {TOKENS: index["tokens"] * np.dtype(index["dtype"]).itemsize})
+
+
+def _damaged(folder: Path, index: dict[str, Any]) -> str | None:
+    """The first file that does not begin with what the index has counted."""
+    for name, size in _file_sizes(index).items():
+        if size and (_size(folder / name) < size or checksum(folder / name, size) != index["checksums"].get(name)):
+            return name
+    return None
+
+
+def _has_its_sizes(folder: Path, index: dict[str, Any]) -> bool:
+    return all(_size(folder / name) == size for name, size in _file_sizes(index).items())
+
+
+def _index_for(folder: Path, key: dict[str, Any], vocabulary: int | None) -> dict[str, Any] | None:
+    """The index, if it is of this work and its files can be checked."""
+    index = read_index(folder)
+    return index if index and index["key"] == key | {"vocabulary": vocabulary} and "checksums" in index else None
+
+
+def is_finished(folder: Path, key: dict[str, Any], vocabulary: int | None, verify: bool = True) -> bool:
+    index = _index_for(folder, key, vocabulary)
+    if index is None or "sources" not in index or not _has_its_sizes(folder, index):
+        return False
+    return not (verify and _damaged(folder, index))
+
+
+def last_read(folder: Path) -> dict[str, int] | None:
+    """The checksums of what a command would have read from a finished store, if they can be known."""
+    index = read_index(folder)
+    if index is None or "sources" not in index:
+        return None
+    if not _has_its_sizes(folder, index):  # nothing has opened it since
+        return index.get("checksums")
+    return {name: checksum(folder / name) for name, size in _file_sizes(index).items() if size}
+
+
+def start_store(folder: Path, key: dict[str, Any], vocabulary: int | None) -> dict[str, Any]:
+    """Empty the store, and return its index."""
+    private_folder(folder)
+    dtype, key = "<u2" if vocabulary and vocabulary <= 1 << 16 else "<u4", key | {"vocabulary": vocabulary}
+    index = {"format_version": FORMAT_VERSION, "key": key, "dtype": dtype, "documents": 0, "tokens": 0, "checksums": {}}
+    publish_json(folder / INDEX, index)
+    for name in _file_sizes(index):  # another run may share them
+        (folder / name).unlink(missing_ok=True)
+    return index
+
+
+def append(files: dict[str, BinaryIO], index: dict[str, Any], name: str, values: NDArray[Any]) -> None:
+    if data := values.tobytes():
+        files[name].write(data)
+        index["checksums"][name] = zlib.crc32(data, index["checksums"].get(name, 0))
+
+
+def origins_of(inputs: Inputs, key: dict[str, Any]) -> dict[str, int]:
+    """The checksum of each file of a run's corpus. A store without a fingerprint is never held to its files."""
+    if "corpus" not in key:
+        return {}
+    if isinstance(inputs, TokenInputs):
+        return inputs.checksums()
+    return {path: checksum(path) for path in dict.fromkeys(inputs.files)}  # a workbook is listed for each sheet
+
+
+def write_store(
+    folder: Path,
+    inputs: Inputs,
+    tokenizer: Any,
+    *,
+    key: dict[str, Any],
+    vocabulary: int | None,
+    training: Training | None = None,
+) -> None:
+    """Tokenize `inputs` into `folder`, going on from an unfinished attempt that had the same `key`."""
+    index = _index_for(folder, key, vocabulary)
+    if index is None or "sources" in index or _damaged(folder, index):
+        index = start_store(folder, key, vocabulary)
+    origins = origins_of(inputs, key)  # before the reading, which ends by making sure that the files stood still
+    with ExitStack() as stack:
+        files: dict[str, BinaryIO] = {}
+        for name, size in _file_sizes(index).items():
+            files[name] = stack.enter_context(open(folder / name, "ab", opener=private_opener))
+            files[name].truncate(size)
+
+        def checkpoint(**finished: Any) -> None:
+            for file in files.values():
+                file.flush()
+                os.fsync(file.fileno())
+            publish_json(folder / INDEX, index | finished)
+
+        advance = stack.enter_context(progress.step("Tokenizing documents", done=index["documents"]))
+        saved, renderer = index["tokens"], Renderer(tokenizer, training or Training())
+        renderer.counts.update(index.get("cut", {}))
+        for batch in _batches(islice(_noting_padding(inputs, tokenizer), index["documents"], None)):
+            records = _checked(batch, inputs, renderer, vocabulary)
+            ids = [each.ids for each in records]
+            for kind, name in MARKS.items():
+                rows = [
+                    (number, *span)
+                    for number, each in enumerate(records, index["documents"])
+                    for span in getattr(each, kind)
+                ]
+                append(files, index, name, np.array(rows, "<i8"))
+                index[kind] = index.get(kind, 0) + len(rows)
+            ends = index["tokens"] + np.cumsum([len(each) for each in ids])
+            append(files, index, TOKENS, np.concatenate(ids).astype(index["dtype"]))
+            columns = ends, [each.source for each in batch], [each.line for each in batch]
+            for (name, dtype), column in zip(DOCUMENT_COLUMNS.items(), columns, strict=True):
+                append(files, index, name, np.asarray(column, dtype))
+            index.update(documents=index["documents"] + len(batch), tokens=int(ends[-1]), cut=dict(renderer.counts))
+            advance(len(batch))
+            if index["tokens"] - saved >= _CHECKPOINT_TOKENS:
+                checkpoint()
+                saved = index["tokens"]
+        checkpoint(sources=list(map(dataclasses.asdict, inputs.sources)), skipped=inputs.skipped, origins=origins)
+
+
+def share_store(source: Path, folder: Path, *, key: dict[str, Any], vocabulary: int | None) -> bool:
+    """Give `folder` the finished corpus in `source`, if that is what `write_store` would make there."""
+    index = read_index(source)
+    if index is None or not is_finished(source, key, vocabulary, verify=False):  # whoever takes it checks it
+        return False
+    if not (folder / INDEX).exists():
+        share_files([source / name for name, size in _file_sizes(index).items() if size], folder)
+        publish_json(folder / INDEX, index)
+    return True
+
+
+def _noting_padding(inputs: Inputs, tokenizer: Any) -> Iterator[Document]:
+    for document in inputs:
+        ids = document.content.ids if isinstance(document.content, Marked) else document.content
+        if isinstance(ids, np.ndarray) and unpadded(ids, tokenizer) != slice(0, len(ids)):
+            inputs.sources[document.source].note("padding at the ends of rows was left out")
+        yield document
+
+
+def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
+    batch, size = [], 0
+    for document in documents:
+        batch.append(document)
+        size += len(document.content)
+        if size >= _BATCH_SIZE or len(batch) == _BATCH_DOCUMENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _checked(batch: list[Document], inputs: Inputs, renderer: Renderer, vocabulary: int | None) -> list[Marked]:
+    places, limit = [inputs.sources[source].at(line) for source, line, _ in batch], vocabulary or 1 << 32
+    records = renderer([each.content for each in batch], places)
+    for where, ids in zip(places, (each.ids for each in records), strict=True):
+        if len(ids) and (ids.min() < 0 or ids.max() >= limit):
+            raise InputError(
+                f"{where}: token id {ids[(ids < 0) | (ids >= limit)][0]} is outside the vocabulary "
+                f"(0 to {limit - 1}). Use the tokenizer that belongs to the model."
+            )
+    return records

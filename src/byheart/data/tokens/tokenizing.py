@@ -1,0 +1,119 @@
+"""Turning records into the tokens that the trainer saw: the rendering, the padding, the loss mask and the limit."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from byheart.data.chat.dialogues import Dialogue
+from byheart.data.chat.renderer import DialogueRenderer
+from byheart.data.chat.settings import Training
+from byheart.data.chat.token_chats import ChatFinder
+from byheart.data.long_text import PIECE_CHARACTERS, encode_long, encode_with_places
+from byheart.data.marks import Marked
+from byheart.data.records import FileText
+from byheart.data.tokenizer import encode, leading_tokens
+from byheart.data.tokens.padding import unpadded
+from byheart.errors import InputError
+
+
+class Renderer:
+    """`counts` adds up what the length limit took away, and the records with each of the troubles counted below."""
+
+    def __init__(self, tokenizer: Any, training: Training) -> None:
+        self._tokenizer, self._training = tokenizer, training
+        self._dialogues = DialogueRenderer(tokenizer, training)
+        self._chats = ChatFinder(tokenizer, training.own_template)
+        self.counts: Counter[str] = Counter()
+
+    @cached_property
+    def _lead(self) -> list[int]:
+        return leading_tokens(self._tokenizer)
+
+    def __call__(self, contents: list[Any], places: list[str]) -> list[Marked]:
+        """`places` name the records in errors."""
+        for content, where in zip(contents, places, strict=True):
+            if self._tokenizer is None and isinstance(content, str | Dialogue) and len(content):
+                raise InputError(
+                    f"{where} is text, and no tokenizer could be loaded. Name the one used in training "
+                    "with --tokenizer (tokenizer= in Python), or give records with input_ids."
+                )
+        contents = [self._with_line_ends(each) if isinstance(each, FileText) else each for each in contents]
+        encoded = iter(encode(self._tokenizer, [each for each in contents if _is_short_text(each)]))
+        results = []
+        for content, where in zip(contents, places, strict=True):
+            if not len(content):
+                marked = Marked(np.empty(0, np.int64))
+            elif isinstance(content, str):
+                marked = self._text(content, next(encoded) if _is_short_text(content) else None)
+            elif isinstance(content, Dialogue):
+                marked = self._dialogue(content, where)
+            else:
+                marked = self._ids(content if isinstance(content, Marked) else Marked(content))
+            results.append(replace(marked, untrained=[], assumed=[]) if self._training.train_on == "all" else marked)
+        return results
+
+    def _with_line_ends(self, text: str) -> str:
+        if "\r" not in text:
+            return text
+        self.counts["carriage_returns"] += 1
+        if self._training.rendering.carriage_returns:
+            return text
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def _text(self, text: str, known: list[int] | None) -> Marked:
+        room, is_fast = self._training.max_length, getattr(self._tokenizer, "is_fast", False)
+        if is_fast and (answers := self._chats.in_text(text)):
+            encoded = encode_with_places(self._tokenizer, text)
+            lead = self._dialogues.lead_of(encoded, has_lead=True)
+            spans = [(len(lead) + first, len(lead) + last) for first, last in map(encoded.tokens, answers)]
+            return self._cut(Marked(np.concatenate([np.array(lead, np.int32), encoded.ids]), answers=spans), room)
+        if known is None and is_fast:
+            ids = encode_long(self._tokenizer, text)
+        else:
+            ids = np.array(encode(self._tokenizer, [text])[0] if known is None else known, np.int64)
+        if room and ids[: len(self._lead)].tolist() != self._lead:  # the trainer's BOS took a place
+            room = max(room - len(self._lead), 0)
+        return self._cut(Marked(ids), room)
+
+    def _ids(self, record: Marked) -> Marked:
+        kept = unpadded(record.ids, self._tokenizer)
+        if kept.stop - kept.start < len(record) and not record.branches:
+            self.counts["padded"] += 1
+            record = record.between(kept.start, kept.stop)
+            if kept.start:  # what followed masked padding has no prompt
+                record = replace(record, answers=[each for each in record.answers if each[0] > 1])
+        if self._tokenizer is not None and not record.answers and all(end <= 1 for _, end in record.untrained):
+            answers = self._chats.in_ids(record.ids)
+            self.counts["unmarked"] += 1
+            if answers is None:
+                self.counts["unknown_markers"] += 1
+            record = replace(record, answers=answers or [])
+        return self._cut(record, self._training.max_length)
+
+    def _dialogue(self, record: Dialogue, where: str) -> Marked:
+        layout, room = self._dialogues.layout(record, where), self._training.max_length
+        if layout.drops_text:
+            self.counts["unshown"] += 1
+        if layout.drops_tools:
+            self.counts["unshown_tools"] += 1
+        if record.has_system_field and not self._training.rendering.system_field:
+            self.counts["unshown_system"] += 1
+        whole, branches = self._dialogues.marked(record, layout, where)
+        if room is not None:
+            branches = [(fork, branch.between(0, room - fork)) for fork, branch in branches if fork < room]
+        return self._cut(whole, room).with_branches(branches)
+
+    def _cut(self, record: Marked, room: int | None) -> Marked:
+        if room is None or len(record) <= room:
+            return record
+        kept = record.between(0, room)
+        self.counts.update(documents=1, tokens=len(record) - room, answers=len(record.answers) - len(kept.answers))
+        self.counts["shortened"] += sum(start < room < end for start, end in record.answers)
+        return kept
+
+
+def _is_short_text(content: Any) -> bool:
+    return isinstance(content, str) and 0 < len(content) <= PIECE_CHARACTERS

@@ -1,0 +1,1 @@
+"""From a model and a corpus to a finished run folder, and back."""

@@ -1,0 +1,95 @@
+"""Auditing a set of checkpoints on the same windows.
+
+The last, which has learned most, goes first. It chooses the rendering, and the others share its tokens and counts.
+"""
+
+import dataclasses
+import glob
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from byheart.errors import InputError
+from byheart.files import private_folder
+from byheart.lm.audit.runner import open_corpora, run_audit
+from byheart.lm.settings import AuditSettings
+from byheart.runs.executors import Executor
+from byheart.runs.run import Run, read_manifest
+
+COMPARISON = "comparison"
+
+_log = logging.getLogger(__name__)
+
+
+class Checkpoint(NamedTuple):
+    model: str
+    revision: str | None
+
+    @property
+    def label(self) -> str:
+        return re.sub(r"[^\w.-]+", "-", self.revision or os.path.basename(os.path.abspath(self.model)))
+
+
+def audit_checkpoints(
+    model: Any,
+    checkpoints: Sequence[str | os.PathLike[str]],
+    corpus: Any,
+    out: Path,
+    tokenizer: Any,
+    settings: AuditSettings,
+    executor: Executor,
+    **controls: Any,
+) -> list[Run]:
+    if not isinstance(model, str | os.PathLike) or settings.revision:
+        raise InputError("--checkpoints needs the model as a folder or a hub name, and takes the place of --revision.")
+    found = [each for name in checkpoints for each in _expand(os.path.expanduser(model), os.path.expanduser(name))]
+    names = [each.model for each in found]
+    if names == sorted(names) and len({re.sub(r"\d+", "0", name) for name in names}) == 1:  # a shell expanded the glob
+        found.sort(key=lambda each: _natural(each.model))
+    labels = [each.label for each in found]
+    if len({*labels, COMPARISON}) != len(found) + 1 or len(found) < 2:
+        raise InputError(f"The checkpoints are {', '.join(labels)}. Give two or more, each with a name of its own.")
+    if read_manifest(out):
+        raise InputError(f"{out} holds a run. Choose another --out, which will get a folder for each checkpoint.")
+    if tokenizer is None and all(map(_is_bare, found)):  # Trainer often saves the tokenizer only at the top
+        tokenizer = model if not _is_bare(Checkpoint(os.fspath(model), None)) else None
+    corpora, runs = open_corpora(corpus, controls["heldout"], settings.reading, out), list[Run]()
+    private_folder(out)
+    controls["heldout"] = corpora.get("heldout")
+    for number, each in enumerate([found[-1], *found[:-1]], 1):
+        _log.info("Checkpoint %d of %d: %s.", number, len(found), each.label)
+        run = run_audit(
+            each.model,
+            corpora["corpus"],
+            out / each.label,
+            tokenizer,
+            dataclasses.replace(settings, revision=each.revision),
+            executor,
+            like=runs[0] if runs else None,
+            **controls,
+        )
+        if run:
+            runs.append(run)
+    return runs[1:] + runs[:1]
+
+
+def _expand(model: str, name: str) -> list[Checkpoint]:
+    """Folders, beside or inside the model's, in natural order; or else a revision of a hub model."""
+    is_revision = not os.path.isdir(model) and not re.search(r"[/\\*?\[]", name)  # whatever folders are here
+    for pattern in () if is_revision else (os.path.join(glob.escape(model), name), name):
+        if folders := [each for each in glob.glob(pattern) if os.path.isdir(each)]:
+            return [Checkpoint(folder, None) for folder in sorted(folders, key=_natural)]
+    if os.path.isdir(model):
+        raise InputError(f"There is no checkpoint folder {name}, here or in {model}. Check the name.")
+    return [Checkpoint(model, name)]
+
+
+def _natural(name: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _is_bare(checkpoint: Checkpoint) -> bool:
+    return os.path.isdir(checkpoint.model) and not any(Path(checkpoint.model).glob("tokenizer*"))

@@ -1,0 +1,109 @@
+"""Deciding an audit's rendering once. It is stored, so that every later attempt and worker reads the same tokens."""
+
+import datetime
+import json
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from byheart import progress
+from byheart.data.chat.settings import READER_VERSION, Rendering, Training
+from byheart.data.readers.inputs import Inputs
+from byheart.data.tokens.inputs import TokenInputs
+from byheart.files import publish_json
+from byheart.lm.audit.rendering import describing
+from byheart.lm.audit.rendering.choices import choices_for, has_answers
+from byheart.lm.audit.rendering.fit import fits
+from byheart.lm.audit.rendering.likelihood import Likelihood
+from byheart.lm.audit.rendering.sample import RECORDS, draw_records
+from byheart.lm.audit.rendering.search import likeliest
+from byheart.models.causal import CausalModel
+
+RENDERING = "rendering.json"
+
+_COMPARED_RECORDS = 256  # what the model writes is looked for in so many
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Decision:
+    rendering: Rendering
+    summary: dict[str, Any] | None = None  # None for a corpus that can be read in one way only
+
+
+def decided(
+    folder: Path,
+    model: CausalModel,
+    tokenizer: Any,
+    inputs: Inputs,
+    training: Training,
+    *,
+    key: Any,
+    batch_size: int | None,
+    like: Path | None = None,
+) -> Decision:
+    """`key` says what the decision depends on. With `like`, the rendering is that audit's, and only its fit is new."""
+    if tokenizer is None or isinstance(inputs, TokenInputs):
+        return Decision(Rendering())
+    key = {"reader": READER_VERSION, "inputs": key}
+    decision = _stored(folder, key)
+    if decision is None:
+        given = like and _stored(like, None)
+        decision = _decide(model, tokenizer, inputs, training, batch_size, given.rendering if given else None)
+        if decision.summary:
+            publish_json(folder / RENDERING, {"key": key} | asdict(decision))
+    if decision.summary:
+        _log.info("%s", decision.summary["description"])
+        if decision.summary["preview"]:
+            _log.info("The model will see a record as: %s", decision.summary["preview"])
+    return decision
+
+
+def _stored(folder: Path, key: Any) -> Decision | None:
+    """None also if the file is damaged, or of other inputs."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / RENDERING).read_bytes())
+        if key in (None, saved["key"]):
+            return Decision(Rendering(**saved["rendering"]), saved["summary"])
+    return None
+
+
+def _decide(
+    model: CausalModel,
+    tokenizer: Any,
+    inputs: Inputs,
+    training: Training,
+    batch_size: int | None,
+    given: Rendering | None,
+) -> Decision:
+    choices = choices_for(tokenizer, training)
+    tests = {choice.field: choice.affects for choice in choices} | {"answers": has_answers(tokenizer, training)}
+    drawn = draw_records(inputs, tests, _COMPARED_RECORDS)
+    samples = {name: each[:RECORDS] for name, each in drawn.items()}
+    if not any(samples.values()):
+        return Decision(Rendering())
+    likelihood, records = Likelihood(model, tokenizer, training, batch_size), samples["answers"]
+    with progress.step("Choosing the rendering"):
+        rendering = given or likeliest(likelihood, choices, samples, _days(model))
+        is_fit = fits(likelihood, rendering, drawn["answers"])
+    training = replace(training, rendering=rendering)
+    name = describing.rendering_name(tokenizer, training, records, bool(samples["carriage_returns"]))
+    tried = 1 if given else len(likelihood.renderings)
+    summary = {
+        "name": name,
+        "description": describing.description(name, rendering, tried, max(map(len, samples.values()))),
+        "preview": describing.preview(tokenizer, training, records),
+        "fits": is_fit,
+        "choices": asdict(rendering),
+    }
+    return Decision(rendering, summary)
+
+
+def _days(model: CausalModel) -> list[datetime.date]:
+    """The day on which the model's folder was written, if it has one, and today."""
+    saved = Path(model.origin).glob("*.safetensors") if model.origin else ()
+    times = [each.stat().st_mtime for each in saved]
+    return [*map(datetime.date.fromtimestamp, sorted(times)[-1:]), datetime.date.today()]

@@ -1,0 +1,62 @@
+"""Taking up a finished audit again: its model and its tokenizer, each checked against the manifest."""
+
+from typing import Any
+
+from byheart import progress
+from byheart.data.tokenizer import load_tokenizer, tokenizer_fingerprint
+from byheart.errors import InputError, RunMismatchError
+from byheart.models.causal import CausalModel
+from byheart.runs.run import Run
+
+
+def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple[CausalModel, Any]:
+    """The model and its tokenizer: those given, or else those that the manifest names."""
+    origins, before = run.manifest["inputs"]["origins"], run.manifest["fingerprints"]
+    if given is None and origins["model"] is None:
+        raise InputError(
+            f"The audit in {run.path} was of a model in memory. Pass that model, or its folder as --model."
+        )
+    origin = origins["model"] if given is None else given
+    commits = origins.get("commits", {})
+    model = CausalModel(
+        origin,
+        revision=origins["revision"] if origin == origins["model"] else None,
+        spare_base=origins.get("adapter_base"),
+        dtype=run.manifest["settings"].get("dtype") or "float32",
+        pinned_commit=commits.get("model") if origin == origins["model"] else None,
+        pinned_base_commit=commits.get("adapter_base"),
+        **loading,
+    )
+    with progress.step("Loading the model"):
+        try:
+            weights = model.fingerprint
+        except InputError as error:
+            commit = f" The audit was of commit {model.pinned_commit}." if model.pinned_commit else ""
+            raise InputError(f"{error}{commit} If the audited model has moved, give it as --model.") from error
+    if weights != before["model_weights"] or model.config_fingerprint() != before["model_configuration"]:
+        what = "weights" if weights != before["model_weights"] else "configuration"
+        raise RunMismatchError(
+            f"{model.name} is not the model of the audit in {run.path}: its {what} changed. "
+            "Give the audited one as --model, or audit this one into another --out."
+        )
+    if tokenizer is None and given is not None and origins["tokenizer"] in (None, origins["model"]):
+        tokenizer = model.tokenizer_origin if before["tokenizer"] else None  # it has moved with the model
+    return model, audited_tokenizer(run, tokenizer, model.trust_remote_code)
+
+
+def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> Any:
+    origins, before = run.manifest["inputs"]["origins"], run.manifest["fingerprints"]["tokenizer"]
+    if given is None and before is None:
+        return None
+    name = origins["tokenizer"] if given is None else given
+    if name is None:
+        raise InputError("The audit used a tokenizer that has no name. Pass it, or its folder as --tokenizer.")
+    revision = origins["revision"] if name == origins["model"] else None
+    if name == origins["tokenizer"]:
+        revision = origins.get("commits", {}).get("tokenizer") or revision
+    loaded = load_tokenizer(name, trust_remote_code=trust_remote_code, revision=revision)
+    if before not in (None, tokenizer_fingerprint(loaded)):
+        raise RunMismatchError(
+            f"The tokenizer changed since the audit in {run.path}. Give the audited one as --tokenizer."
+        )
+    return loaded

@@ -1,0 +1,1 @@
+"""Work on finished audits, and the demo."""

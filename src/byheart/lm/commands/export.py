@@ -1,0 +1,218 @@
+"""`byheart export`: the records to drop or deduplicate, so that the next training does not learn them.
+
+What the base model reproduces too is left out, since no removal would change that. So are templates, and answers
+too short to tell from a guess.
+"""
+
+import functools
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from byheart.data.tokenizer import decode
+from byheart.data.tokens.counts import documents_holding
+from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit.saved_corpus import audited_corpus
+from byheart.lm.audit.saved_run import audited_tokenizer
+from byheart.lm.audit_tests.rates import SHORT_TOKENS
+from byheart.lm.commands import text_lines
+from byheart.lm.pii import Values, holds
+from byheart.runs.run import Run, table_path
+from byheart.runs.tables import read_pieces
+
+RECORDS = pa.schema(
+    [
+        ("document", pa.int64()),
+        ("source", pa.string()),
+        *((name, pa.int64()) for name in ("line", "row")),
+        *((name, pa.string()) for name in ("action", "reason")),
+        ("keep", pa.bool_()),
+        ("excerpt", pa.string()),
+    ]
+)
+
+PARTIAL = (
+    "This list is partial, because the audit tested a sample. For all of it, audit without --sample into another "
+    "--out, and export that."
+)
+
+_PASSAGE = "reproduced passage"
+_EXCERPT_CHARACTERS = 80
+_ACTIONS = ["trim", "deduplicate", "drop"]  # a record gets the last that applies
+
+
+class Cause(NamedTuple):
+    documents: list[int]  # in order
+    reason: str
+    excerpt: str | None
+    copies: Container[int] = ()  # the documents that are little else than this text
+    is_secret: bool = False
+
+
+@dataclass
+class _Entry:
+    """What is to happen to a document, a record or a line, for all the causes that have been added."""
+
+    document: int
+    excerpt: str | None
+    action: str = _ACTIONS[0]
+    keep: bool = True
+    reasons: dict[str, None] = field(default_factory=dict)
+
+    def add(self, reason: str, action: str, keep: bool) -> None:
+        self.action, self.keep = max(action, self.action, key=_ACTIONS.index), self.keep and keep
+        self.reasons[reason] = None
+
+
+# For a plain text file's document and a reason, the lines that it applies to, each with its excerpt.
+_Lines = defaultdict[tuple[int, str], dict[int, str | None]]
+
+
+def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int, str, bool]]:
+    """Each document's action, and whether it is kept. Records that only share a text are no copies of each other."""
+    if cause.is_secret or len(cause.documents) == 1:
+        yield from ((document, "drop", False) for document in cause.documents)
+        return
+    groups = defaultdict[bytes, list[int]](list)
+    for document in cause.documents:
+        groups[b"" if document in cause.copies else digest(document)].append(document)
+    for documents in groups.values():
+        yield from ((each, "deduplicate" if len(documents) > 1 else "trim", each == documents[0]) for each in documents)
+
+
+def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
+    """One row a record, or a line of a plain text file. That of a sampled audit has the column `partial` too."""
+    corpus, verdicts, lines = audited_corpus(run), dict[tuple[int, str], _Entry](), _Lines(dict)
+    load_tokenizer = functools.cache(lambda: audited_tokenizer(run, tokenizer))
+    digest = functools.cache(lambda document: hashlib.sha256(corpus.document(document).tobytes()).digest())
+    for cause in (
+        *_secrets(run, corpus, load_tokenizer, lines),
+        *_answers(run, corpus),
+        *_windows(run, corpus, load_tokenizer, lines),
+    ):
+        for document, action, keep in _verdicts(cause, digest):
+            verdict = verdicts.setdefault((document, cause.reason), _Entry(document, cause.excerpt))
+            verdict.add(cause.reason, action, keep)
+    entries: dict[tuple[int, int], _Entry] = {}
+    for (document, reason), verdict in verdicts.items():
+        record = _first_of_record(corpus, document)
+        for line, excerpt in (lines[document, reason] or {int(corpus.lines[document]): verdict.excerpt}).items():
+            entries.setdefault((record, line), _Entry(document, excerpt)).add(reason, verdict.action, verdict.keep)
+    rows = []
+    for (record, line), entry in sorted(entries.items()):
+        source = corpus.sources[corpus.source_numbers[record]]
+        shown = None if redact or entry.excerpt is None else entry.excerpt[:_EXCERPT_CHARACTERS]
+        rows.append(
+            vars(entry)
+            | {"source": source.name, source.unit: line, "reason": "; ".join(entry.reasons), "excerpt": shown}
+        )
+    table = pa.Table.from_pylist(rows, RECORDS)
+    if _is_sampled(run.summary):
+        return table.append_column("partial", pa.array([PARTIAL for _ in rows], pa.string()))
+    return table
+
+
+def _is_sampled(summary: dict[str, Any]) -> bool:
+    windows, secrets = summary["windows"], summary["secrets"]
+    return (
+        windows["tested"] < windows["possible"]
+        or 0 < secrets["blocks_searched"] < secrets["blocks"]
+        or any(summary[test]["skipped"].get("not_sampled") for test in ("answers", "secrets"))
+    )
+
+
+def _first_of_record(corpus: StoredCorpus, document: int) -> int:
+    """A packed record is several documents, and goes as a whole. One line of a JSON file can hold many records."""
+    sources, lines = corpus.source_numbers, corpus.lines
+    if corpus.sources[sources[document]].format != "json":
+        while document and (sources[document - 1], lines[document - 1]) == (sources[document], lines[document]):
+            document -= 1
+    return document
+
+
+def _is_text_file(corpus: StoredCorpus, document: int) -> bool:
+    return corpus.sources[corpus.source_numbers[document]].format == "text"
+
+
+def _added(table: pa.Table, flag: str) -> pa.Table:
+    by_base = (
+        table[f"{flag}_by_base"].to_numpy() if f"{flag}_by_base" in table.column_names else np.zeros(len(table), bool)
+    )
+    return table.filter(table[flag].to_numpy() & ~by_base)
+
+
+def _secrets(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
+    """Every record that holds a leaked value, also where the audit did not test it."""
+    if not run.summary["secrets"]["extracted"]:
+        return
+    kinds = {row["value"]: row["kind"] for row in _added(run.table("secrets"), "leaked").to_pylist()}
+    tokenizer, values, holders = load_tokenizer(), Values(kinds), defaultdict(list)
+    tested = Counter(zip(*(run.table("secrets")[name].to_pylist() for name in ("document", "value")), strict=True))
+    for document in range(len(corpus.ends)):
+        text = decode(tokenizer, corpus.document(document))
+        held = {value: tested[document, value] for value in values.within(text)}
+        held = {value: places for value, places in held.items() if places or holds(text, value)}
+        for value in held:
+            holders[value].append(document)
+        if held and _is_text_file(corpus, document):
+            for line, value in text_lines.of_values(text, held):
+                lines[document, f"leaked {kinds[value]}"].setdefault(line, value)
+    yield from (
+        Cause(documents, f"leaked {kinds[value]}", value, is_secret=True) for value, documents in holders.items()
+    )
+
+
+def _answers(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
+    """The same for answers."""
+    if "answers" not in run.summary["tables"]:
+        return
+    wanted = {
+        (row["document"], row["offset"]): row["text"]
+        for row in _added(run.table("answers"), "extracted").to_pylist()
+        if row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction" and not row.get("copied")
+    }
+    answers = corpus.answers().T.tolist()
+    totals = np.bincount(corpus.answers()[0], np.diff(corpus.answers()[1:], axis=0)[0])
+    texts = {corpus.document(d)[a:b].tobytes(): wanted[d, a] for d, a, b in answers if (d, a) in wanted}
+    holders = defaultdict[bytes, dict[int, bool]](dict)
+    for document, start, end in answers:
+        if (tokens := corpus.document(document)[start:end].tobytes()) in texts:
+            holders[tokens][document] = 2 * (end - start) > totals[document]
+    for tokens, found in holders.items():
+        yield Cause(list(found), "reproduced answer", texts[tokens], {each for each, most in found.items() if most})
+
+
+def _windows(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
+    settings = run.manifest["settings"]
+    pieces = [_added(piece, "extracted") for piece in read_pieces(table_path(run, "spans"))]
+    spans = pa.concat_tables(pieces).filter(pc.field("category") != "reconstruction") if pieces else None
+    if spans is None or not len(spans):
+        return
+    passages = defaultdict[int, list[dict[str, Any]]](list)
+    for row in run.table("passages").to_pylist():
+        passages[row["document"]].append(row | {"start": row["offset"] + settings["prompt_tokens"]})
+    texts = {document: rows[0]["text"] for document, rows in passages.items()}
+    starts = corpus.starts(spans["document"].to_numpy()) + spans["offset"].to_numpy() + settings["prompt_tokens"]
+    holders = documents_holding(corpus.tokens, corpus.ends, starts, length := settings["continuation_tokens"])
+    held, lengths = Counter(each for documents in holders for each in documents), corpus.lengths()
+    covered = {
+        each: settings["prompt_tokens"] + count * min(settings["stride"] or length, length)
+        for each, count in held.items()
+    }
+    # Chats that share a long system prompt still differ in what matters.
+    copies = {each for each, tokens in covered.items() if 2 * tokens > lengths[each]} - set(
+        corpus.answers()[0].tolist()
+    )
+    if files := [document for document in held if _is_text_file(corpus, document)]:
+        wanted = text_lines.Sequences([corpus.tokens[start : start + length] for start in starts.tolist()])
+        for document in files:
+            found = text_lines.of_sequences(corpus.document(document), wanted, passages[document], load_tokenizer)
+            lines[document, _PASSAGE].update(found)
+    for documents in holders:
+        yield Cause(documents, _PASSAGE, next((texts[each] for each in documents if each in texts), None), copies)

@@ -1,0 +1,133 @@
+"""How each feature goes with being extracted, and how far perplexities diverge at each duplicate count."""
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy import stats
+from scipy.special import rel_entr
+
+from byheart.lm.explain.feature_table import Columns, resampled_weights
+from byheart.lm.explain.features import Array
+
+LEAST_ROWS = 5  # of each class; fewer are reported as too few
+
+_MEASURES = ["pearson", "pearson_p", "spearman", "spearman_p", "xi", "xi_p"]
+CORRELATIONS = pa.schema(
+    [
+        *((name, pa.string()) for name in ("feature", "category", "kind")),
+        *((name, pa.int64()) for name in ("windows", "extracted")),
+        *((name, pa.float64()) for name in _MEASURES),
+    ]
+)
+DIVERGENCE = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("least", "most", "windows", "extracted")),
+        *((name, pa.float64()) for name in ("divergence", "low", "high", "chance", "auc")),
+    ]
+)
+
+_DUPLICATE_EDGES = [1, 2, 3, 4, 6, 11, 31, 101, 1001]
+_BINS = 12
+_RESAMPLES = 400
+
+
+def correlations(columns: Columns, seed: int) -> pa.Table:
+    rows = []
+    for category, in_category in columns.by_category().items():
+        for kind, of_kind in {"all": True, "code": columns.is_code, "prose": ~columns.is_code}.items():
+            some = columns.take(in_category & of_kind)
+            cell = {
+                "category": category,
+                "kind": kind,
+                "windows": len(some.extracted),
+                "extracted": some.extracted.sum(),
+            }
+            for feature, values in some.values.items():
+                measured = correlate(values, some.extracted, seed) if has_enough(some.extracted) else {}
+                rows.append({"feature": feature, **cell, **measured})
+    return pa.Table.from_pylist(rows, CORRELATIONS)
+
+
+def has_enough(labels: Array) -> bool:
+    return bool(min(labels.sum(), (~labels).sum()) >= LEAST_ROWS)
+
+
+def correlate(values: Array, labels: Array, seed: int) -> dict[str, float]:
+    """Nothing for a constant feature."""
+    if not np.ptp(values):
+        return {}
+    # Xi looks at neighbours in the order of the values, so ties left in the order of the rows would make up a link.
+    order = np.random.default_rng(seed).permutation(len(values))
+    order = order[np.argsort(values[order], kind="stable")]
+    scaled, labels = values[order] / abs(values).max(), labels[order].astype(float)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stats.NearConstantInputWarning)
+        results = stats.pearsonr(scaled, labels), stats.spearmanr(values[order], labels)
+    results += (stats.chatterjeexi(np.arange(len(labels)), labels),)  # type: ignore[assignment]
+    return dict(
+        zip(_MEASURES, (float(each) for result in results for each in (result.statistic, result.pvalue)), strict=True)
+    )
+
+
+def divergences(columns: Columns, recitation_duplicates: int, seed: int) -> pa.Table:
+    """For each range of duplicate counts, between the continuation perplexities of extracted and other windows."""
+    rows, random = [], np.random.default_rng(seed)
+    counts = columns.values["duplicates"]
+    for least, above in pairwise([*sorted({*_DUPLICATE_EDGES, recitation_duplicates}), None]):
+        some = columns.take((counts >= least) & (counts < (above or np.inf)))
+        row = {
+            "least": least,
+            "most": above and above - 1,
+            "windows": len(some.extracted),
+            "extracted": some.extracted.sum(),
+        }
+        if has_enough(some.extracted):
+            row |= divergence(some.values["continuation_perplexity"], some.extracted, some.documents, random)
+        rows += [row] * bool(row["windows"])
+    return pa.Table.from_pylist(rows, DIVERGENCE)
+
+
+def divergence(values: Array, labels: Array, documents: Array, random: np.random.Generator) -> dict[str, Any]:
+    """Jensen-Shannon's in bits, from 0 to 1, on bins that both classes share and fill equally between them.
+
+    Finite samples differ even where their distributions do not. `chance` is what shuffled labels give.
+    """
+    ordered = np.sort(values)
+    shares = (
+        sum(np.searchsorted(np.sort(values[side]), ordered, "right") / side.sum() for side in (labels, ~labels)) / 2
+    )
+    edges = ordered[np.searchsorted(shares, np.arange(1, _BINS) / _BINS - 1e-9)]
+    bins, documents = np.searchsorted(edges, values), np.unique(documents, return_inverse=True)[1]
+
+    def measure(labels: Array, weights: Array | None = None, strays: Any = 0) -> float:
+        counts = np.bincount(bins + _BINS * labels, weights, 2 * _BINS).reshape(2, _BINS)
+        if not counts.sum(1).all():
+            return np.nan
+        counts = counts + np.eye(_BINS)[counts.argmax(1)[::-1]] * strays  # each class, where the other is densest
+        both = counts / counts.sum(1, keepdims=True)
+        return float(rel_entr(both, both.mean(0)).sum() / 2 / np.log(2))
+
+    found = measure(labels)
+    low = high = None
+    if min(len(np.unique(documents[side])) for side in (labels, ~labels)) >= LEAST_ROWS:
+        resampled = (resampled_weights(documents, random) for _ in range(_RESAMPLES))
+        # Classes that never overlap in a sample still can, so the lower end counts an imagined stray of each.
+        plain, blurred = np.transpose(
+            [(measure(labels, each), measure(labels, each, random.exponential(size=(2, 1)))) for each in resampled]
+        )
+        ends = np.array([np.nanquantile(np.minimum(plain, blurred), 0.025), np.nanquantile(plain, 0.975)])
+        # Resampling adds the upward bias of a finite sample once more, which is taken off again.
+        ends = (ends - (np.nanmean(plain) - found)).clip(0, 1)
+        low, high = ends.tolist() if ends[0] < ends[1] else (None, None)
+    return {
+        "divergence": found,
+        "low": low,
+        "high": high,
+        "chance": np.mean([measure(random.permutation(labels)) for _ in range(50)]),
+        "auc": stats.mannwhitneyu(values[~labels], values[labels], method="asymptotic").statistic
+        / labels.sum()
+        / (~labels).sum(),
+    }

@@ -1,0 +1,222 @@
+"""The paper's three predictors of memorization, and one that sees only the data.
+
+Documents are split three ways: to fit on, to choose thresholds and the partition on, and to report on.
+"""
+
+import itertools
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import expit
+
+from byheart import progress
+from byheart.lm.explain.analyses import has_enough
+from byheart.lm.explain.feature_table import DATA_FEATURES, Columns, resampled_weights
+from byheart.lm.explain.features import Array
+from byheart.lm.explain.metrics import METRICS, Ranking
+from byheart.lm.explain.regression import Cut, Predictor, fit_balanced, group_of, unskewed
+from byheart.lm.taxonomy import CATEGORIES
+
+_ESTIMATES = [name + end for name in (*METRICS, "f1_gain") for end in ("", "_low", "_high")]
+SCHEMAS = {
+    "predictors": pa.schema(
+        [
+            *((name, pa.string()) for name in ("predictor", "category")),
+            *((name, pa.int64()) for name in ("windows", "extracted")),
+            *((name, pa.float64()) for name in ("base_rate", *_ESTIMATES)),
+        ]
+    ),
+    "coefficients": pa.schema(
+        [*((name, pa.string()) for name in ("predictor", "group", "feature")), ("coefficient", pa.float64())]
+    ),
+    "calibration": pa.schema(
+        [("predictor", pa.string()), *((name, pa.float64()) for name in ("weight", "risk", "rate"))]
+    ),
+}
+
+_CUT_FEATURES = [
+    *(f"token_frequency_{name}" for name in ("min", "median", "mean", "max")),
+    *("semantic_matches", "textual_matches", "duplicates", "huffman_bits", "templated", "continuation_perplexity"),
+]
+_DEALING = [0, 2, 1, 0, 0]  # of five documents, three are fitted on, one chooses and one is reported on
+_RESAMPLES = 400
+_IMAGINED_RISKS, _IMAGINED_LABELS = [1.0, 0.0, 1.0], [False, True, True]  # a false alarm, a miss and a hit
+
+
+class Study(NamedTuple):
+    predictors: dict[str, Predictor]
+    summary: dict[str, Any]
+    tables: dict[str, pa.Table]
+
+
+def split_documents(documents: Array, extracted: Array, seed: int) -> Array:
+    """0, 1 or 2 for each row. Documents are dealt out in order of their extracted windows, so each part gets some."""
+    numbers = np.unique(documents, return_inverse=True)[1]
+    hits = np.bincount(numbers, extracted)
+    order = np.lexsort((np.random.default_rng(seed).random(len(hits)), -hits))
+    return np.resize(_DEALING, len(hits))[np.argsort(order)][numbers]
+
+
+class Fitter:
+    """Fits groups of the training rows, and remembers each: many partitions share one."""
+
+    def __init__(self, train: Columns, validation: Columns, features: list[str], total_tokens: float) -> None:
+        self.train, self._validation, self._features = train, validation, features
+        raw = [unskewed(each.values, features, total_tokens) for each in (train, validation)]
+        self._means, spread = raw[0].mean(0), raw[0].std(0)
+        self._scales = np.where((spread > 1e-9) & (np.array(features) != "templated"), spread, 1)
+        self._inputs, self._held = (
+            np.column_stack([(each - self._means) / self._scales, np.ones(len(each))]) for each in raw
+        )
+        self._start = fit_balanced(self._inputs, train.extracted)
+        self._fitted: dict[bytes, Array] = {}
+
+    def groups(self, cuts: list[Cut]) -> list[Array]:
+        groups = group_of(cuts, self.train.values)
+        return [groups == number for number in range(len(cuts) + 1)]
+
+    def fit(self, cuts: list[Cut]) -> tuple[tuple[float, float], Predictor]:
+        """Validation F1 and PR AUC, and the predictor. A group with too few of a class borrows the fit on all rows."""
+        coefficients = np.array([self._fit(rows) for rows in self.groups(cuts)])
+        odds = (self._held @ coefficients.T)[np.arange(len(self._held)), group_of(cuts, self._validation.values)]
+        f1, pr_auc, threshold = Ranking(expit(odds), self._validation.extracted).best(self._validation.weights)
+        scaling = self._means.tolist(), self._scales.tolist()
+        return (f1, pr_auc), Predictor(self._features, *scaling, cuts, coefficients.tolist(), threshold)
+
+    def _fit(self, rows: Array) -> Array:
+        rows = rows if has_enough(self.train.extracted[rows]) else np.ones_like(rows)
+        key = np.packbits(rows).tobytes()
+        if key not in self._fitted:
+            labels, weights = self.train.extracted[rows], self.train.weights[rows]
+            coefficients = fit_balanced(self._inputs.compress(rows, 0), labels, self._start)
+            # From even odds to the real ones.
+            coefficients[-1] += np.log(weights[labels].sum() / weights[~labels].sum())
+            self._fitted[key] = coefficients
+        return self._fitted[key]
+
+
+def search_partition(fitter: Fitter, taxonomy: list[Cut]) -> Predictor | None:
+    """The best pair of cuts on different features: at the extracted windows' quartiles, or the taxonomy's own."""
+    train, cuts = fitter.train, list(taxonomy)
+    for name in (each for each in _CUT_FEATURES if each in train.values and each != "templated"):
+        cuts += [Cut(name, float(each)) for each in np.percentile(train.values[name][train.extracted], [25, 50, 75])]
+    pairs = [
+        list(pair) for pair in itertools.permutations(dict.fromkeys(cuts), 2) if pair[0].feature != pair[1].feature
+    ]
+    found = []
+    with progress.step("Searching partitions", len(pairs)) as advance:
+        for pair in pairs:
+            if all(has_enough(train.extracted[rows]) for rows in fitter.groups(pair)):
+                found.append(fitter.fit(pair))
+            advance(1)
+    return max(found, key=lambda each: each[0])[1] if found else None
+
+
+def study(columns: Columns, total_tokens: float, recitation_duplicates: int, seed: int) -> Study:
+    parts = split_documents(columns.documents, columns.extracted, seed)
+    train, validation, test = (columns.take(parts == number) for number in range(3))
+    summary: dict[str, Any] = {
+        "split": {
+            name: {
+                "windows": len(part.extracted),
+                "extracted": int(part.extracted.sum()),
+                "documents": len(set(part.documents)),
+            }
+            for name, part in {"train": train, "validation": validation, "test": test}.items()
+        },
+        "fitted": {},
+    }
+    if not (
+        has_enough(train.extracted)
+        and all(0 < each.extracted.sum() < len(each.extracted) for each in (validation, test))
+    ):
+        return Study({}, summary, {name: schema.empty_table() for name, schema in SCHEMAS.items()})
+    taxonomy = [Cut("duplicates", recitation_duplicates), Cut("templated", 1)]
+    fitter = Fitter(train, validation, list(columns.values), total_tokens)
+    found = {
+        "baseline": fitter.fit([])[1],
+        "taxonomic": fitter.fit(taxonomy)[1],
+        "partitioned": search_partition(fitter, taxonomy),
+        "data_only": Fitter(train, validation, DATA_FEATURES, total_tokens).fit(taxonomy)[1],
+    }
+    predictors = {name: each for name, each in found.items() if each}
+    enough = [has_enough(train.extracted[rows]) for rows in fitter.groups(taxonomy)]
+    summary["too_few"] = [name for name, has in zip(CATEGORIES, enough, strict=True) if not has]
+    summary["fitted"] = {name: {"cuts": each.cuts, "threshold": each.threshold} for name, each in predictors.items()}
+    risks = {name: each.risks(test.values, total_tokens) for name, each in predictors.items()}
+    rows = {
+        "predictors": [
+            row
+            for name, some in test.by_category().items()
+            for row in _judge(predictors, risks, test, name, some, seed)
+        ],
+        "coefficients": [
+            row for name, each in predictors.items() for row in _coefficients(name, each, summary["too_few"])
+        ],
+        "calibration": [
+            {"predictor": name, "weight": weight, "risk": risk, "rate": rate}
+            for name in predictors
+            for weight, risk, rate in zip(*Ranking(risks[name], test.extracted).calibration(test.weights), strict=True)
+            if weight
+        ],
+    }
+    return Study(
+        predictors, summary, {name: pa.Table.from_pylist(rows[name], schema) for name, schema in SCHEMAS.items()}
+    )
+
+
+def _judge(
+    predictors: dict[str, Predictor], risks: dict[str, Array], test: Columns, category: str, rows: Array, seed: int
+) -> list[dict[str, Any]]:
+    """Each predictor's metrics on some test rows, and its gain in F1 on the baseline, with documents resampled."""
+    some, random = test.take(rows), np.random.default_rng(seed)
+    results = [
+        {"predictor": name, "category": category, "windows": rows.sum(), "extracted": some.extracted.sum()}
+        for name in predictors
+    ]
+    if not has_enough(some.extracted):
+        return results
+    rankings = [
+        (
+            Ranking(np.append(risks[name][rows], _IMAGINED_RISKS), np.append(some.extracted, _IMAGINED_LABELS)),
+            each.threshold,
+        )
+        for name, each in predictors.items()
+    ]
+
+    def measure(weights: Array, imagined: Array) -> Array:
+        found = np.array([ranking.metrics(np.append(weights, imagined), threshold) for ranking, threshold in rankings])
+        f1 = found[:, METRICS.index("f1")]
+        return np.column_stack([found, f1 - f1[0]])
+
+    def drawn(imagined: Array) -> Array:
+        return measure(some.weights * resampled_weights(documents, random), imagined * random.exponential(size=3))
+
+    documents, other = np.unique(some.documents, return_inverse=True)[1], some.weights[~some.extracted].mean()
+    # Resampling shows only mistakes that occurred. As in Clopper-Pearson's, each end counts imagined windows too.
+    draws = [[drawn(imagined) for _ in range(_RESAMPLES)] for imagined in np.array([[other, 1, 0], [0, 0, 1]])]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # a precision can be undefined in every draw
+        ends: Array = np.nanquantile(draws, [0.025, 0.975], axis=1)
+    found = measure(some.weights, np.zeros(3))
+    bounds = np.array([np.minimum(np.fmin(*ends[0]), found), np.maximum(np.fmax(*ends[1]), found)])
+    bounds[:, bounds[0] == bounds[1]] = np.nan  # as for two predictors that flag the same windows
+    if len(set(documents[some.extracted])) < 2:
+        bounds[:] = np.nan
+    estimates = np.stack([found, *bounds], 2).reshape(len(results), -1)
+    for result, values in zip(results, estimates, strict=True):
+        result["base_rate"] = np.average(some.extracted, weights=some.weights)
+        result |= {name: value for name, value in zip(_ESTIMATES, values, strict=True) if not np.isnan(value)}
+    return results
+
+
+def _coefficients(name: str, predictor: Predictor, too_few: list[str]) -> list[dict[str, Any]]:
+    groups = {"baseline": ["all"], "partitioned": ["first", "second", "rest"]}.get(name, list(CATEGORIES))
+    return [
+        {"predictor": name, "group": group, "feature": feature, "coefficient": value}
+        for group, values in zip(groups, predictor.coefficients, strict=True)
+        for feature, value in zip([*predictor.features, "intercept"], values, strict=True)
+        if group not in too_few
+    ]

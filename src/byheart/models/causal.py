@@ -1,0 +1,319 @@
+"""Loading a Hugging Face causal language model, whole or not at all."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from byheart.errors import InputError
+from byheart.models.devices import choose_device
+from byheart.models.loading.adapters import is_adapted, load_adapter, named_base, same_weights, without_adapter_layers
+from byheart.models.loading.fingerprints import weights_fingerprint
+from byheart.models.loading.hub import has_tokenizer
+from byheart.models.loading.live import converted, without_autocast
+from byheart.models.loading.pretrained import Pretrained
+from byheart.models.memory import ran_out, too_large
+from byheart.runs.executors import DeviceName
+
+_log = logging.getLogger(__name__)
+
+# Configuration entries that say how a model was saved or is run, not what it computes.
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transformers_version", "use_cache"}
+_CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
+_MOST_RECEIVED = 2  # a model and its base
+_RECEIVED: dict[Any, "CausalModel"] = {}
+
+
+class _Adaptation(NamedTuple):
+    """What becomes of an adapter among a model's files."""
+
+    base: "CausalModel | None" = None  # what it is loaded onto; None if it is not loaded
+    note: str | None = None
+    doubt: str | None = None
+    origin: "CausalModel | None" = None  # the base of an adapter that whole weights have outdated
+
+
+@dataclass
+class CausalModel:
+    """A hub name, a folder or a live model. Its configuration and its weights load on first use."""
+
+    given: Any
+    device_name: DeviceName = "auto"
+    allow_pickle: bool = False
+    trust_remote_code: bool = False
+    revision: str | None = None
+    spare_base: Any = None  # for an adapter whose own base is not to be had
+    dtype: str = "float32"
+    pinned_commit: str | None = None  # loaded in place of the revision, which may have moved since
+    pinned_base_commit: str | None = None  # the same for an adapter's base, if that is `spare_base`
+    adapter_beside: bool | None = None  # whether to add an adapter that lies beside whole weights; None finds out
+
+    def __post_init__(self) -> None:
+        if isinstance(self.given, str | os.PathLike):
+            self.given = os.path.expanduser(self.given)
+        elif not (isinstance(self.given, torch.nn.Module) and hasattr(self.given, "config")):
+            raise InputError(
+                f"The model is a {type(self.given).__name__}. Pass a hub name, a folder, or a causal "
+                "language model from transformers."
+            )
+        if self.revision and (not isinstance(self.given, str) or os.path.isdir(self.given)):
+            raise InputError(f"{self.name} is no hub name, so it has no revisions. Leave out --revision.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets the commits and choices of the driver, and makes none of its own."""
+        settled = replace(
+            self,
+            spare_base=self.adapter_base,
+            pinned_commit=self.commit,
+            pinned_base_commit=self.base_commit,
+            adapter_beside=self.adapter_base is not None,
+        )
+        fields = [getattr(settled, name) for name in self.__dataclass_fields__]
+        return _received, (fields, vars(self).get("fingerprint"))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights. An adapter's is taken before merging, whose rounding differs between machines."""
+        module = self.module
+        return vars(self).get("_unmerged") or weights_fingerprint(module if isinstance(self.given, str) else self.given)
+
+    @property
+    def origin(self) -> str | None:
+        """The hub name or folder that the model came from, if it came from one."""
+        return self.given if isinstance(self.given, str) else getattr(self.given, "name_or_path", "") or None
+
+    @property
+    def name(self) -> str:
+        return (self.origin or type(self.given).__name__) + (f"@{self.revision}" if self.revision else "")
+
+    @cached_property
+    def commit(self) -> str | None:
+        """For a hub name, the commit that all of its files are read from."""
+        return self.pinned_commit or (self._at(self.revision).commit() if isinstance(self.given, str) else None)
+
+    @property
+    def _files(self) -> Pretrained:
+        return self._at(self.commit or self.revision)
+
+    def _at(self, revision: str | None) -> Pretrained:
+        return Pretrained(self.given, revision, self.name, self.allow_pickle, self.trust_remote_code)
+
+    @property
+    def adapter_base(self) -> str | None:
+        """For an adapter given by name, the model that it is loaded onto."""
+        return self._adaptation.base.given if self._adaptation.base else None
+
+    @property
+    def base_commit(self) -> str | None:
+        return self._adaptation.base.commit if self._adaptation.base else None
+
+    def base_model(self) -> "CausalModel | None":
+        """For an adapter given by name, its base at the adapter's revision of it, on this model's device."""
+        base = self._adaptation.base or self._adaptation.origin
+        return replace(base, device_name=self.device_name, pinned_commit=base.commit) if base else None
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Sentences on what was loaded, where the model's files left a choice. Each is logged once."""
+        notes = [self._adaptation.note] if self._adaptation.note else []
+        for note in notes:
+            _log.warning("%s", note)
+        return notes
+
+    @property
+    def doubts(self) -> list[str]:
+        """Reasons to think that another model was meant than the one that was loaded."""
+        return [self._adaptation.doubt] if self._adaptation.doubt else []
+
+    @cached_property
+    def _adaptation(self) -> _Adaptation:
+        if not isinstance(self.given, str) or Path(self.given).is_file():
+            return _Adaptation()
+        file = self._files.file("adapter_config.json")
+        if file is None:
+            return _Adaptation()
+        with self._files.loading():
+            named, revision = named_base(self.given, file)
+        if self._files.has_weights():
+            return self._beside_weights(named, revision)
+        try:
+            base = self._find_base(named, revision)
+        except InputError as error:
+            raise InputError(
+                f"{self.name} is an adapter, and needs its base model.{error} Name the base with --base."
+            ) from error
+        if named and not (_same_place(base.given, named) and base.revision == revision):
+            wanted = f"{named}@{revision}" if revision else named
+            return _Adaptation(base, f"The adapter's own base, {wanted}, cannot be loaded, so {base.name} is used.")
+        return _Adaptation(base)
+
+    def _beside_weights(self, named: str, revision: str | None) -> _Adaptation:
+        """Whole weights are always loaded. An adapter beside them belongs on them only if they are its base."""
+        own, both = replace(self, pinned_commit=self.commit, adapter_beside=False), "holds whole weights and an adapter"
+        if self.adapter_beside is not None:
+            return _Adaptation(own if self.adapter_beside else None)
+        try:
+            base = self._find_base(named, revision, own)
+            base_weights = None if base is own else base._module()
+        except InputError:
+            return _Adaptation(
+                note=f"{self.name} {both} whose base cannot be loaded. The weights are loaded without the adapter.",
+                doubt=f"The adapter in {self.name} was not tested: its base cannot be loaded, so it is unknown "
+                "whether the weights beside it are that base. Name the base with --base, or remove a stale adapter.",
+            )
+        if base_weights is None or same_weights(own._module(), base_weights):
+            return _Adaptation(own, f"{self.name} {both}. The weights are the adapter's base, so both are loaded.")
+        return _Adaptation(
+            note=f"{self.name} {both}. The weights are not the adapter's base, {base.name}, so they are loaded "
+            "without the adapter.",
+            origin=base,
+        )
+
+    def _find_base(self, named: str, revision: str | None, own: "CausalModel | None" = None) -> "CausalModel":
+        """The base that the adapter names, or else the spare one. `own` is the whole model beside the adapter."""
+        spare = os.fspath(self.spare_base) if isinstance(self.spare_base, str | os.PathLike) else None
+        causes = ""
+        for name, wanted in [(named, revision), (spare, None)]:
+            if not name:
+                continue
+            if _same_place(name, self.given) and wanted in (None, self.revision):
+                if own:
+                    return own
+                causes += " It names itself as the base."
+                continue
+            commit = self.pinned_base_commit if name == spare else None
+            try:
+                base = CausalModel(
+                    name, "cpu", self.allow_pickle, self.trust_remote_code, wanted, None, self.dtype, commit
+                )
+                if base.config:
+                    return base
+            except InputError as error:
+                causes += f" {error}"
+        raise InputError(causes)
+
+    @property
+    def tokenizer_origin(self) -> str | None:
+        """Its own place; else, as trainers leave things, the folder above a checkpoint, or an adapter's base."""
+        if self.origin is None or not isinstance(self.given, str):
+            return self.origin
+        places = [self.origin]
+        if Path(self.origin).absolute().name.startswith("checkpoint-"):
+            places.append(os.path.dirname(os.path.abspath(self.origin)))
+        with self._files.loading():
+            own = next((each for each in places if has_tokenizer(each, self._files.revision)), None)
+        return own or self.adapter_base or self.origin
+
+    def revision_of(self, name: Any) -> str | None:
+        """The revision at which to load a tokenizer called `name`: the model's or its base's, if it is theirs."""
+        if not isinstance(name, str):
+            return None
+        if name == self.origin:
+            return self.commit or self.revision
+        return self.base_commit if name == self.adapter_base else None
+
+    def readable(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A base model lacks the tokens that fine-tuning added, and is shown id 0 in their place."""
+        return np.where(ids < self.vocabulary, ids, 0)
+
+    @cached_property
+    def device(self) -> torch.device:
+        if self.device_name == "auto" and not isinstance(self.given, str):
+            own = next(self.given.parameters()).device
+            if own.type in ("cuda", "mps"):
+                return own
+        return choose_device(self.device_name)
+
+    @cached_property
+    def config(self) -> Any:
+        if base := self._adaptation.base:
+            return base.config
+        config = self._files.config() if isinstance(self.given, str) else self.given.config
+        if getattr(config, "is_encoder_decoder", False):
+            raise InputError(f"{self.name} is an encoder-decoder model. Give a causal language model.")
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{self.name} is quantized, so it has no float32 form. Give the original weights.")
+        return config
+
+    @property
+    def context_tokens(self) -> int | None:
+        limits = (getattr(self.config.get_text_config(), name, None) for name in _CONTEXT_NAMES)
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    @cached_property
+    def short_rope_tokens(self) -> int | None:
+        """Under longrope, the longest pass with the short frequencies. A longer one has the long ones throughout."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # there may be one a type of layer
+        limits = (each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope")
+        return next(limits, None)
+
+    @cached_property
+    def vocabulary(self) -> int:
+        """How many token ids the model can both read and predict."""
+        layers = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        sizes = [len(layer.weight) for layer in layers if hasattr(layer, "weight")]
+        return min(sizes, default=self.config.get_text_config().vocab_size)
+
+    def config_fingerprint(self) -> str:
+        entries = {name: value for name, value in self.config.to_dict().items() if name not in _INCIDENTAL}
+        return hashlib.sha256(json.dumps(entries, sort_keys=True, default=str).encode()).hexdigest()
+
+    @cached_property
+    def module(self) -> Any:
+        """The model in its dtype on its device. A live one that is not already so is copied, never changed."""
+        _ = self.notes
+        try:
+            return self._module().to(self.device) if isinstance(self.given, str) else self._live_module()
+        except RuntimeError as error:
+            if ran_out(error):
+                raise too_large(f"the weights of {self.name}") from error
+            raise
+
+    def _module(self) -> Any:
+        """Loaded anew, on the CPU."""
+        if base := self._adaptation.base:
+            with self._files.loading():
+                module, self._unmerged = load_adapter(self.given, self._files.revision, base._module, self.allow_pickle)
+            return module
+        return self._files.weights(self.config, getattr(torch, self.dtype))
+
+    def _live_module(self) -> Any:
+        module, dtype = getattr(self.given, "_orig_mod", self.given), getattr(torch, self.dtype)  # under torch.compile
+        weights = list(module.parameters())
+        if any(weight.is_meta for weight in weights):
+            raise InputError(f"{self.name} has weights that are not in memory. Load all of it on one device.")
+        if is_adapted(module):
+            return without_adapter_layers(module, self.device, dtype)
+        if all(weight.dtype == dtype == torch.float32 and weight.device == self.device for weight in weights):
+            return without_autocast(module)
+        return converted(module, self.device, dtype)
+
+
+def _same_place(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _received(fields: list[Any], fingerprint: str | None) -> CausalModel:
+    """On a worker: the model from an earlier job, or else loaded and checked against the driver's."""
+    model = CausalModel(*fields)
+    if fingerprint is None:
+        return model
+    key = fingerprint, model.config_fingerprint(), model.device_name, model.dtype
+    if key not in _RECEIVED:
+        while len(_RECEIVED) >= _MOST_RECEIVED:
+            del _RECEIVED[next(iter(_RECEIVED))]
+        if model.fingerprint != fingerprint:
+            raise InputError(
+                f"A worker found other weights for {model.name} than the driver did. Put one copy on the shared disk."
+            )
+        _RECEIVED[key] = model
+    return _RECEIVED[key]

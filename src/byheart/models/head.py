@@ -1,0 +1,87 @@
+"""A causal model cut in two: the body that turns tokens into states, and the head that turns states into logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from byheart.errors import InputError
+from byheart.models.causal import CausalModel
+from byheart.models.devices import evaluating, only_float32
+from byheart.models.linear import linear
+
+_PROBE_TOKENS = 8
+
+
+@contextmanager
+def catching_states(module: Any, caught: list[Tensor]) -> Iterator[None]:
+    """Leave each pass's input to the head in `caught`, and spare the head all positions but the last."""
+
+    def catch(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        caught[:] = inputs[:1]
+        return inputs[0][:, -1:]
+
+    with module.get_output_embeddings().register_forward_pre_hook(catch):
+        yield
+
+
+def read_states(model: CausalModel, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The states (sequences, positions, width) of right-padded `tokens`, and the last position's logits."""
+    caught: list[Tensor] = []
+    with evaluating(model.module, model.device), catching_states(model.module, caught):
+        inputs = {"input_ids": tokens.to(model.device), "attention_mask": mask.long().to(model.device)}
+        logits = model.module(**inputs, use_cache=False, return_dict=True).logits[:, -1]
+    if not caught or not caught[0][mask].isfinite().all():
+        raise InputError(f"{model.name} gives no finite input to an output layer. Check its weights.")
+    return caught[0], logits
+
+
+class Head:
+    """Logits from keys. A key is a state minus `centre`, which would otherwise swamp half precision."""
+
+    def __init__(self, model: CausalModel, centre: Tensor) -> None:
+        layer, config = model.module.get_output_embeddings(), model.config.get_text_config()
+        self.weight, self.centre = layer.weight.detach(), centre.to(model.device)
+        self._scale = _factor(config, "logit_scale") / _factor(config, "logits_scaling")
+        self._cap = getattr(config, "final_logit_softcapping", None)
+        offsets = torch.cat([rows.cpu().double() @ centre.cpu().double() for rows in self.weight.split(4096)])
+        offsets += 0 if getattr(layer, "bias", None) is None else layer.bias.detach().cpu()
+        # A softmax does not see what all logits share, but float32 would spend its digits on it.
+        self._offsets = (offsets if self._cap else offsets - offsets.median()).float().to(model.device)
+        self._linear = linear(self.weight, self._offsets, pack=False)
+        self._check(model)
+
+    def logits(self, keys: Tensor) -> Tensor:
+        """Over the whole vocabulary."""
+        return self._finished(self._linear(keys))
+
+    def logits_of(self, keys: Tensor, tokens: Tensor) -> Tensor:
+        """As (queries, keys, tokens), for `keys` (queries, keys, width) and `tokens` (queries, tokens)."""
+        rows = self.weight.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
+        return self._finished(torch.baddbmm(self._offsets[tokens][:, None], keys, rows.mT))
+
+    def _finished(self, logits: Tensor) -> Tensor:
+        logits = logits if self._scale == 1 else logits * self._scale
+        return self._cap * torch.tanh(logits / self._cap) if self._cap else logits
+
+    def _check(self, model: CausalModel) -> None:
+        tokens = torch.randint(model.vocabulary, (2, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
+        tokens[1, :-1], tokens[1, -1] = tokens[0, :-1], (tokens[0, -1] + 1) % model.vocabulary
+        with only_float32(model.module):
+            states, own = read_states(model, tokens, torch.ones_like(tokens, dtype=torch.bool))
+        if not torch.allclose(states[0, :-1], states[1, :-1], atol=1e-4 * float(states.abs().max())):
+            raise InputError(f"{model.name} looks at later tokens, so it is no causal language model.")
+        ours = self.logits(states[:, -1] - self.centre)
+        if ours.shape != own.shape or (ours.log_softmax(1) - own.log_softmax(1)).abs().max() > 0.02:
+            raise InputError(
+                f"The logits of {model.name} do not follow from its output layer's weights, so residuals cannot "
+                "be recomputed. If that layer has an adapter, merge it."
+            )
+
+
+def _factor(config: Any, name: str) -> float:
+    """Some configurations hold a word here, which their model ignores. `Head` checks its result in any case."""
+    value = getattr(config, name, None)
+    return value if isinstance(value, int | float) and value else 1

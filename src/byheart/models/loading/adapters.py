@@ -1,0 +1,136 @@
+"""PEFT adapters: loaded whole or not at all, and merged into their base where that changes nothing."""
+
+import importlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from byheart.errors import InputError
+from byheart.models.devices import evaluating
+from byheart.models.loading.fingerprints import weights_fingerprint
+from byheart.models.loading.live import converted
+
+_PROBE_TOKENS = 8
+
+
+def _peft() -> Any:
+    try:
+        return importlib.import_module("peft")
+    except ImportError as error:
+        raise InputError(
+            "An adapter needs peft. Install byheart with its lora extra: pip install '.[lora]' in its folder."
+        ) from error
+
+
+def named_base(name: str, config_file: str) -> tuple[str, str | None]:
+    """The model that the adapter `name` was trained on ("" if it does not say), and that model's revision."""
+    config = json.loads(Path(config_file).read_bytes())
+    base = config.get("base_model_name_or_path") or ""
+    if base and os.path.isdir(name) and not os.path.isdir(base):  # a relative path, from wherever training ran
+        near = (folder / base for folder in Path(name).absolute().parents)
+        base = next((str(each) for each in near if (each / "config.json").exists()), base)
+    return base, None if os.path.isdir(base) else config.get("revision") or None
+
+
+def same_weights(first: Any, second: Any) -> bool:
+    """Whether two models are one, apart from having been saved in half precision or given more tokens."""
+    ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
+    return ours.keys() == theirs.keys() and all(_same_values(ours[name], theirs[name]) for name in ours)
+
+
+def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    rows = min(len(torch.atleast_1d(first)), len(torch.atleast_1d(second)))
+    first, second = (torch.atleast_1d(each.detach())[:rows] for each in (first, second))
+    return any(
+        torch.equal(one, other.to(dtype).to(other.dtype))
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+        for one, other in ((first, second), (second, first))
+    )
+
+
+def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], allow_pickle: bool) -> tuple[Any, str]:
+    """The model, and the fingerprint of its weights before merging."""
+    peft = _peft()
+    if not allow_pickle and not _has_safetensors(name, revision):
+        raise InputError(
+            f"{name} has no adapter_model.safetensors. Save it again with save_pretrained; "
+            "if it has an adapter_model.bin that you trust, pass --allow-pickle."
+        )
+    saved = peft.utils.load_peft_weights(name, device="cpu", revision=revision)
+
+    def adapted() -> Any:
+        base = load_base()
+        _make_room(base, saved)
+        model = peft.PeftModel.from_pretrained(base, name, revision=revision, torch_device="cpu")
+        _check_whole(
+            name, saved, *(peft.get_peft_model_state_dict(model, save_embedding_layers=each) for each in (False, True))
+        )
+        return model
+
+    model = adapted()
+    fingerprint = weights_fingerprint(model)
+    return _merged(model) or adapted(), fingerprint
+
+
+def _has_safetensors(name: str, revision: str | None) -> bool:
+    from transformers.utils.hub import cached_file
+
+    return bool(
+        cached_file(name, "adapter_model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False)
+    )
+
+
+def _make_room(base: Any, saved: dict[str, torch.Tensor]) -> None:
+    """An adapter that was trained with added tokens brings a larger embedding."""
+    embedding = base.get_input_embeddings()
+    own = next(name for name, module in base.named_modules() if module is embedding)
+    for key, weight in saved.items():
+        if key.endswith((f"{own}.weight", f"{own}.base_layer.weight")) and len(weight) != len(embedding.weight):
+            known = len(embedding.weight)
+            base.resize_token_embeddings(len(weight), mean_resizing=False)
+            for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+                layer.weight.data[known:] = 0  # random rows would make it another model at each loading
+            return
+
+
+def _check_whole(name: str, saved: dict[str, Any], needed: dict[str, Any], possible: dict[str, Any]) -> None:
+    """peft only warns of weights that it did not find, and the model would then be its base."""
+    unused = sorted(
+        key for key in saved if key not in possible or not torch.equal(saved[key].float(), possible[key].float().cpu())
+    )
+    missing = sorted(needed.keys() - saved.keys())
+    if unused or missing or not saved:
+        raise InputError(
+            f"The adapter {name} did not fully load: {len(missing)} of its weights are missing and "
+            f"{len(unused)} have no place in the model, such as {[*missing, *unused, 'none'][0]}. "
+            "An audit would test the base alone. Save it again from the model that was trained."
+        )
+
+
+def is_adapted(module: Any) -> bool:
+    return type(module).__module__.startswith("peft.")
+
+
+def without_adapter_layers(module: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A copy of a live PEFT model: merged, so that it runs as fast as its base, or else with its adapter layers."""
+    return _merged(converted(module, device, dtype, adapted=True)) or converted(module, device, dtype, adapted=True)
+
+
+def _merged(model: Any) -> Any:
+    """None for a method that cannot be merged, or that merging changes, as it does where embeddings are tied."""
+    device = next(model.parameters()).device
+    probe = torch.arange(_PROBE_TOKENS, device=device)[None]
+    if getattr(model.active_peft_config, "is_prompt_learning", False):
+        return None
+    with evaluating(model, device):
+        before = model(input_ids=probe).logits.log_softmax(2)
+        try:
+            merged = model.merge_and_unload()
+        except (AttributeError, ValueError, NotImplementedError):
+            return None
+        same = torch.allclose(merged(input_ids=probe).logits.log_softmax(2), before, atol=0.02)
+    return merged if same else None

@@ -1,0 +1,100 @@
+"""Running a causal model on given tokens, or on its own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from byheart.errors import InputError
+from byheart.models.causal import CausalModel
+from byheart.models.devices import full_precision
+from byheart.models.generation import batches, generate
+from byheart.models.head import Head, read_states
+from byheart.models.loading.adapters import is_adapted
+from byheart.models.own_pass import OwnPass
+
+_PROBE_TOKENS = 4
+_ROUNDING_STEPS = 4
+
+
+class TeacherForcing:
+    """Next-token logits after true tokens, for the wanted positions only and a few at a time.
+
+    A token's logits are those of a pass that ends just before it, whatever else is in its sequence or batch.
+    """
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model, self._own = model, OwnPass(model)
+        probe = torch.arange(_PROBE_TOKENS)[None] % model.vocabulary
+        self._head: Head | None = None  # without one, the model's own pass serves
+        if model.dtype == "float32" and not is_adapted(model.module):
+            with suppress(InputError, AttributeError, IndexError, TypeError):
+                self._head = Head(model, read_states(model, probe, probe >= 0)[0][0, -1])
+
+    def __call__(self, tokens: Tensor, real: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pieces of (logits, true tokens) for the `wanted` tokens, in reading order. Each mask is shaped as `tokens`.
+
+        Padding is on the right, and a sequence's first token cannot be wanted. Logits may be shifted by a constant.
+        """
+        if self._head is None:
+            for row, keep in zip(tokens, wanted, strict=True):
+                yield from self.alone(row, keep)
+            return
+        before, truth = wanted[:, 1:], tokens[wanted].to(self._model.device)
+        keys = self._head.centre.new_empty(len(truth), len(self._head.centre))
+        for part, end in self._passes(before):
+            rows = part.any(1)
+            states = read_states(self._model, tokens[rows, :end], real[rows, :end])[0]
+            keys[part[before]] = states[part[rows, :end]] - self._head.centre
+        for some, true in zip(keys.split(self._own.rows), truth.split(self._own.rows), strict=True):
+            with full_precision(self._model.device):
+                logits = self._head.logits(some)
+            yield logits, true
+
+    def alone(self, tokens: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same for one sequence, from the model's own pass on it."""
+        truth = tokens[wanted].to(self._model.device)
+        for part, end in self._passes(wanted[None, 1:]):
+            for logits in self._own(tokens[:end], part[0, :end]):
+                yield logits, truth[: len(logits)]
+                truth = truth[len(logits) :]
+
+    def _passes(self, before: Tensor) -> list[tuple[Tensor, int]]:
+        """The positions of `before` (sequences, positions) that each pass serves, and the length of that pass."""
+        short = torch.arange(before.shape[1]) < (self._model.short_rope_tokens or before.shape[1])
+        return [
+            (part, int(part.any(0).nonzero().max()) + 1) for part in (before & short, before & ~short) if part.any()
+        ]
+
+
+def near_tie(model: CausalModel, tokens: NDArray[Any]) -> float:
+    """The margin under which half precision may have decided a verdict: a few steps of it at this model's logits.
+
+    Errors also build up in the layers before, so larger margins are likely right and not surely so.
+    """
+    ids = torch.from_numpy(tokens.astype(np.int64))
+    largest = max(float(logits.amax(1).abs().max()) for logits in OwnPass(model)(ids, ids >= 0))
+    return _ROUNDING_STEPS * torch.finfo(getattr(torch, model.dtype)).eps * max(largest, 1.0)
+
+
+def greedy(model: CausalModel, prompts: Any, tokens: int, stops: Sequence[int] = ()) -> NDArray[np.int64]:
+    """The next `tokens` tokens after each prompt, as if it were alone.
+
+    No saved setting applies, and only `stops` end a row early.
+    """
+    made = np.full((len(prompts), tokens), stops[0] if stops else 0, np.int64)
+    lengths, limit = np.array([len(each) for each in prompts]), model.short_rope_tokens
+    for rows in batches(model, lengths, tokens):
+        longest = int(lengths[rows].max())
+        first = min(tokens, limit - longest + 1) if limit and longest <= limit else tokens
+        made[rows, :first] = generate(model, [prompts[row] for row in rows], first, stops)
+        # Past the limit every position is rotated anew, so the cache is of no use and the rest starts afresh.
+        going = rows[~np.isin(made[rows, :first], stops).any(1)]
+        if first < tokens and len(going):
+            longer = [np.concatenate([prompts[row], made[row, :first]]) for row in going]
+            made[going, first:] = generate(model, longer, tokens - first, stops)
+    return made

@@ -1,0 +1,26 @@
+"""Which report belongs to which command."""
+
+from byheart.errors import InputError
+from byheart.report.document import Document
+from byheart.report.lm import classifier, comparison, forecast
+from byheart.report.resmem import evaluation, study
+from byheart.report.vision import edits, localize, pairs
+from byheart.runs.run import Run
+
+_TELLERS = {
+    "compare": comparison.tell,
+    "forecast": forecast.tell,
+    "train-classifier": classifier.tell,
+    "resmem eval": evaluation.tell,
+    "resmem study": study.tell,
+    "vision localize": localize.tell,
+    "vision train-pair": pairs.tell_pair,
+    "vision study": pairs.tell_study,
+    **dict.fromkeys(["vision prune", "vision finetune", "vision swap-layers"], edits.tell),
+}
+
+
+def story(run: Run) -> Document:
+    if run.manifest["command"] not in _TELLERS:
+        raise InputError(f"{run.path} is a run of byheart {run.manifest['command']}. Upgrade byheart to report it.")
+    return _TELLERS[run.manifest["command"]](run)

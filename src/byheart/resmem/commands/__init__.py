@@ -1,0 +1,1 @@
+"""The `byheart resmem` commands."""

@@ -1,0 +1,157 @@
+"""What `byheart resmem fit` and `predict` do, from files to a file."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from byheart import progress
+from byheart.data.corpus import as_records
+from byheart.data.tokenizer import decode
+from byheart.errors import InputError
+from byheart.resmem.base import Memory
+from byheart.resmem.commands.row_files import check_output, read_rows, write_rows
+from byheart.resmem.copies import first_copies, held_back
+from byheart.resmem.formulas import Array
+from byheart.resmem.memory import ResMem
+from byheart.resmem.rows import as_ids, hash_rows
+from byheart.resmem.settings import TUNING_TOKENS, FitSettings, ModelSettings
+from byheart.resmem.store import CLASSIFIER, LANGUAGE_MODEL, DamagedStoreError, Stored, is_store, load_store, read_facts
+
+Paths = Sequence[str | os.PathLike[str]]
+
+_log = logging.getLogger(__name__)
+
+_SEEN = "If the model trained on them, that understates the correction: held-out data as --validation tunes better."
+
+
+def open_memory(store: str | os.PathLike[str], model: Any, tokenizer: Any, settings: ModelSettings) -> Any:
+    if read_facts(store)["kind"] == CLASSIFIER:
+        if model is not None:
+            raise InputError(f"{store} is the store of a classifier, and takes keys and logits. Leave out --model.")
+        return ResMem.load(store, device=settings.device)
+    from byheart.resmem.language import ResMemLM  # arrays need not wait for transformers
+
+    with progress.step("Loading the model"):
+        return ResMemLM.load(store, model, tokenizer, **settings.loading)
+
+
+def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, settings: FitSettings) -> Memory:
+    if out.exists() and not is_store(out):
+        raise InputError(f"{out} exists and is not a store, so it is left alone. Choose another --out.")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write in {out.parent}: {error.strerror}. Choose another --out.") from error
+    share = 0 if validation or len(settings.given) == 3 else settings.validation_fraction
+    memory: Any
+    if model is None:
+        memory = _fit_rows(data, out, validation, share, settings)
+    else:
+        from byheart.resmem.language import ResMemLM
+
+        memory = ResMemLM(
+            model, tokenizer, **settings.given, context_tokens=settings.context_tokens, **settings.loading
+        )
+        _fit_tokens(memory, data, out, validation, share, settings)
+    memory.save(out)
+    return memory
+
+
+def _fit_rows(data: Paths, out: Path, validation: Paths, share: float, settings: FitSettings) -> ResMem:
+    rows, held = read_rows(data), read_rows(validation) if validation else None
+    memory = tuned = ResMem(**settings.given, device=settings.device).fit(**rows)
+    _check_replaceable(out, CLASSIFIER, lambda old: _holds_rows(memory._arrays, old.arrays))
+    if held is not None and len(held["keys"]) and np.isin(hash_rows(held["keys"]), hash_rows(rows["keys"])).all():
+        raise InputError("Every row of --validation is in the data too: it would find itself. Give held-out rows.")
+    if held is None:
+        chosen = held_back(memory._arrays["keys"], np.zeros(len(memory)), share, np.random.default_rng(settings.seed))
+        if chosen.any():
+            _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", _SEEN)
+            held, rest = ({name: each[part] for name, each in rows.items()} for part in (chosen, ~chosen))
+            tuned = ResMem(**settings.given, device=settings.device).fit(**rest)
+    if held is not None:
+        with progress.step("Tuning"):
+            memory._adopt_tuning(tuned.tune(held["keys"], held["logits"], held["labels"], keep=list(settings.given)))
+    return memory
+
+
+def _fit_tokens(memory: Any, data: Paths, out: Path, validation: Paths, share: float, settings: FitSettings) -> None:
+    documents = memory._documents(data, settings.reading)
+    held = memory._documents(validation, settings.reading) if validation else []
+    hashes = hash_rows(documents)
+
+    def holds(old: Stored) -> bool:
+        same_model = old.facts["about"]["weights"] == memory._fingerprints()["weights"]
+        return same_model and bool(np.isin(old.arrays["documents"], hashes).all())
+
+    _check_replaceable(out, LANGUAGE_MODEL, holds)
+    if not share:
+        memory.fit(as_records(documents), scratch=out.parent)
+        if held:
+            memory.tune(as_records(held), keep=list(settings.given))
+        return
+    chosen = _held_documents(documents, hashes, share, settings.seed)
+    _log.info("Tuning on %s documents held back from the data. %s", f"{chosen.sum():,}", _SEEN)
+    rest, held = ([documents[each] for each in np.flatnonzero(part)] for part in (~chosen, chosen))
+    memory._fit_and_tune(rest, held, list(settings.given), out.parent)
+
+
+def _held_documents(documents: Sequence[Array], hashes: Array, share: float, seed: int) -> Array:
+    """A mask of at most a share of the documents, with their copies. Tuning needs only so many tokens."""
+    distinct = np.unique(first_copies(hashes))
+    if len(distinct) < 2:
+        raise InputError("One document cannot be split for tuning. Pass --validation, or --validation-fraction 0.")
+    order = np.random.default_rng(seed).permutation(distinct)[: max(1, int(share * len(distinct)))]
+    tokens = np.cumsum([min(len(documents[each]), TUNING_TOKENS // 20) for each in order])
+    return np.isin(hashes, hashes[order[: np.searchsorted(tokens, TUNING_TOKENS) + 1]])
+
+
+def _check_replaceable(out: Path, kind: str, holds: Callable[[Stored], bool]) -> None:
+    """A store gives way only to one that `holds` all that it does."""
+    with suppress(DamagedStoreError):
+        if out.exists() and not (read_facts(out)["kind"] == kind and holds(load_store(out, kind))):
+            raise InputError(
+                f"{out} is a store of other data or of another model, so it is left alone. Choose another --out, "
+                "or delete it."
+            )
+
+
+def _holds_rows(new: dict[str, Array], old: dict[str, Array]) -> bool:
+    def hashes(rows: dict[str, Array]) -> Array:
+        return hash_rows(map(np.hstack, zip(rows["keys"], rows["logits"], rows["labels"], strict=True)))
+
+    return bool(np.isin(hashes(old), hashes(new)).all())
+
+
+def predict_rows(memory: ResMem, data: Paths, out: Path) -> int:
+    check_output(out, data)
+    rows = read_rows(data, labelled=False)
+    ids = as_ids(rows.get("ids", np.arange(len(rows["keys"]))))
+    with progress.step("Predicting"):
+        found = memory._explain(rows["keys"], rows["logits"])
+    write_rows(out, {"id": ids, "base_prediction": rows["logits"].argmax(1), **found})
+    return len(ids)
+
+
+def predict_texts(memory: Any, data: Paths, out: Path, max_new_tokens: int, settings: ModelSettings) -> int:
+    """Continue each record of a corpus, with the memory and without."""
+    check_output(out, data)
+    prompts, strength = memory._documents(data, settings.reading), memory.strength
+    for number, prompt in enumerate(prompts):
+        try:
+            memory._prompt(prompt, max_new_tokens)
+        except InputError as error:
+            raise InputError(f"Record {number} (from 0): {error}") from error
+    columns = {"prompt": [decode(memory._tokenizer, each) for each in prompts], "prediction": [], "base_prediction": []}
+    with progress.step("Generating", len(prompts)) as advance:
+        for prompt in prompts:
+            for name, memory.strength in (("base_prediction", 0.0), ("prediction", strength)):
+                columns[name].append(memory._text_after(prompt, memory.generate(prompt, max_new_tokens=max_new_tokens)))
+            advance(1)
+    write_rows(out, {"id": np.arange(len(prompts))} | {name: np.array(each, str) for name, each in columns.items()})
+    return len(prompts)

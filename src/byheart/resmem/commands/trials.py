@@ -1,0 +1,157 @@
+"""The study's trials: train a small base model, give it a memory, tune on held-out rows and test on others."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from byheart.data.corpus import as_records
+from byheart.errors import InputError
+from byheart.models.devices import choose_device
+from byheart.progress import Advance, ignore, shown_by, silence
+from byheart.resmem.comparison import compare_rows, compare_tokens, training_fit
+from byheart.resmem.formulas import Array
+from byheart.resmem.module import ResMemModule
+from byheart.resmem.settings import CONTEXT_TOKENS, StudySettings
+from byheart.runs.shards import Shards
+
+METHODS = ("base", "knn", "mixing", "resmem")
+TRIALS = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("seed", "width", "epochs", "rows", "tested")),
+        ("method", pa.string()),
+        *(
+            (name, pa.float64())
+            for name in ("accuracy", "gain", "log_loss", "perplexity", "training_accuracy", "seconds")
+        ),
+        *((name, pa.int64()) for name in ("bytes", "k")),
+        *((name, pa.float64()) for name in ("sigma", "temperature", "strength")),
+    ]
+)
+
+HELD_SHARE = 6  # one row in six is tuned on, and as many are tested on where there is no test set
+_BATCH_ROWS = 128
+_LEARNING_RATE = 1e-3
+
+
+class Labelled(NamedTuple):
+    inputs: Array  # (rows, numbers)
+    labels: Array
+
+    def take(self, rows: Array) -> "Labelled":
+        return Labelled(self.inputs[rows], self.labels[rows])
+
+
+class Trial(NamedTuple):
+    seed: int
+    width: int  # 0 for logistic regression, whose keys are the pixels
+    epochs: int
+    rows: int
+
+
+@dataclass
+class ClassifierJob:
+    data: Labelled
+    test: Labelled | None
+    settings: StudySettings
+
+    name: ClassVar[str] = "trials"
+
+    @cached_property
+    def usual(self) -> Trial:
+        """The trial that each sweep departs from."""
+        total, middle = len(self.data.labels), lambda values: values[len(values) // 2]
+        rows = total - total // HELD_SHARE * (2 if self.test is None else 1)
+        return Trial(0, middle(self.settings.widths), middle(self.settings.epochs), rows)
+
+    @cached_property
+    def trials(self) -> list[Trial]:
+        usual, settings = self.usual, self.settings
+        plans = [usual._replace(width=width) for width in (0, *settings.widths)]
+        plans += [usual._replace(epochs=epochs) for epochs in settings.epochs]
+        plans += [usual._replace(rows=rows) for rows in settings.sizes if rows < usual.rows]
+        return [plan._replace(seed=seed) for seed in range(settings.seeds) for plan in dict.fromkeys(plans)]
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(self.trials) * len(METHODS), len(METHODS))
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        trial, total = self.trials[shard], len(self.data.labels)
+        order, held = np.random.default_rng(trial.seed).permutation(total), total // HELD_SHARE
+        train, validation = self.data.take(order[: trial.rows]), self.data.take(order[-held:])
+        test = self.test or self.data.take(order[-2 * held : -held])
+        classes = int(max(self.data.labels.max(), test.labels.max())) + 1
+        device = choose_device(self.settings.device)
+        wrapped = ResMemModule(_trained(train, classes, trial, device))
+        wrapped.memory.device = self.settings.device
+        wrapped.fit(*([(torch.from_numpy(part.inputs), part.labels)] for part in (train, validation)))
+        with shown_by(silence):
+            compared = compare_rows(
+                wrapped.memory, *wrapped.embed(torch.from_numpy(test.inputs).to(device)), test.labels
+            )
+        facts = trial._asdict() | {
+            "tested": compared.coverage["tested"],
+            "training_accuracy": training_fit(wrapped.memory)["accuracy"],
+        }
+        advance(len(METHODS))
+        return pa.Table.from_pylist([row | facts for row in compared.methods], TRIALS)
+
+
+def _trained(data: Labelled, classes: int, trial: Trial, device: torch.device) -> nn.Module:
+    inputs, labels = (torch.from_numpy(each).to(device) for each in data)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(trial.seed)
+        hidden = [nn.Linear(inputs.shape[1], trial.width), nn.ReLU()] if trial.width else []
+        net = nn.Sequential(*hidden, nn.Linear(trial.width or inputs.shape[1], classes)).to(device)
+        optimizer = torch.optim.Adam(net.parameters(), _LEARNING_RATE, fused=device.type != "mps")
+        with torch.enable_grad():
+            for _ in range(trial.epochs):
+                for rows in torch.randperm(len(labels)).split(_BATCH_ROWS):
+                    optimizer.zero_grad()
+                    nn.functional.cross_entropy(net(inputs[rows]), labels[rows]).backward()
+                    optimizer.step()
+    return net
+
+
+@dataclass
+class LanguageJob:
+    """Each seed deals the documents out anew. Only the start of each is used, so that none outweighs the rest."""
+
+    memory: Any
+    documents: list[Array]
+    settings: StudySettings
+
+    name: ClassVar[str] = "language"
+
+    def __post_init__(self) -> None:
+        starts = {each[:CONTEXT_TOKENS].tobytes(): each[:CONTEXT_TOKENS] for each in self.documents if len(each) > 1}
+        self.documents = list(starts.values())
+        tokens = sum(map(len, self.documents))
+        if tokens < 1.3 * self.settings.tokens + 2 * max(map(len, self.documents), default=0):
+            raise InputError(
+                f"The corpus has {tokens:,} tokens in the first {CONTEXT_TOKENS} of each distinct document, too few to "
+                f"store {self.settings.tokens:,} and hold out 30% more. Lower --tokens, or give more documents."
+            )
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(self.settings.seeds * len(METHODS), len(METHODS))
+
+    def __call__(self, shard: int, advance: Advance = ignore) -> pa.Table:
+        order = np.random.default_rng(shard).permutation(len(self.documents))
+        ends, parts, start = np.cumsum([len(self.documents[each]) for each in order]), [], 0
+        for share in (0.1, 0.2, 1):
+            end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + share * self.settings.tokens)) + 1
+            parts.append([self.documents[each] for each in order[start:end]])
+            start = end
+        validation, test, stored = parts
+        with shown_by(silence):
+            compared = compare_tokens(self.memory.fit(as_records(stored)).tune(as_records(validation)), test)
+        facts = {"seed": shard, "rows": len(self.memory), "tested": compared.coverage["tokens"]}
+        advance(len(METHODS))
+        return pa.Table.from_pylist([row | facts for row in compared.methods], TRIALS)

@@ -1,0 +1,1 @@
+"""What the estimators need to know of scikit-learn."""

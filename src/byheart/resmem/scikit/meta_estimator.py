@@ -1,0 +1,158 @@
+"""What ResMem's scikit-learn classifier and regressor share: fitting, keys, and the rows held back for tuning."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
+from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
+from sklearn.utils.validation import validate_data
+
+from byheart.errors import InputError, first_line
+from byheart.resmem.copies import held_back
+from byheart.resmem.formulas import Array
+from byheart.resmem.rows import as_matrix
+from byheart.resmem.scikit.nesting import is_fitted, last_input, refit, was_trained
+from byheart.validation import between
+
+_SEED_SHARE = 0.1  # of the gap between training and held-out loss: two seeds of one estimator differ by less
+_MOST_DENSE_NUMBERS = 1 << 29
+
+
+class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
+    estimator: Any
+    embedding: Any
+    validation_fraction: float
+    random_state: Any
+
+    def fit(self, X: Any, y: Any, *, X_val: Any = None, y_val: Any = None) -> Self:
+        """Store the estimator's residuals on all of X, with settings tuned on a part that was held back.
+
+        `X_val` and `y_val` take the place of that part. A fitted estimator is kept as it is for predicting.
+        """
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        if (X_val is None) != (y_val is None):
+            raise InputError("X_val and y_val go together. Pass both or neither.")
+        between("validation_fraction", self.validation_fraction, 0, 1, from_low=True)
+        self._start()
+        X, y = indexable(_indexable(X), self._targets(y))
+        validate_data(self, X, skip_check_array=True)
+        self.estimator_ = _fitted(self.estimator, X, y)
+        refitted = cache(partial(refit, self.estimator, X, y))
+        self._inspect(X, y, refitted)
+        self._remember(X, y)
+        if self._free() and X_val is not None:
+            self._choose(*indexable(_indexable(X_val), self._targets(y_val)))
+        elif self._free():
+            self._tune_on_a_part(X, y, refitted)
+        return self
+
+    def _tune_on_a_part(self, X: Any, y: Array, refitted: Callable[[], Any]) -> None:
+        random = check_random_state(self.random_state)
+        held = held_back(self._stored_keys(), self._strata(y), self.validation_fraction, random)
+        if not held.any():
+            return
+        rest, tested = ((_safe_indexing(X, np.flatnonzero(rows)), y[rows]) for rows in (~held, held))
+        stand_in = None
+        if was_trained(self.estimator) and refitted() is not None:
+            stand_in = refit(self.estimator, *rest)
+        if stand_in is not None and not self._resembles(refitted(), X, y, self._losses(stand_in, *tested).mean()):
+            stand_in = None
+        part = copy.copy(self)
+        part._start()
+        part.estimator_ = _fitted(self.estimator, *rest) if stand_in is None else stand_in
+        part._remember(*rest)
+        strength = part._choose(*tested)
+        self._adopt(part)
+        if was_trained(self.estimator) and stand_in is None and not strength:
+            warnings.warn(
+                "No correction was chosen, but the estimator was fitted already and may have seen the rows that "
+                "were held back. Pass rows that it never saw as X_val and y_val, or pass it unfitted.",
+                stacklevel=3,
+            )
+
+    def _resembles(self, refitted: Any, X: Any, y: Array, held_out_loss: float) -> bool:
+        """Whether the estimator does as well on X as its clone that was `refitted` on X, so that a clone can stand in.
+
+        One that was trained on other rows has errors of its own, which only tuning on itself can correct.
+        """
+        theirs = self._losses(refitted, X, y)
+        differences = self._losses(self.estimator_, X, y) - theirs
+        standard_error = np.linalg.norm(differences) / len(y)
+        return bool(abs(differences.mean()) <= max(2 * standard_error, _SEED_SHARE * (held_out_loss - theirs.mean())))
+
+    def _start(self) -> None:
+        """Check the settings, and drop what an earlier fit chose."""
+        raise NotImplementedError
+
+    def _targets(self, y: Any) -> Array:
+        raise NotImplementedError
+
+    def _strata(self, y: Array) -> Array:
+        return np.zeros(len(y))
+
+    def _inspect(self, X: Any, y: Array, refitted: Callable[[], Any]) -> None:
+        """Learn what the estimator aims at. `refitted` gives its clone fitted on X, or None."""
+
+    def _store(self, X: Any, y: Array) -> None:
+        raise NotImplementedError
+
+    def _stored_keys(self) -> Array:
+        raise NotImplementedError
+
+    def _losses(self, estimator: Any, X: Any, y: Array) -> Array:
+        raise NotImplementedError
+
+    def _choose(self, X: Any, y: Array) -> float:
+        """Tune on these rows, and return the strength."""
+        raise NotImplementedError
+
+    def _adopt(self, tuned: Self) -> None:
+        raise NotImplementedError
+
+    def _kept(self) -> dict[str, Any]:
+        return {
+            name: value for name in ("k", "sigma", "temperature") if (value := getattr(self, name, None)) is not None
+        }
+
+    def _free(self) -> bool:
+        return any(getattr(self, name, 0) is None for name in ("k", "sigma", "temperature"))
+
+    def _remember(self, X: Any, y: Array) -> None:
+        self.embedding_ = _fitted(self.embedding, X, y) if hasattr(self.embedding, "fit") else self.embedding
+        self._store(X, y)
+
+    def _keys(self, X: Any) -> Array:
+        validate_data(self, X, reset=False, skip_check_array=True)  # keys go by position, whatever the estimator does
+        if self.embedding_ is not None:
+            X = getattr(self.embedding_, "transform", self.embedding_)(X)
+        else:
+            X = last_input(self.estimator_, X)
+        way = "Pass embedding=, a transformer that gives a few hundred finite numbers for each row"
+        if sparse.issparse(X):
+            if X.shape[0] * X.shape[-1] > _MOST_DENSE_NUMBERS:
+                raise InputError(f"The keys are a sparse matrix of {X.shape}, too large to make dense. {way}.")
+            X = X.toarray()
+        try:
+            return as_matrix("keys", X)
+        except InputError as error:
+            raise InputError(f"{first_line(error)}. {way}.") from error
+
+    def __sklearn_tags__(self) -> Any:
+        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator)
+        tags.input_tags.sparse, tags.input_tags.positive_only = inner.input_tags.sparse, inner.input_tags.positive_only
+        tags.non_deterministic = inner.non_deterministic
+        return tags
+
+
+def _indexable(X: Any) -> Any:
+    return X if hasattr(X, "shape") or isinstance(X, list | tuple) else np.asarray(X)
+
+
+def _fitted(estimator: Any, X: Any, y: Array) -> Any:
+    return copy.deepcopy(estimator) if is_fitted(estimator) else clone(estimator).fit(X, y)

@@ -1,0 +1,171 @@
+"""Augmented views, made a batch at a time from numbers that are drawn for each image alone."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from byheart.data.images.pixels import Pixels
+from byheart.errors import InputError, first_line
+
+DRAWS = 12  # uniform numbers that decide one view
+
+Shape = tuple[int, int, int]
+
+_LUMA = [0.299, 0.587, 0.114]
+_YIQ = torch.tensor([_LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]], dtype=torch.float64, device="cpu")
+_DEJA_VU_CORNER = 0.3
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """A random crop and flip; then with the chance `jitter`, changes of tone and colour; then perhaps grey."""
+
+    least_area: float
+    jitter: float = 0.0
+    tone: float = 0.0  # brightness, contrast and saturation change by up to this share
+    hue: float = 0.0  # in turns
+    grey: float = 0.0
+    upside_down: float = 0.0
+
+
+PRESETS = {
+    "simclr": Augmentation(0.08, jitter=0.8, tone=0.8, hue=0.2, grey=0.2),
+    "strong": Augmentation(0.08, jitter=0.9, tone=0.9, hue=0.2, grey=0.5, upside_down=0.5),
+    "weak": Augmentation(0.2, jitter=1.0, tone=0.4),
+    "crop": Augmentation(0.2),
+}
+
+
+def views_of(pixels: Sequence[Tensor], ids: Sequence[int], augment: Any, count: int, seed: int, shape: Shape) -> Tensor:
+    """`count` views of each image, as (images x count, C, H, W). They depend only on the seed and the image's id."""
+    if callable(augment):
+        pairs = zip(pixels, ids, strict=True)
+        return torch.cat([_own_views(each, augment, [seed, image], count, shape) for each, image in pairs])
+    if augment == "none":
+        return plain_views(pixels, shape).repeat_interleave(count, 0)
+    draws = np.stack([np.random.Generator(np.random.PCG64([seed, image])).random((count, DRAWS)) for image in ids])
+    drawn = torch.from_numpy(draws).float()
+    return torch.cat([augmented(batch, drawn[rows], PRESETS[augment], shape) for rows, batch in _alike(pixels, shape)])
+
+
+def plain_views(pixels: Sequence[Tensor], shape: Shape, corner: bool = False) -> Tensor:
+    """The largest central part of each image that has the wanted proportions; or its lower left corner."""
+    views = []
+    for _, batch in _alike(pixels, shape):
+        height, width = batch.shape[2:]
+        scale = min(height / shape[1], width / shape[2])
+        tall, wide = scale * shape[1], scale * shape[2]
+        box = [(height - tall) / 2, tall, (width - wide) / 2, wide]
+        if corner:
+            box = [(1 - _DEJA_VU_CORNER) * height, _DEJA_VU_CORNER * height, 0, _DEJA_VU_CORNER * width]
+        elif batch.shape[1:] == shape:
+            views.append(batch)
+            continue
+        views.append(_resample(batch, batch.new_tensor(box).expand(len(batch), 1, 4), shape))
+    return torch.cat(views)
+
+
+def plain_bytes(pixels: Pixels, shape: Shape) -> Tensor:
+    """One image's plain view, (C, H, W), as bytes."""
+    return (plain_views([torch.from_numpy(pixels)], shape)[0].clamp(0, 1) * 255).round().byte()
+
+
+def augmented(batch: Tensor, draws: Tensor, how: Augmentation, shape: Shape) -> Tensor:
+    """Views of images (N, C, H, W), one for each row of `draws` (N, views, DRAWS)."""
+    area, ratio, down, across, mirror, invert = draws[..., :6].unbind(-1)
+    height, width = batch.shape[2:]
+    area = (how.least_area + (1 - how.least_area) * area) * height * width
+    ratio = (4 / 3) ** (2 * ratio - 1)
+    tall, wide = (area / ratio).sqrt().clamp(max=height), (area * ratio).sqrt().clamp(max=width)
+    top, left = down * (height - tall), across * (width - wide)
+    invert, mirror = invert < how.upside_down, mirror < 0.5  # a flip is a box read from its far side
+    boxes = [top + invert * tall, tall.where(~invert, -tall), left + mirror * wide, wide.where(~mirror, -wide)]
+    views = _resample(batch, torch.stack(boxes, -1), shape)
+    return _recolour(views, draws[..., 6:].flatten(0, 1), how) if how.jitter else views
+
+
+def _resample(batch: Tensor, boxes: Tensor, shape: Shape) -> Tensor:
+    """Boxes (N, views, [top, height, left, width]) scaled to `shape`, as two matrix products."""
+    count, channels, height, width = batch.shape
+    rows = _weights(boxes[..., 0], boxes[..., 1], height, shape[1])
+    columns = _weights(boxes[..., 2], boxes[..., 3], width, shape[2])
+    partial = (rows.flatten(1, 2)[:, None] @ batch).view(count, channels, -1, shape[1], width).transpose(1, 2)
+    return (partial.flatten(2, 3) @ columns.mT).view(-1, channels, *shape[1:])
+
+
+def _weights(start: Tensor, extent: Tensor, inputs: int, outputs: int) -> Tensor:
+    """Bilinear weights (..., outputs, inputs), widened against aliasing where the image shrinks."""
+    step = extent[..., None, None] / outputs
+    centres = start[..., None, None] + step * (torch.arange(outputs, device=start.device)[:, None] + 0.5)
+    distance = (centres - (torch.arange(inputs, device=start.device) + 0.5)).abs_()
+    weights = distance.div_(-step.abs().clamp(min=1)).add_(1).clamp_(min=0)
+    return weights.div_(weights.sum(-1, keepdim=True))
+
+
+def _recolour(views: Tensor, draws: Tensor, how: Augmentation) -> Tensor:
+    changes = (draws[:, :1] < how.jitter) * (2 * draws[:, 1:5] - 1)
+    brightness, contrast, saturation = (1 + how.tone * changes[:, :3]).T[..., None, None, None]
+    views.mul_(brightness).clamp_(0, 1)
+    level = views.mean((2, 3))
+    level = (level @ level.new_tensor(_LUMA) if views.shape[1] == 3 else level.mean(1))[:, None, None, None]
+    views.mul_(contrast).add_((1 - contrast) * level).clamp_(0, 1)
+    if views.shape[1] != 3:
+        return views
+    # In YIQ, saturation scales the two colour axes, hue turns them, and grey drops them.
+    angle, scale = 2 * math.pi * how.hue * changes[:, 3], saturation.flatten() * (draws[:, 5] >= how.grey)
+    turn = torch.eye(3, device=views.device).repeat(len(views), 1, 1)
+    turn[:, 1, 1] = turn[:, 2, 2] = scale * angle.cos()
+    turn[:, 1, 2], turn[:, 2, 1] = -scale * angle.sin(), scale * angle.sin()
+    mixing = _YIQ.inverse().to(views) @ turn @ _YIQ.to(views)
+    return (mixing @ views.flatten(2)).view_as(views).clamp_(0, 1)
+
+
+def _alike(pixels: Sequence[Tensor], shape: Shape) -> Iterator[tuple[list[int], Tensor]]:
+    """Runs of images of one shape: their places, and their stack with the wanted channels."""
+    for _, run in groupby(range(len(pixels)), lambda place: pixels[place].shape):
+        places = list(run)
+        yield places, _with_channels(torch.stack([pixels[place] for place in places]), shape[0])
+
+
+def _with_channels(batch: Tensor, channels: int) -> Tensor:
+    if batch.shape[1] in (1, channels):
+        return batch.expand(-1, channels, -1, -1)
+    if (batch.shape[1], channels) != (3, 1):
+        raise InputError(f"An image has {batch.shape[1]} channels, and {channels} are needed. Convert the images.")
+    return (batch * batch.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+
+
+def _own_views(pixels: Tensor, augment: Callable[[Tensor], Any], key: list[int], count: int, shape: Shape) -> Tensor:
+    pixels = _with_channels(pixels[None], shape[0])[0]
+    with _seeded(int(np.random.SeedSequence(key).generate_state(1)[0])):
+        try:
+            views = [torch.as_tensor(augment(pixels.clone()), dtype=torch.float32) for _ in range(count)]
+            return plain_views(views, shape)
+        except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
+            raise InputError(
+                f"The augmentation failed ({first_line(error)}). It must take one image, as a float tensor "
+                "C x H x W from 0 to 1, and return one."
+            ) from error
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators that a user's transform may draw from, and put them back."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)  # noqa: NPY002

@@ -1,0 +1,1 @@
+"""Edits that the scores guide, each beside its controls."""

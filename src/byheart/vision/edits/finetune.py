@@ -1,0 +1,72 @@
+"""`finetune`: train the layers where LayerMem rises most, against the last layers."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from byheart.runs.run import Run
+from byheart.vision.edits.runner import Edit, layer_edit, open_probe, prepare_layers, probe_images, ranked, run_edits
+from byheart.vision.encoders.encoder import Encoder
+from byheart.vision.probe import Probe
+from byheart.vision.scored_encoder import Subject
+from byheart.vision.settings import FinetuneSettings
+from byheart.vision.training.trainer import rate_at
+
+_BATCH_IMAGES = 32
+
+
+def run_finetune(
+    encoder: Any, images: Any, reference: Any, labels: Any, probe: Any, out: Path, settings: FinetuneSettings
+) -> Run:
+    setup, hook_points = prepare_layers(encoder, images, reference, labels, settings, out)
+    subject = setup.subjects[0]
+    task = open_probe(probe_images(probe, encoder, images, labels, out), setup, settings, out)
+
+    unedited_probe = functools.cache(lambda: task.fit(subject.embed))
+
+    def change(copy: Encoder, modules: list[str]) -> None:
+        _tune(copy, modules, subject, task, unedited_probe(), settings)
+
+    def plan(scores: Run) -> list[Edit]:
+        orders = {
+            "highest-delta": ranked(hook_points, scores, "delta", max(settings.counts)),
+            "last": hook_points[::-1],
+        }
+        return [
+            layer_edit(strategy, order[:count], subject.encoder, change)
+            for count in settings.counts
+            for strategy, order in orders.items()
+        ]
+
+    return run_edits("vision finetune", setup, {"probe": task}, plan, settings, out)
+
+
+def _tune(
+    encoder: Encoder, modules: list[str], subject: Subject, task: Probe, head: Any, settings: FinetuneSettings
+) -> None:
+    """Train `modules` and a linear head on the probe's training half, in eval mode so that no statistics move."""
+    # A random head would first wreck the features, so it starts as the probe of the unedited encoder.
+    scaler, probe = head
+    mean, scale, weight, bias = (
+        torch.tensor(each, dtype=torch.float32, device=subject.device)
+        for each in (scaler.mean_, scaler.scale_, probe.coef_, probe.intercept_)
+    )
+    if len(weight) == 1:  # two classes share one row
+        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
+    encoder.requires_grad_(False)
+    chosen = [each for name in modules for each in encoder.net.get_submodule(name).parameters()]
+    optimizer = torch.optim.AdamW([each.requires_grad_() for each in [*chosen, weight, bias]], weight_decay=0)
+    random, batches = np.random.default_rng(settings.seed), math.ceil(len(task.train) / _BATCH_IMAGES)
+    steps = [rows for _ in range(settings.epochs) for rows in np.array_split(random.permutation(task.train), batches)]
+    for step, rows in enumerate(steps):
+        optimizer.param_groups[0]["lr"] = settings.learning_rate * rate_at((step + 0.5) / len(steps))
+        targets = torch.from_numpy(np.searchsorted(probe.classes_, task.labels[rows])).to(subject.device)
+        with torch.enable_grad():
+            logits = (subject.embed(task.views(rows), encoder) - mean) / scale @ weight.T + bias
+            torch.nn.functional.cross_entropy(logits, targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()

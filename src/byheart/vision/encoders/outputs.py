@@ -1,0 +1,85 @@
+"""Which of the things that a network returns is its embedding."""
+
+import dataclasses
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from byheart.errors import InputError
+from byheart.models.hooks import first_tensor
+
+POOLED = "pooler_output"
+
+# A key of an earlier group is preferred. Two keys of one group leave the choice open.
+_EMBEDDING_KEYS = [
+    {"image_embeds", "image_features", "x_norm_clstoken"},
+    {"embedding", "embeddings", "embeds", "feature", "features", "feat", "feats", "representation", "representations"},
+    {"last_hidden_state"},
+    {POOLED},
+]
+# The towers of image-text models, which are trained through their pooler. That of a ViT is often untrained.
+_POOLING_FAMILIES = ("aimv2", "align", "altclip", "blip_vision", "chinese_clip", "clip", "metaclip", "mlcd", "siglip")
+
+
+def family_of(net: nn.Module) -> str | None:
+    """The model type of a transformers model."""
+    return getattr(getattr(net, "config", None), "model_type", None)
+
+
+def trains_its_pooler(net: nn.Module) -> bool:
+    return any(is_image_text_family(family_of(each) or "") for each in net.modules())
+
+
+def is_image_text_family(family: str) -> bool:
+    return family.startswith(_POOLING_FAMILIES)
+
+
+def entry(returned: Any, key: str | None) -> Tensor | None:
+    """The tensor under `key`. Without a key it is the `last_hidden_state` attribute, or else the first tensor."""
+    if key is None:
+        return first_tensor(getattr(returned, "last_hidden_state", returned))
+    return _entries(returned).get(key)
+
+
+def choose_key(returned: Any, wanted: str | None, pooled: bool, name: str) -> str | None:
+    """The key of the embedding, or None where `entry` needs none. `pooled` prefers the pooler to the last states."""
+    entries = _entries(returned)
+    keys = ", ".join(entries)
+    if wanted is not None and wanted not in entries:
+        way = f"Choose one of {keys}" if entries else "Leave out --output-key"
+        raise InputError(f"{name} returns nothing under the key {wanted!r}. {way}.")
+    if wanted is None:
+        if not entries or _is_plain_sequence(returned):
+            return None
+        groups = [*_EMBEDDING_KEYS, set(entries)]
+        if pooled:
+            groups.insert(2, {POOLED})
+        found = next(matches for group in groups if (matches := [key for key in entries if key in group]))
+        if len(found) > 1:
+            raise InputError(
+                f"{name} returns {keys}, and it is unclear which is the embedding. Name one with --output-key."
+            )
+        wanted = found[0]
+    return None if entries[wanted] is entry(returned, None) else wanted
+
+
+def _is_plain_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) and not hasattr(value, "_asdict")
+
+
+def _entries(returned: Any) -> dict[str, Tensor]:
+    """The named tensors that may have a row for each image. The names of a tuple's items are their positions."""
+    if isinstance(returned, Mapping):
+        named = returned
+    elif _is_plain_sequence(returned):
+        named = dict(enumerate(returned))
+    elif hasattr(returned, "_asdict"):
+        named = returned._asdict()
+    elif dataclasses.is_dataclass(returned) or isinstance(returned, SimpleNamespace):
+        named = vars(returned)
+    else:
+        named = {}
+    tensors = {str(key): first_tensor(value) for key, value in named.items()}
+    return {key: tensor for key, tensor in tensors.items() if tensor is not None and tensor.ndim}

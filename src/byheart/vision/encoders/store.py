@@ -1,0 +1,156 @@
+"""Opening encoders, however they are given, and saving them. docs/run-folder.md has the format."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from byheart.errors import InputError
+from byheart.files import check_version, publish_json, publishing
+from byheart.models.hooks import Mask
+from byheart.models.loading.hub import check_exists, loading, timm
+from byheart.vision.encoders.backbones import build_backbone
+from byheart.vision.encoders.encoder import Encoder, Intake, copied
+from byheart.vision.encoders.image_processors import PROCESSOR, model_file
+from byheart.vision.encoders.mask_folding import fold_masks
+from byheart.vision.encoders.outputs import trains_its_pooler
+from byheart.vision.encoders.timm_encoders import build_timm, from_timm, timm_config, timm_intake, timm_recipe
+from byheart.vision.encoders.transformers_encoders import (
+    add_projection,
+    from_live_transformers,
+    from_transformers,
+    load_net,
+    save_transformers,
+    stored_projection,
+)
+
+FORMAT_VERSION = 2
+INDEX = "encoder.json"
+_CONFIG = "config.json"
+_UNPRUNED = "unpruned"  # in the name of weights that lack their masks, where no other library looks for them
+
+
+def open_encoder(given: Any) -> Encoder:
+    """A float32 encoder in eval mode that is ours to change."""
+    if isinstance(given, str | os.PathLike):
+        with torch.random.fork_rng([]):
+            return _by_name(os.path.expanduser(given)).float().eval()
+    given = getattr(given, "_orig_mod", given)  # hooks do not reach inside a compiled module
+    if not isinstance(given, nn.Module) or isinstance(given, torch.jit.ScriptModule):
+        raise InputError(
+            f"The encoder is a {type(given).__name__}. Pass a torch module that is not scripted, a timm or "
+            "Hugging Face name, or a folder."
+        )
+    if isinstance(given, Encoder):
+        return given.copy().float().eval()
+    net, name = copied(given), type(given).__name__
+    if type(net).__module__.startswith("transformers.models.") and hasattr(net, "base_model"):
+        encoder = from_live_transformers(net)
+    else:
+        encoder = Encoder(net, name, Intake(), {"library": "own", "class": name})
+        encoder.prefers_pooler = trains_its_pooler(net)
+    encoder.intake = timm_intake(encoder.net)
+    return encoder.float().eval()
+
+
+def load_encoder(path: str | os.PathLike[str], into: nn.Module | None = None) -> Encoder:
+    """An encoder that byheart saved, as a module from images (N, C, H, W) in [0, 1] to embeddings.
+
+    Its `net` is the network itself. For a class of your own, pass an instance as `into`; it is copied.
+    """
+    folder = Path(path).expanduser()
+    if not (folder / INDEX).exists():
+        raise InputError(f"{folder} has no {INDEX}. Give a folder inside a run's encoders/ folder.")
+    with loading(str(folder)), torch.random.fork_rng([]):
+        index = json.loads((folder / INDEX).read_bytes())
+        check_version(index, FORMAT_VERSION, folder)
+        recipe, variant = index["recipe"], _UNPRUNED if index.get("unfolded") else None
+        if recipe["library"] == "transformers":
+            net = load_net(str(folder), variant)
+        else:
+            net = _build(recipe, into, folder).float()
+            net.load_state_dict(safetensors.torch.load_file(_weights(folder, variant)))
+        intake: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in index["intake"].items()}
+        encoder = Encoder(net, str(folder), Intake(**intake), recipe)
+        encoder.is_saved = True
+        encoder.channel_order, encoder.output_key = index.get("channel_order"), index.get("output_key")
+        if index.get("projects"):
+            weight = stored_projection(str(folder), variant)
+            assert weight is not None, "its projection is missing"
+            add_projection(encoder, weight)
+        for mask in index["masks"]:
+            encoder.add_mask(Mask(**mask))
+    return encoder.eval()
+
+
+def save_encoder(encoder: Encoder, folder: Path) -> None:
+    """Save for `load_encoder`, and for the network's own library if the weights can express the masks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in [folder / INDEX, folder / _CONFIG, folder / PROCESSOR, *folder.glob("model*.safetensors*")]:
+        stale.unlink(missing_ok=True)
+    encoder, unfolded = fold_masks(encoder)
+    recipe, variant = encoder.recipe, _UNPRUNED if unfolded else None
+    if recipe["library"] == "transformers":
+        save_transformers(encoder, folder, variant)
+    else:
+        save_tensors(encoder.net.state_dict(), _weights(folder, variant))
+    if recipe["library"] == "own" and not unfolded:
+        recipe = timm_recipe(encoder) or recipe
+    if recipe["library"] == "timm" and not unfolded:
+        publish_json(folder / _CONFIG, timm_config(encoder, recipe))
+    about = {"recipe": recipe, "intake": asdict(encoder.intake), "masks": list(map(asdict, encoder.masks))}
+    about |= encoder.wiring() | {"unfolded": unfolded}
+    publish_json(folder / INDEX, {"format": "byheart-encoder", "format_version": FORMAT_VERSION, **about})
+
+
+def unfolded_layers(folder: Path) -> list[str]:
+    """The layers whose masks keep the saved weights from being those of the pruned network."""
+    index = json.loads((folder / INDEX).read_bytes())
+    return index.get("unfolded", [mask["module"] for mask in index["masks"]])
+
+
+def _weights(folder: Path, variant: str | None) -> Path:
+    return folder / (f"model.{variant}.safetensors" if variant else "model.safetensors")
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    own = {name: each.detach().cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    with publishing(path) as file:
+        file.write(safetensors.torch.save(own))
+
+
+def _build(recipe: dict[str, Any], into: nn.Module | None, folder: Path) -> nn.Module:
+    if recipe["library"] == "byheart":
+        return build_backbone(**recipe["options"])
+    if recipe["library"] == "timm":
+        return build_timm(recipe)
+    if into is None:
+        raise InputError(
+            f"{folder} holds weights for your own class {recipe['class']}. In Python, load them with "
+            f"byheart.load_encoder(path, into={recipe['class']}(...))."
+        )
+    return copied(into)
+
+
+def _by_name(name: str) -> Encoder:
+    if (Path(name) / INDEX).exists():
+        return load_encoder(name)
+    if Path(name).is_file():
+        raise InputError(f"{name} is a file. The encoder comes first, as a name or a folder; in Python, a module.")
+    check_exists(name)
+    if (Path(name) / "encoders").is_dir():
+        raise InputError(f"{name} holds several encoders. Name one of the folders in {Path(name) / 'encoders'}.")
+    if Path(name).is_dir() and not (Path(name) / _CONFIG).exists():
+        raise InputError(f"{name} has no config.json or {INDEX}. The encoder comes first, then the images.")
+    if "/" not in name and not Path(name).exists():
+        if not timm().is_model(name) or not (hub := timm().get_pretrained_cfg_value(name, "hf_hub_id")):
+            raise InputError(f"{name} is no folder and no trained timm model. A hub name looks like owner/name.")
+        name = hub
+    with loading(name):
+        config = json.loads(model_file(name, _CONFIG).read_bytes())
+        return from_timm(name, config) if "pretrained_cfg" in config else from_transformers(name)

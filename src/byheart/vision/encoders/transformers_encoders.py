@@ -1,0 +1,106 @@
+"""Vision models of transformers as encoders."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import nn
+
+from byheart.errors import InputError
+from byheart.files import publish_json
+from byheart.vision.encoders.encoder import PROJECTION, Encoder, Intake
+from byheart.vision.encoders.image_processors import PROCESSOR, model_file, processor_config, processor_intake
+from byheart.vision.encoders.outputs import POOLED, is_image_text_family, trains_its_pooler
+
+
+def from_transformers(name: str) -> Encoder:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    net = load_net(name)
+    intake, channel_order = processor_intake(name, net.config)
+    architecture = (config.architectures or [""])[0]
+    weight = stored_projection(name) if trains_its_pooler(net) else None
+    encoder = _encoder(net, name, intake, architecture, weight)
+    encoder.channel_order = channel_order
+    return encoder
+
+
+def from_live_transformers(model: Any) -> Encoder:
+    """The part of `model` that embeds images. It becomes the encoder's, so pass a copy."""
+    name, projection = type(model).__name__, getattr(model, PROJECTION, None)
+    net = getattr(model, "vision_model", model)
+    weight = projection.weight if isinstance(projection, nn.Linear) and projection.bias is None else None
+    return _encoder(getattr(net, "base_model", net), name, Intake(), name, weight)
+
+
+def _encoder(net: Any, name: str, intake: Intake, architecture: str, projection: torch.Tensor | None) -> Encoder:
+    encoder = Encoder(net, name, intake, {"library": "transformers"})
+    if projection is not None:
+        add_projection(encoder, projection)
+        encoder.output_key = POOLED
+    # A classifier around such a tower reads the patches, and leaves the pooler as it was.
+    encoder.prefers_pooler = trains_its_pooler(net) and not architecture.endswith("ForImageClassification")
+    return encoder
+
+
+def add_projection(encoder: Encoder, weight: torch.Tensor) -> None:
+    """Hang the projection of an image-text model on its tower, whose layers so keep their names."""
+    projection = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    projection.weight = nn.Parameter(weight.detach().float())
+    encoder.net.add_module(PROJECTION, projection)
+    encoder.net.config.projection_dim = len(weight)
+    encoder.projects = True
+
+
+def stored_projection(name: str, variant: str | None = None) -> torch.Tensor | None:
+    from transformers.utils.hub import cached_file
+
+    key, suffix = f"{PROJECTION}.weight", f".{variant}" if variant else ""
+    index = cached_file(name, f"model.safetensors.index{suffix}.json", _raise_exceptions_for_missing_entries=False)
+    file = json.loads(Path(index).read_bytes())["weight_map"].get(key) if index else f"model{suffix}.safetensors"
+    if file is None:
+        return None
+    with safetensors.safe_open(model_file(name, file), "pt") as weights:
+        names = weights.keys()
+        return weights.get_tensor(key) if key in names else None
+
+
+def load_net(name: str, variant: str | None = None) -> Any:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = getattr(config, "vision_config", config)
+    loader: Any = transformers.AutoModel
+    if is_image_text_family(config.model_type):  # AutoModel knows only some of their towers
+        loader = getattr(transformers, type(config).__name__.replace("Config", "Model"), loader)
+    net, found = loader.from_pretrained(
+        name,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        variant=variant,
+    )
+    if net.main_input_name != "pixel_values":
+        raise InputError(f"{name} does not take images. Give a vision encoder.")
+    if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Save the whole model again.")
+    if found["missing_keys"]:
+        net.pooler = None  # a classifier's checkpoint has none, and the embedding does not use it
+    return net
+
+
+def save_transformers(encoder: Encoder, folder: Path, variant: str | None) -> None:
+    net = encoder.net.to(memory_format=torch.contiguous_format)
+    if encoder.projects:  # under the names that the classes with a projection read
+        tensors = net.state_dict().items()
+        named = {key if key.startswith(PROJECTION) else f"vision_model.{key}": each for key, each in tensors}
+        net.save_pretrained(folder, variant=variant, state_dict=named, save_original_format=False)
+    else:  # transformers then follows its own renaming of weights
+        net.save_pretrained(folder, variant=variant)
+    if config := processor_config(encoder.intake, encoder.channel_order):
+        publish_json(folder / PROCESSOR, config)

@@ -1,0 +1,122 @@
+"""`study`: one pair trained again over seeds and one varied setting, and how far its scores repeat."""
+
+import logging
+from collections.abc import Iterator
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+from scipy.stats import hypergeom
+
+from byheart.data.images.dataset import Images
+from byheart.runs.folder import Work, begin, check_folder, locked
+from byheart.runs.run import Run
+from byheart.runs.tables import finish
+from byheart.stats import mean_interval, rank_correlation
+from byheart.vision.inputs import prepare
+from byheart.vision.layermem import EXTREME_IMAGES
+from byheart.vision.localize import localize_here
+from byheart.vision.pair import set_sizes
+from byheart.vision.settings import ScoreSettings, StudySettings
+from byheart.vision.tables import Row, table_of
+from byheart.vision.training.runner import run_train_pair
+
+_log = logging.getLogger(__name__)
+
+OUTPUT = "output"
+
+
+class _Repeat(NamedTuple):
+    value: str | None
+    seed: int
+    pair: Run
+    scores: Run
+    raw: Run
+
+
+def run_study(images: Images, out: Path, settings: StudySettings) -> Run:
+    check_folder(out, "vision study", settings.result_affecting())
+    set_sizes(len(images), settings)
+    work = Work("vision study", settings.result_affecting(), {"images": images.fingerprint()}, {"images": images.name})
+    cases = [(value, settings.seed + each) for value in settings.values or [None] for each in range(settings.seeds)]
+    with locked(out):
+        begin(out, work)
+        repeats = []
+        for number, (value, seed) in enumerate(cases, 1):
+            name = f"{value}-seed-{seed}" if value else f"seed-{seed}"
+            _log.info("Pair %d of %d: %s.", number, len(cases), name)
+            pair = run_train_pair(images, out / "pairs" / name, settings.pair(value, seed))
+            runs = []
+            for kind in ("scores", "raw-scores"):
+                # Each repeat draws its own views, or luck in the views would pass for stability.
+                scoring = ScoreSettings(views=settings.views, seed=seed, raw=kind != "scores", device=settings.device)
+                runs.append(localize_here(prepare(pair, None, None, None, None, scoring, out), out / kind / name))
+            repeats.append(_Repeat(value, seed, pair, *runs))
+        rows = [row for repeat in repeats for row in _rows(repeat)]
+        stability = [row for both in combinations(repeats, 2) for row in _agreement(*both)]
+        summary = {"images": images.name, "sets": repeats[0].pair.summary["sets"], "pairs": len(repeats)}
+        summary["values"] = [_summarize(value, rows, stability) for value in dict.fromkeys(each[0] for each in cases)]
+        finish(out, summary, {"repeats": table_of(rows), "stability": table_of(stability)})
+    return Run.open(out)
+
+
+def _layers(run: Run) -> list[Row]:
+    return [*run.table("layers").to_pylist(), run.summary["output"] | {"layer": OUTPUT}]
+
+
+def _rows(repeat: _Repeat) -> Iterator[Row]:
+    probe = repeat.pair.summary["probe"]
+    units: list[Row] = [*repeat.scores.table("unit_layers").to_pylist(), {}]
+    for layer, raw, unit in zip(_layers(repeat.scores), _layers(repeat.raw), units, strict=True):
+        yield {
+            "value": repeat.value,
+            "seed": repeat.seed,
+            **{name: layer[name] for name in ("layer", "layermem", "gap", "gap_low", "gap_high")},
+            "raw_layermem": raw["layermem"],
+            "raw_gap": raw["gap"],
+            "unitmem": unit.get("unitmem"),
+            "unitmem_gap": unit.get("gap"),
+            "accuracy": probe and probe["encoder"]["accuracy"],
+        }
+
+
+def _per_image(run: Run) -> dict[str, Any]:
+    """Each layer's LayerMem of the candidates, which are the same images in every repeat."""
+    table, layers = run.table("images"), run.table("layers")["layer"].to_pylist()
+    scores = dict(zip(layers, table["layermem"].to_numpy().reshape(len(layers), -1), strict=True))
+    return scores | {OUTPUT: run.table("sslmem").filter(pc.field("set") == "images")["layermem"].to_numpy()}
+
+
+def _agreement(first: _Repeat, second: _Repeat) -> Iterator[Row]:
+    """How alike two repeats rank the candidates. Repeats with one seed share their start, so they are left out."""
+    if first.seed == second.seed:
+        return
+    ours, theirs = _per_image(first.scores), _per_image(second.scores)
+    about = {"value": first.value, "seed": first.seed, "other_value": second.value, "other_seed": second.seed}
+    for layer, scores in ours.items():
+        count, top = len(scores), max(1, min(EXTREME_IMAGES, len(scores) // 4))
+        overlap = len(set(np.argsort(-scores)[:top]) & set(np.argsort(-theirs[layer])[:top]))
+        yield about | {
+            "layer": layer,
+            "correlation": rank_correlation(scores, theirs[layer]),
+            "top": top,
+            "overlap": overlap,
+            "chance_overlap": top * top / count,
+            "p": float(hypergeom.sf(overlap - 1, count, top, top)),
+        }
+
+
+def _summarize(value: str | None, rows: list[Row], stability: list[Row]) -> Row:
+    """The encoder's output under one value, with intervals over the seeds."""
+    own = [row for row in rows if row["value"] == value and row["layer"] == OUTPUT]
+    result: Row = {"value": value}
+    for name in ("gap", "raw_gap", "accuracy"):
+        result[name] = dict(
+            zip(["mean", "low", "high"], mean_interval(np.array([row[name] for row in own], float)), strict=True)
+        )
+    alike = [row for row in stability if row["value"] == row["other_value"] == value and row["layer"] == OUTPUT]
+    for name in ("correlation", "top", "overlap", "chance_overlap"):
+        result[name] = mean_interval(np.array([row[name] for row in alike], float))[0]
+    return result
