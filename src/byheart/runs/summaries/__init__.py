@@ -1,0 +1,1 @@
+"""The shape of each command's summary.json, for the code that writes it and the report that reads it."""
