@@ -48,6 +48,7 @@ def audit(
     chat_template: str | os.PathLike[str] | None = None,
     max_length: int | None = None,
     train_on: TrainOn = AuditSettings.train_on,
+    tests: Sequence[str] = (),
     secrets: Sequence[str] = AuditSettings.secrets,
     pattern: Sequence[str] = (),
     replies: int = AuditSettings.replies,

@@ -73,6 +73,8 @@ class AuditSettings(CorpusSettings):
     """Copies in the corpus from which text counts as recitation."""
     preset: Literal["pythia"] | None = None
     """pythia tests only the first 64 tokens of each row, as the paper does."""
+    tests: tuple[str, ...] = ()
+    """The tests to run, of windows, answers, secrets and replies. By default, all that apply."""
     secrets: tuple[str, ...] = KINDS
     """The kinds of secret to test, of email, phone, card and key; or none."""
     pattern: tuple[str, ...] = ()
@@ -124,6 +126,7 @@ class AuditSettings(CorpusSettings):
         plain = {
             "secrets": () if self.preset else tuple(kind for kind in KINDS if kind in kinds),
             "pattern": tuple(patterns),
+            "tests": (self.tests,) if isinstance(self.tests, str) else tuple(self.tests or ()),
             "epochs": between("epochs", self.epochs, 0, 1e6),
             "prompt_lengths": tuple(sorted({whole("prompt_lengths", each, 1) for each in self.prompt_lengths or ()})),
             "chat_template": read_template(self.chat_template),
