@@ -34,7 +34,7 @@ def describe_store(path: Path, facts: dict[str, Any]) -> list[str]:
     ]
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary, names = run.summary, run.manifest["inputs"]
     methods, text = summary["methods"], summary["kind"] != "classifier"
     own, rows = methods["resmem"], list(methods.values())

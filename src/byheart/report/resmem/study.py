@@ -19,7 +19,7 @@ _SWEEPS = {
 }
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary, seeds = run.summary, run.manifest["settings"]["seeds"]
     trials: dict[tuple[int, ...], Trial] = {}
     for row in summary["trials"]:
