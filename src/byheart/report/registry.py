@@ -13,10 +13,10 @@ _TELLERS = {
     "train-classifier": classifier.tell,
     "resmem eval": evaluation.build,
     "resmem study": study.build,
-    "vision localize": localize.tell,
-    "vision train-pair": pairs.tell_pair,
-    "vision study": pairs.tell_study,
-    **dict.fromkeys(["vision prune", "vision finetune", "vision swap-layers"], edits.tell),
+    "vision localize": localize.build,
+    "vision train-pair": pairs.build_pair,
+    "vision study": pairs.build_study,
+    **dict.fromkeys(["vision prune", "vision finetune", "vision swap-layers"], edits.build),
 }
 
 

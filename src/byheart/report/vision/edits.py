@@ -17,7 +17,7 @@ _WORDS = {  # the edit, the horizontal axis, and the paper's control
 }
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary, (edit, across, control) = run.summary, _WORDS[run.manifest["command"]]
     prunes, edits = run.manifest["command"] == "vision prune", run.table("edits").to_pylist()
 

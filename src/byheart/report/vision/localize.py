@@ -10,7 +10,7 @@ from byheart.report.vision.sections import SETS, sections, unit_table
 from byheart.runs.run import Run
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary, units = run.summary, run.table("unit_layers").to_pylist()
     layers = run.table("layers").to_pylist() if "layers" in summary["tables"] else []
     headline, finding = _with_reference(summary, layers) if layers else _alone(summary, units)

@@ -21,7 +21,7 @@ _CURVES = {  # column -> title and sentence
 }
 
 
-def tell_pair(run: Run) -> Document:
+def build_pair(run: Run) -> Document:
     summary, settings, losses = run.summary, run.manifest["settings"], run.table("losses").to_pydict()
     learned = "The extra images have no labels, so nothing checks that the encoders learned anything useful."
     if probe := summary["probe"]:
@@ -57,7 +57,7 @@ def tell_pair(run: Run) -> Document:
     )
 
 
-def tell_study(run: Run) -> Document:
+def build_study(run: Run) -> Document:
     summary, settings = run.summary, run.manifest["settings"]
     repeats, stability = run.table("repeats").to_pylist(), run.table("stability").to_pylist()
     outputs = [row for row in repeats if row["layer"] == repeats[-1]["layer"]]
