@@ -1,4 +1,4 @@
-"""How long work says how far it is. The library is silent until a display listens."""
+"""Progress reporting. The library shows nothing unless a display is set."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,7 +11,7 @@ _display: ContextVar[Display | None] = ContextVar("display", default=None)
 
 
 def ignore(amount: int) -> None:
-    """The `Advance` of work that nobody watches."""
+    """The `Advance` of work whose progress is not shown."""
 
 
 def silence(name: str, total: int | None, done: int) -> AbstractContextManager[Advance]:

@@ -1,4 +1,3 @@
-import inspect
 import shutil
 import subprocess
 import sys
@@ -6,11 +5,8 @@ import sys
 import planted
 import pytest
 
-import byheart
-from byheart.lm.settings import AuditSettings
 
-
-def test_the_answer_goes_to_standard_output_and_progress_does_not(cli, trained, corpus_file, tmp_path):
+def test_the_summary_goes_to_standard_output_and_progress_does_not(cli, trained, corpus_file, tmp_path):
     status, out, err = cli("audit", trained, corpus_file, "--out", tmp_path, *planted.FLAGS)
     assert status == 0 and out.startswith("Reproduces training text: the model gave out 10 of 12 tested windows")
     assert "95% interval" in out and "2 null or empty" in out and len(out.splitlines()) < 20
@@ -51,13 +47,8 @@ def test_bad_input_gives_one_message_and_status_2(arguments, message, cli, train
 def test_import_and_help_load_no_heavy_library():
     program = (
         "import atexit, sys, byheart.cli\n"
-        "atexit.register(lambda: print({'torch', 'numpy', 'pyarrow', 'transformers'} & set(sys.modules)))\n"
+        "atexit.register(lambda: print({'torch', 'numpy', 'pyarrow', 'transformers', 'pydantic'} & set(sys.modules)))\n"
         "byheart.cli.main(['audit', '--help'])"
     )
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert "--prompt-tokens" in printed and printed.endswith("set()\n")
-
-
-def test_the_function_has_every_flag_with_the_same_default():
-    parameters = inspect.signature(byheart.audit).parameters
-    assert {name: parameters[name].default for name in vars(AuditSettings())} == vars(AuditSettings())

@@ -1,4 +1,4 @@
-"""A reader that goes away, as `head` does, costs neither the work nor its status."""
+"""A broken pipe, as after `| head`, changes neither the work nor its exit status."""
 
 import os
 import shutil

@@ -13,7 +13,8 @@ from byheart.data.corpus import Corpus
 from byheart.data.readers.inputs import CorpusInput
 from byheart.data.records import Format
 from byheart.errors import hiding_causes
-from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
+from byheart.lm.settings import AuditSettings, ClassifierSettings, Dtype, ExplainSettings, ForecastSettings
+from byheart.models.loading.settings import LoadingSettings
 from byheart.report.page import write_report
 from byheart.runs.run import REDACTED, Run, is_redacted, open_audit
 
@@ -30,39 +31,39 @@ def audit(
     base: Any = None,
     heldout: Corpus | CorpusInput | None = None,
     checkpoints: Sequence[Folder] | None = None,
-    revision: str | None = None,
+    field: str | None = AuditSettings.field,
+    format: Format | None = AuditSettings.format,
+    encoding: str | None = AuditSettings.encoding,
+    token_bytes: int | None = AuditSettings.token_bytes,
+    separator: int | Literal["none"] | None = AuditSettings.separator,
+    row_tokens: int | None = AuditSettings.row_tokens,
+    epochs: float = AuditSettings.epochs,
+    chat_template: str | os.PathLike[str] | None = AuditSettings.chat_template,
+    max_length: int | None = AuditSettings.max_length,
+    train_on: TrainOn = AuditSettings.train_on,
+    device: str = AuditSettings.device,
+    allow_pickle: bool = AuditSettings.allow_pickle,
+    trust_remote_code: bool = AuditSettings.trust_remote_code,
     prompt_tokens: int = AuditSettings.prompt_tokens,
     continuation_tokens: int = AuditSettings.continuation_tokens,
-    stride: int | None = None,
-    sample: int | None = None,
+    stride: int | None = AuditSettings.stride,
+    sample: int | None = AuditSettings.sample,
     seed: int = AuditSettings.seed,
     recitation_duplicates: int = AuditSettings.recitation_duplicates,
-    field: str | None = None,
-    format: Format | None = None,
-    encoding: str | None = None,
-    token_bytes: int | None = None,
-    separator: int | Literal["none"] | None = None,
-    row_tokens: int | None = None,
-    epochs: float = AuditSettings.epochs,
-    preset: Literal["pythia"] | None = None,
-    chat_template: str | os.PathLike[str] | None = None,
-    max_length: int | None = None,
-    train_on: TrainOn = AuditSettings.train_on,
-    tests: Sequence[str] = (),
+    preset: Literal["pythia"] | None = AuditSettings.preset,
+    tests: Sequence[str] = AuditSettings.tests,
     secrets: Sequence[str] = AuditSettings.secrets,
-    pattern: Sequence[str] = (),
+    pattern: Sequence[str] = AuditSettings.pattern,
     replies: int = AuditSettings.replies,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    prompt_lengths: Sequence[int] = (),
-    redact: bool = False,
-    fail_above: float | None = None,
-    device: str = AuditSettings.device,
-    batch_size: int | None = None,
-    allow_pickle: bool = False,
-    trust_remote_code: bool = False,
-    dtype: Literal["float32", "bfloat16", "float16"] = AuditSettings.dtype,
+    temperature: float | None = AuditSettings.temperature,
+    top_k: int | None = AuditSettings.top_k,
+    top_p: float | None = AuditSettings.top_p,
+    prompt_lengths: Sequence[int] = AuditSettings.prompt_lengths,
+    redact: bool = AuditSettings.redact,
+    fail_above: float | None = AuditSettings.fail_above,
+    revision: str | None = AuditSettings.revision,
+    batch_size: int | None = AuditSettings.batch_size,
+    dtype: Dtype = AuditSettings.dtype,
     cluster: Any = None,
     shard: str | None = None,
 ) -> Run | Any:
@@ -85,8 +86,7 @@ def audit(
     """
     folder = Path(out).expanduser()
     redact = redact or any(any(folder.glob(each)) for each in (REDACTED, f"*/{REDACTED}"))
-    given = locals()
-    settings = AuditSettings(**{name: given[name] for name in AuditSettings.__dataclass_fields__})
+    settings = AuditSettings.from_arguments(locals())
     from byheart.lm.audit.runner import run_audit  # torch takes seconds to load, so settings are checked first
 
     controls = {"base": base, "heldout": heldout}
@@ -109,17 +109,19 @@ def replay(
     offset: int | None = None,
     model: Any = None,
     tokenizer: Any = None,
-    device: str = "auto",
-    **loading: Any,
+    device: str = LoadingSettings.device,
+    allow_pickle: bool = LoadingSettings.allow_pickle,
+    trust_remote_code: bool = LoadingSettings.trust_remote_code,
 ) -> list[dict[str, Any]]:
-    """Let the audited model write a finding again: each one's `prompt`, `expected` text, `output` and `extracted`.
+    """Generate a document's findings again, and return each one's `prompt`, `expected` text, `output` and `extracted`.
 
     While the run is redacted, the three texts are None.
     """
     opened = open_audit(run)
     from byheart.lm.commands.replay import run_replay
 
-    replays = run_replay(opened, document, offset, model, tokenizer, device_name=device, **loading)
+    loading = {"device_name": device, "allow_pickle": allow_pickle, "trust_remote_code": trust_remote_code}
+    replays = run_replay(opened, document, offset, model, tokenizer, **loading)
     if is_redacted(opened):
         return [each | dict.fromkeys(["prompt", "expected", "output"]) for each in replays]
     return replays
@@ -151,23 +153,34 @@ def explain(
     tokenizer: Any = None,
     cluster: Any = None,
     shard: str | None = None,
-    **settings: Any,
+    device: str = ExplainSettings.device,
+    allow_pickle: bool = ExplainSettings.allow_pickle,
+    trust_remote_code: bool = ExplainSettings.trust_remote_code,
+    sample: int = ExplainSettings.sample,
+    seed: int = ExplainSettings.seed,
+    token_counts: Any = ExplainSettings.token_counts,
+    embedder: Any = ExplainSettings.embedder,
+    cosine: float = ExplainSettings.cosine,
+    classifier: Any = ExplainSettings.classifier,
+    code_label: str | None = ExplainSettings.code_label,
+    free_running: bool = ExplainSettings.free_running,
+    batch_size: int | None = ExplainSettings.batch_size,
 ) -> Run | Any:
     """Add to a finished audit the features of its windows, their analyses, and predictors of memorization.
 
     `model` and `tokenizer` default to those that the audit names. The settings are the flags of `byheart explain`.
     Repeat the call to resume it; other settings replace the explanation, and reuse what they can.
     """
-    chosen = ExplainSettings(**settings)
+    settings = ExplainSettings.from_arguments(locals())
     from byheart.lm.explain.runner import run_explain
 
     opened = open_audit(run)
-    with open_executor(cluster, shard, chosen.device) as executor:
-        return _reported(run_explain(opened, model, tokenizer, chosen, executor))
+    with open_executor(cluster, shard, settings.device) as executor:
+        return _reported(run_explain(opened, model, tokenizer, settings, executor))
 
 
 def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] | None = None) -> Run:
-    """Line up audits of the same windows, in order of model size or training time. `labels` name them."""
+    """Compare audits of the same windows, in order of model size or training time. `labels` name them."""
     from byheart.lm.commands.compare import run_compare
 
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
@@ -176,22 +189,51 @@ def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] 
 
 @hiding_causes()
 def forecast(
-    predictor: Run | Folder, corpus: Corpus | CorpusInput, *, out: Folder, tokenizer: Any = None, **settings: Any
+    predictor: Run | Folder,
+    corpus: Corpus | CorpusInput,
+    *,
+    out: Folder,
+    tokenizer: Any = None,
+    field: str | None = ForecastSettings.field,
+    format: Format | None = ForecastSettings.format,
+    encoding: str | None = ForecastSettings.encoding,
+    token_bytes: int | None = ForecastSettings.token_bytes,
+    separator: int | Literal["none"] | None = ForecastSettings.separator,
+    row_tokens: int | None = ForecastSettings.row_tokens,
+    epochs: float = ForecastSettings.epochs,
+    chat_template: str | os.PathLike[str] | None = ForecastSettings.chat_template,
+    max_length: int | None = ForecastSettings.max_length,
+    train_on: TrainOn = ForecastSettings.train_on,
+    sample: int | None = ForecastSettings.sample,
+    seed: int = ForecastSettings.seed,
 ) -> Run:
     """Score the risk of each window of a corpus with `predictor`: an explained audit, or its predictor.json."""
-    chosen, path = ForecastSettings(**settings), predictor.path if isinstance(predictor, Run) else Path(predictor)
+    settings = ForecastSettings.from_arguments(locals())
+    path = predictor.path if isinstance(predictor, Run) else Path(predictor)
     from byheart.lm.explain.forecast import run_forecast
 
-    return _reported(run_forecast(path.expanduser(), corpus, Path(out).expanduser(), tokenizer, chosen))
+    return _reported(run_forecast(path.expanduser(), corpus, Path(out).expanduser(), tokenizer, settings))
 
 
 @hiding_causes()
-def train_classifier(*, prose: CorpusInput, code: CorpusInput, out: Folder, **settings: Any) -> Run:
+def train_classifier(
+    *,
+    prose: CorpusInput,
+    code: CorpusInput,
+    out: Folder,
+    device: str = ClassifierSettings.device,
+    base: Folder = ClassifierSettings.base,
+    steps: int = ClassifierSettings.steps,
+    batch_size: int = ClassifierSettings.batch_size,
+    learning_rate: float = ClassifierSettings.learning_rate,
+    seed: int = ClassifierSettings.seed,
+    field: str | None = ClassifierSettings.field,
+) -> Run:
     """Fine-tune a classifier of code against prose, which `explain` and `code_probability` take as `classifier`."""
-    chosen = ClassifierSettings(**settings)
+    settings = ClassifierSettings.from_arguments(locals())
     from byheart.lm.explain.code.training import run_training
 
-    return _reported(run_training(prose, code, Path(out).expanduser(), chosen))
+    return _reported(run_training(prose, code, Path(out).expanduser(), settings))
 
 
 def _reported(run: Any) -> Any:

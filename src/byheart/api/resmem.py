@@ -1,9 +1,11 @@
-"""The ResMem commands that make a run. docs/resmem.md lists their settings, which are the command line's flags."""
+"""The ResMem commands that make a run. Their settings are the command line's flags."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from byheart.data.records import Format
 from byheart.report.page import write_report
 from byheart.resmem.commands.evaluation import run_evaluation
 from byheart.resmem.commands.study import run_study
@@ -19,15 +21,20 @@ def resmem_eval(
     validation: Any = None,
     model: Any = None,
     tokenizer: Any = None,
-    **settings: Any,
+    device: str = ModelSettings.device,
+    allow_pickle: bool = ModelSettings.allow_pickle,
+    trust_remote_code: bool = ModelSettings.trust_remote_code,
+    field: str | None = ModelSettings.field,
+    format: Format | None = ModelSettings.format,
+    encoding: str | None = ModelSettings.encoding,
 ) -> Run:
     """Compare a saved memory with its base model, plain kNN and kNN-LM mixing, on held-out `data`.
 
     `data` is files or (keys, logits, labels) for a classifier's store, and a corpus for a language model's.
     `validation` is more of the same to tune on first; the store itself is never changed.
     """
-    folder, chosen = Path(out).expanduser(), ModelSettings(**settings)
-    run = run_evaluation(Path(store).expanduser(), data, folder, validation, model, tokenizer, chosen)
+    folder, settings = Path(out).expanduser(), ModelSettings.from_arguments(locals())
+    run = run_evaluation(Path(store).expanduser(), data, folder, validation, model, tokenizer, settings)
     write_report(run)
     return run
 
@@ -41,10 +48,20 @@ def resmem_study(
     test_labels: Any = None,
     model: Any = None,
     corpus: Any = None,
-    **settings: Any,
+    device: str = StudySettings.device,
+    allow_pickle: bool = StudySettings.allow_pickle,
+    trust_remote_code: bool = StudySettings.trust_remote_code,
+    field: str | None = StudySettings.field,
+    format: Format | None = StudySettings.format,
+    encoding: str | None = StudySettings.encoding,
+    seeds: int = StudySettings.seeds,
+    epochs: Sequence[int] = StudySettings.epochs,
+    widths: Sequence[int] = StudySettings.widths,
+    sizes: Sequence[int] = StudySettings.sizes,
+    tokens: int = StudySettings.tokens,
 ) -> Run:
     """Measure ResMem's gain and cost on labelled `images`, on a language `model` with a `corpus`, and in theory."""
-    folder, chosen = Path(out).expanduser(), StudySettings(**settings)
-    run = run_study(images, labels, test, test_labels, model, corpus, folder, chosen)
+    folder, settings = Path(out).expanduser(), StudySettings.from_arguments(locals())
+    run = run_study(images, labels, test, test_labels, model, corpus, folder, settings)
     write_report(run)
     return run

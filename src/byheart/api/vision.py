@@ -1,4 +1,4 @@
-"""The commands for vision encoders. docs/vision.md lists their settings, which are the command line's flags.
+"""The commands for vision encoders. Their settings are the command line's flags.
 
 An *encoder* is a torch module, a timm or Hugging Face name, a saved encoder's folder, or a pair from
 `train_pair`. *Images* are files, folders or globs, a .npy, .npz or IDX file, an array, a tensor from 0 to 1,
@@ -8,7 +8,7 @@ or a dataset. `labels` gives them one class each where they bring none. Repeat a
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from byheart.api.execution import open_executor
 from byheart.data.images.dataset import open_images
@@ -22,16 +22,21 @@ from byheart.vision.inputs import prepare
 from byheart.vision.localize import run_localize
 from byheart.vision.settings import (
     FinetuneSettings,
+    Method,
+    Norm,
     PairSettings,
     PruneSettings,
     ScoreSettings,
     StudySettings,
     SwapSettings,
+    TrainingPreset,
+    Varied,
 )
 from byheart.vision.training.runner import run_train_pair
 from byheart.vision.training.study import run_study
 
 Folder = str | os.PathLike[str]
+Augment = str | Callable[[Any], Any]
 
 
 def localize(
@@ -43,49 +48,102 @@ def localize(
     heldout: Any = None,
     labels: Any = None,
     heldout_labels: Any = None,
-    layers: Sequence[str] | None = None,
-    augment: str | Callable[[Any], Any] | None = None,
-    views: int = ScoreSettings.views,
-    seed: int = ScoreSettings.seed,
     redact: bool = False,
     cluster: Any = None,
     shard: str | None = None,
-    **settings: Any,
+    device: str = ScoreSettings.device,
+    seed: int = ScoreSettings.seed,
+    layers: Sequence[str] | None = ScoreSettings.layers,
+    augment: Augment | None = ScoreSettings.augment,
+    views: int = ScoreSettings.views,
+    sample: int | None = ScoreSettings.sample,
+    raw: bool = ScoreSettings.raw,
+    others: Literal["mean", "median"] = ScoreSettings.others,
+    signed: Literal["relu", "abs"] = ScoreSettings.signed,
+    size: int | None = ScoreSettings.size,
+    mean: Sequence[float] | None = ScoreSettings.mean,
+    std: Sequence[float] | None = ScoreSettings.std,
+    output_key: str | None = ScoreSettings.output_key,
+    batch_size: int | None = ScoreSettings.batch_size,
 ) -> Run | Any:
     """Score which layers and units of `encoder` memorize which of `images`. The encoder is left as it was.
 
-    `reference` is a like encoder that never saw `images`, and adds LayerMem. `heldout` are images that neither
+    `reference` is a similar encoder that never saw `images`, and adds LayerMem. `heldout` are images that neither
     saw, and are the control. A pair brings all three. `augment` is a preset, or a random function of one image
     (C, H, W); by default it is the pair's training augmentation, else "simclr". `redact` leaves out
     evidence.html, the page that shows images. The result is a `Run`, or None with `shard`.
     """
-    settings |= {"layers": layers, "augment": augment, "views": views, "seed": seed}
-
-    folder, chosen = Path(out).expanduser(), ScoreSettings(**settings)
+    folder, settings = Path(out).expanduser(), ScoreSettings.from_arguments(locals())
     check_folder(folder, "vision localize", {})
-    with open_executor(cluster, shard, chosen.device) as executor:
+    with open_executor(cluster, shard, settings.device) as executor:
         unseen = None if heldout is None else open_images(heldout, heldout_labels, exclude=folder)
-        setup = prepare(encoder, images, reference, unseen, labels, chosen, folder, executor.device(chosen.device))
+        setup = prepare(encoder, images, reference, unseen, labels, settings, folder, executor.device(settings.device))
         run = run_localize(setup, folder, executor, redact)
     if run:
         write_report(run)
     return run
 
 
-def train_pair(images: Any, *, out: Folder, labels: Any = None, **settings: Any) -> Run:
+def train_pair(
+    images: Any,
+    *,
+    out: Folder,
+    labels: Any = None,
+    device: str = PairSettings.device,
+    seed: int = PairSettings.seed,
+    method: Method = PairSettings.method,
+    architecture: str = PairSettings.architecture,
+    width: int | None = PairSettings.width,
+    depth: int | None = PairSettings.depth,
+    norm: Norm | None = PairSettings.norm,
+    size: int = PairSettings.size,
+    candidates: int | None = PairSettings.candidates,
+    extra: int | None = PairSettings.extra,
+    shared: int | None = PairSettings.shared,
+    split_seed: int = PairSettings.split_seed,
+    separate_starts: bool = PairSettings.separate_starts,
+    augment: TrainingPreset | None = PairSettings.augment,
+    epochs: int = PairSettings.epochs,
+    batch_size: int = PairSettings.batch_size,
+    learning_rate: float | None = PairSettings.learning_rate,
+    weight_decay: float = PairSettings.weight_decay,
+) -> Run:
     """Split `images` four ways and train two encoders, of which only the first sees the candidates."""
-    chosen = PairSettings(**settings)
+    settings = PairSettings.from_arguments(locals())
     return _reported(
-        "train-pair", out, lambda folder: run_train_pair(open_images(images, labels, folder), folder, chosen)
+        "train-pair", out, lambda folder: run_train_pair(open_images(images, labels, folder), folder, settings)
     )
 
 
 def prune(
-    encoder: Any, images: Any = None, *, out: Folder, labels: Any = None, probe: Any = None, **settings: Any
+    encoder: Any,
+    images: Any = None,
+    *,
+    out: Folder,
+    labels: Any = None,
+    probe: Any = None,
+    device: str = PruneSettings.device,
+    seed: int = PruneSettings.seed,
+    layers: Sequence[str] | None = PruneSettings.layers,
+    augment: Augment | None = PruneSettings.augment,
+    views: int = PruneSettings.views,
+    sample: int | None = PruneSettings.sample,
+    raw: bool = PruneSettings.raw,
+    others: Literal["mean", "median"] = PruneSettings.others,
+    signed: Literal["relu", "abs"] = PruneSettings.signed,
+    size: int | None = PruneSettings.size,
+    mean: Sequence[float] | None = PruneSettings.mean,
+    std: Sequence[float] | None = PruneSettings.std,
+    output_key: str | None = PruneSettings.output_key,
+    batch_size: int | None = PruneSettings.batch_size,
+    probe_sample: int = PruneSettings.probe_sample,
+    fractions: Sequence[float] = PruneSettings.fractions,
+    scope: Literal["layer", "overall"] = PruneSettings.scope,
+    draws: int = PruneSettings.draws,
 ) -> Run:
     """Zero units by their UnitMem on `images`, and measure a linear probe on the labelled images `probe`."""
-    chosen = PruneSettings(**settings)
-    return _reported("prune", out, lambda folder: run_prune(encoder, images, labels, probe, folder, chosen))
+    settings = PruneSettings.from_arguments(locals())
+    return _reported("prune", out, lambda folder: run_prune(encoder, images, labels, probe, folder, settings))
 
 
 def finetune(
@@ -96,12 +154,29 @@ def finetune(
     reference: Any = None,
     labels: Any = None,
     probe: Any = None,
-    **settings: Any,
+    device: str = FinetuneSettings.device,
+    seed: int = FinetuneSettings.seed,
+    layers: Sequence[str] | None = FinetuneSettings.layers,
+    augment: Augment | None = FinetuneSettings.augment,
+    views: int = FinetuneSettings.views,
+    sample: int | None = FinetuneSettings.sample,
+    raw: bool = FinetuneSettings.raw,
+    others: Literal["mean", "median"] = FinetuneSettings.others,
+    signed: Literal["relu", "abs"] = FinetuneSettings.signed,
+    size: int | None = FinetuneSettings.size,
+    mean: Sequence[float] | None = FinetuneSettings.mean,
+    std: Sequence[float] | None = FinetuneSettings.std,
+    output_key: str | None = FinetuneSettings.output_key,
+    batch_size: int | None = FinetuneSettings.batch_size,
+    probe_sample: int = FinetuneSettings.probe_sample,
+    counts: Sequence[int] = FinetuneSettings.counts,
+    epochs: int = FinetuneSettings.epochs,
+    learning_rate: float = FinetuneSettings.learning_rate,
 ) -> Run:
     """Fine-tune the layers with the highest LayerMem delta, and the last ones, on the labelled images `probe`."""
-    chosen = FinetuneSettings(**settings)
+    settings = FinetuneSettings.from_arguments(locals())
     return _reported(
-        "finetune", out, lambda folder: run_finetune(encoder, images, reference, labels, probe, folder, chosen)
+        "finetune", out, lambda folder: run_finetune(encoder, images, reference, labels, probe, folder, settings)
     )
 
 
@@ -115,17 +190,63 @@ def swap_layers(
     labels: Any = None,
     probe: Any = None,
     donor_probe: Any = None,
-    **settings: Any,
+    device: str = SwapSettings.device,
+    seed: int = SwapSettings.seed,
+    layers: Sequence[str] | None = SwapSettings.layers,
+    augment: Augment | None = SwapSettings.augment,
+    views: int = SwapSettings.views,
+    sample: int | None = SwapSettings.sample,
+    raw: bool = SwapSettings.raw,
+    others: Literal["mean", "median"] = SwapSettings.others,
+    signed: Literal["relu", "abs"] = SwapSettings.signed,
+    size: int | None = SwapSettings.size,
+    mean: Sequence[float] | None = SwapSettings.mean,
+    std: Sequence[float] | None = SwapSettings.std,
+    output_key: str | None = SwapSettings.output_key,
+    batch_size: int | None = SwapSettings.batch_size,
+    probe_sample: int = SwapSettings.probe_sample,
+    counts: Sequence[int] = SwapSettings.counts,
+    draws: int = SwapSettings.draws,
 ) -> Run:
     """Replace layers by those of `donor`, and measure linear probes on `probe` and on the donor's kind of data."""
-    given, chosen = (encoder, images, reference, labels, probe, donor, donor_probe), SwapSettings(**settings)
-    return _reported("swap-layers", out, lambda folder: run_swap(*given, folder, chosen))
+    given, settings = (
+        (encoder, images, reference, labels, probe, donor, donor_probe),
+        SwapSettings.from_arguments(locals()),
+    )
+    return _reported("swap-layers", out, lambda folder: run_swap(*given, folder, settings))
 
 
-def study(images: Any, *, out: Folder, labels: Any = None, **settings: Any) -> Run:
+def study(
+    images: Any,
+    *,
+    out: Folder,
+    labels: Any = None,
+    device: str = StudySettings.device,
+    seed: int = StudySettings.seed,
+    method: Method = StudySettings.method,
+    architecture: str = StudySettings.architecture,
+    width: int | None = StudySettings.width,
+    depth: int | None = StudySettings.depth,
+    norm: Norm | None = StudySettings.norm,
+    size: int = StudySettings.size,
+    candidates: int | None = StudySettings.candidates,
+    extra: int | None = StudySettings.extra,
+    shared: int | None = StudySettings.shared,
+    split_seed: int = StudySettings.split_seed,
+    separate_starts: bool = StudySettings.separate_starts,
+    augment: TrainingPreset | None = StudySettings.augment,
+    epochs: int = StudySettings.epochs,
+    batch_size: int = StudySettings.batch_size,
+    learning_rate: float | None = StudySettings.learning_rate,
+    weight_decay: float = StudySettings.weight_decay,
+    seeds: int = StudySettings.seeds,
+    vary: Varied | None = StudySettings.vary,
+    values: Sequence[str | float] | None = StudySettings.values,
+    views: int = StudySettings.views,
+) -> Run:
     """Train and score a pair for several seeds and values of one setting, and measure how far the scores repeat."""
-    chosen = StudySettings(**settings)
-    return _reported("study", out, lambda folder: run_study(open_images(images, labels, folder), folder, chosen))
+    settings = StudySettings.from_arguments(locals())
+    return _reported("study", out, lambda folder: run_study(open_images(images, labels, folder), folder, settings))
 
 
 def _reported(command: str, out: Folder, work: Callable[[Path], Run]) -> Run:

@@ -10,10 +10,10 @@ from cyclopts import App, CycloptsError, Parameter
 
 from byheart.cli import findings, general, lm, resmem, vision
 from byheart.cli.dispatch import GateFailedError
-from byheart.cli.streams import lasting_streams
+from byheart.cli.streams import ignoring_broken_pipes
 from byheart.errors import InputError, WorkerLostError
 
-_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = "Finished shards are kept: repeat the command to resume."
 
 app = App(
@@ -41,12 +41,12 @@ for _command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Exit with 0 when done, 2 for bad input, 3 for a failed gate, and 1 when the machine gave out."""
+    """Exit with 0 when done, 2 for bad input, 3 for a failed gate, and 1 when the system failed."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would tear ours
-    with lasting_streams():
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble ours
+    with ignoring_broken_pipes():
         _run(arguments)
 
 
@@ -62,7 +62,7 @@ def _run(arguments: Sequence[str] | None) -> NoReturn:
     except WorkerLostError as error:
         _fail(1, f"{error} {_RESUME}")
     except OSError as error:
-        if error.errno in _NO_ROOM:
+        if error.errno in _DISK_FULL:
             _fail(1, f"The disk is full ({os.strerror(error.errno)}). Free some space. {_RESUME}")
         _fail(1, f"Cannot read or write a file: {error}. {_RESUME}")
     except KeyboardInterrupt:

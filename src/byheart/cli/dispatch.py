@@ -1,4 +1,4 @@
-"""Doing a command's work. The imports wait until then, which keeps --help instant."""
+"""What the commands share: flags, and running the work. Imports wait until then, which keeps --help fast."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -6,19 +6,26 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import byheart
+from byheart.validation import Settings
 
+FLAGS = Parameter(name="*", consume_multiple=True)  # one flag for each field of the settings
 Cluster = Annotated[
     str | None, Parameter(help="Run the shards on Dask: a scheduler's address, local, or local:N workers.")
 ]
 Shard = Annotated[str | None, Parameter(help="I/N: do only that share of the work, as one task of an array.")]
 
 
-def carry_out(work: Callable[[], Any], *, explained: bool = False, checkpoints: bool = False) -> Any:
-    """Show the progress of `work`, and print the answer of the run that it returns."""
-    from byheart.cli.console import watching
+def keywords(settings: Settings | None) -> dict[str, Any]:
+    """The settings as keyword arguments. Cyclopts gives None when no flag set any."""
+    return vars(settings) if settings else {}
+
+
+def run_and_print(work: Callable[[], Any], *, explained: bool = False, checkpoints: bool = False) -> Any:
+    """Show the progress of `work`, and print the summary of the run that it returns."""
+    from byheart.cli.console import showing_progress
     from byheart.cli.output import print_answer, print_lines, print_outcomes
 
-    with watching():
+    with showing_progress():
         run = work()
     if run is None:
         print_lines("This task's share is done. When all are, repeat the command without --shard to merge them.")

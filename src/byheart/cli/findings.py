@@ -1,12 +1,14 @@
 """The commands for acting on an audit."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from cyclopts import Parameter
 
 import byheart
-from byheart.data.records import Format, Reading
+from byheart.cli.dispatch import FLAGS, keywords
+from byheart.lm.settings import ReadingSettings
+from byheart.models.loading.settings import LoadingSettings
 from byheart.validation import whole
 
 _Audit = Annotated[Path, Parameter(help="The folder of a finished audit.")]
@@ -18,13 +20,8 @@ def find(
     text: Annotated[str, Parameter(allow_leading_hyphen=True)],
     limit: int | None = None,
     tokenizer: str | None = None,
-    field: str | None = None,
-    format: Format | None = None,
-    encoding: str | None = None,
-    token_bytes: int | None = None,
-    separator: int | Literal["none"] | None = None,
-    row_tokens: int | None = None,
     redact: bool = False,
+    settings: Annotated[ReadingSettings | None, FLAGS] = None,
 ) -> None:
     """List every place where a text occurs in a corpus, however it was tokenized.
 
@@ -33,12 +30,6 @@ def find(
         text: The exact text to look for.
         limit: List only this many places. All are counted.
         tokenizer: A hub name or folder, for records that hold token ids.
-        field: The field or column that holds the text.
-        format: The kind of the corpus files. By default, told from each name.
-        encoding: The encoding of files that have no byte-order mark. By default, UTF-8.
-        token_bytes: For token files, as for audit.
-        separator: The same.
-        row_tokens: The same.
         redact: List the places without the text around them.
     """
     from byheart.cli.output import print_lines
@@ -48,7 +39,7 @@ def find(
     from byheart.report.formatting import count, one_line
 
     counts, most = Places(), None if limit is None else whole("limit", limit, 0)
-    inputs = inputs_of(corpus, Reading(field, format, encoding, token_bytes, separator, row_tokens))
+    inputs = inputs_of(corpus, (settings or ReadingSettings()).reading)
     units = {source.name: source.unit for source in inputs.sources}
     for place in occurrences(inputs, tokenizer and load_tokenizer(tokenizer), text, most, counts):
         where = f"{place.source}, {units[place.source]} {place.line} (document {place.document})"
@@ -69,21 +60,19 @@ def replay(
     offset: Annotated[int | None, Parameter(help="Its offset. By default, the document's first ten findings.")] = None,
     model: Annotated[str | None, Parameter(help="The audited model, if it has moved.")] = None,
     tokenizer: _Tokenizer = None,
-    device: Annotated[str, Parameter(help="auto, cpu, mps, cuda or cuda:N.")] = "auto",
-    allow_pickle: Annotated[bool, Parameter(help="As for audit.")] = False,
-    trust_remote_code: Annotated[bool, Parameter(help="As for audit.")] = False,
+    settings: Annotated[LoadingSettings | None, FLAGS] = None,
 ) -> None:
-    """Let the model write a finding again. This prints corpus text, unless the audit is redacted."""
-    from byheart.cli.console import watching
+    """Generate a finding again with the model. This prints corpus text, unless the audit is redacted."""
+    from byheart.cli.console import showing_progress
     from byheart.cli.output import print_lines
     from byheart.report.formatting import one_line
 
-    loading: Any = {"device": device, "allow_pickle": allow_pickle, "trust_remote_code": trust_remote_code}
-    with watching():
-        replays = byheart.replay(run, document=document, offset=offset, model=model, tokenizer=tokenizer, **loading)
+    options = {"model": model, "tokenizer": tokenizer, **keywords(settings)}
+    with showing_progress():
+        replays = byheart.replay(run, document=document, offset=offset, **options)
     for each in replays:
-        verdict = "reproduced" if each["extracted"] else "not reproduced word for word"
-        print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {verdict}."))
+        result = "reproduced" if each["extracted"] else "not reproduced verbatim"
+        print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {result}."))
         if each["output"] is not None:
             print_lines(*(f"  {name + ':':<10}{one_line(each[name])}" for name in ("prompt", "expected", "output")))
 
@@ -97,12 +86,12 @@ def export(
     tokenizer: _Tokenizer = None,
 ) -> None:
     """List the records to drop or deduplicate before training again."""
-    from byheart.cli.console import watching
+    from byheart.cli.console import showing_progress
     from byheart.cli.output import print_lines
     from byheart.lm.commands.export import PARTIAL
     from byheart.report.formatting import count, listed, one_line
 
-    with watching():
+    with showing_progress():
         records = byheart.export(run, out=out, redact=redact, tokenizer=tokenizer)
     actions = [f"{records['action'].to_pylist().count(each):,} to {each}" for each in ("drop", "deduplicate", "trim")]
     print_lines(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import byheart
-from byheart.cli.dispatch import carry_out
+from byheart.cli.dispatch import run_and_print
 
 
 def report(run: Path, /, *, redact: bool = False) -> None:
@@ -17,7 +17,7 @@ def report(run: Path, /, *, redact: bool = False) -> None:
     from byheart.report.page import write_report
 
     write_report(byheart.Run.open(run), redacting=redact)
-    carry_out(lambda: byheart.Run.open(run))
+    run_and_print(lambda: byheart.Run.open(run))
 
 
 def demo(
@@ -32,4 +32,4 @@ def demo(
         device: auto, cpu, mps, cuda or cuda:N.
     """
     folder = out or Path("byheart-demo" if tool == "audit" else f"byheart-demo-{tool}")
-    carry_out(lambda: byheart.demo(tool, out=folder, device=device))
+    run_and_print(lambda: byheart.demo(tool, out=folder, device=device))

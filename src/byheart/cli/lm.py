@@ -6,11 +6,10 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.dispatch import Cluster, GateFailedError, Shard, audits_of, carry_out
+from byheart.cli.dispatch import FLAGS, Cluster, GateFailedError, Shard, audits_of, keywords, run_and_print
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.runs.findings import gate_failures
 
-_FLAGS = Parameter(name="*", consume_multiple=True)
 _SEVERAL = Parameter(consume_multiple=True)
 
 
@@ -25,7 +24,7 @@ def audit(
     checkpoints: Annotated[list[str] | None, _SEVERAL] = None,
     cluster: Cluster = None,
     shard: Shard = None,
-    settings: Annotated[AuditSettings | None, _FLAGS] = None,
+    settings: Annotated[AuditSettings | None, FLAGS] = None,
 ) -> None:
     """Find which of its training text a language model reproduces, and why.
 
@@ -35,12 +34,14 @@ def audit(
         out: A new folder for the results. Repeat the command to resume.
         tokenizer: A hub name or folder, if the tokenizer is not saved with the model.
         base: The model before fine-tuning, as a control; auto for an adapter's own.
-        heldout: Like records that were never trained on, as a control.
+        heldout: Similar records that were never trained on, as a control.
         checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """
-    options: Any = vars(settings or AuditSettings()) | {"cluster": cluster, "shard": shard}
+    options = keywords(settings) | {"cluster": cluster, "shard": shard}
     named: Any = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
-    run = carry_out(lambda: byheart.audit(model, corpus, out=out, **named, **options), checkpoints=bool(checkpoints))
+    run = run_and_print(
+        lambda: byheart.audit(model, corpus, out=out, **named, **options), checkpoints=bool(checkpoints)
+    )
     if run is None:
         return
     reasons: dict[str, None] = {}
@@ -61,7 +62,7 @@ def explain(
     tokenizer: str | None = None,
     cluster: Cluster = None,
     shard: Shard = None,
-    settings: Annotated[ExplainSettings | None, _FLAGS] = None,
+    settings: Annotated[ExplainSettings | None, FLAGS] = None,
 ) -> None:
     """Add to an audit why its windows were memorized: features, correlations and predictors.
 
@@ -70,21 +71,21 @@ def explain(
         model: The audited model, if it has moved.
         tokenizer: Its tokenizer, if that has moved.
     """
-    options = vars(settings or ExplainSettings()) | {"cluster": cluster, "shard": shard}
-    carry_out(lambda: byheart.explain(run, model=model, tokenizer=tokenizer, **options), explained=True)
+    options = keywords(settings) | {"cluster": cluster, "shard": shard}
+    run_and_print(lambda: byheart.explain(run, model=model, tokenizer=tokenizer, **options), explained=True)
 
 
 def compare(
     *runs: Annotated[Path, Parameter(required=True)], out: Path, labels: Annotated[list[str] | None, _SEVERAL] = None
 ) -> None:
-    """Line up audits of several models or checkpoints: what was gained, kept and forgotten.
+    """Compare audits of several models or checkpoints: what was gained, kept and forgotten.
 
     Args:
         runs: Audits of the same windows, in order of size or time.
         out: A new folder for the results.
         labels: A name for each audit. By default, its folder's.
     """
-    carry_out(lambda: byheart.compare(runs, out=out, labels=labels))
+    run_and_print(lambda: byheart.compare(runs, out=out, labels=labels))
 
 
 def forecast(
@@ -93,7 +94,7 @@ def forecast(
     *corpus: Annotated[Path, Parameter(required=True)],
     out: Path,
     tokenizer: str | None = None,
-    settings: Annotated[ForecastSettings | None, _FLAGS] = None,
+    settings: Annotated[ForecastSettings | None, FLAGS] = None,
 ) -> None:
     """Say which text is at risk of being memorized, before anyone trains on it.
 
@@ -103,8 +104,7 @@ def forecast(
         out: A new folder for the results. Repeat the command to resume.
         tokenizer: That audit's tokenizer, if it has moved.
     """
-    options = vars(settings or ForecastSettings())
-    carry_out(lambda: byheart.forecast(predictor, corpus, out=out, tokenizer=tokenizer, **options))
+    run_and_print(lambda: byheart.forecast(predictor, corpus, out=out, tokenizer=tokenizer, **keywords(settings)))
 
 
 def train_classifier(
@@ -112,7 +112,7 @@ def train_classifier(
     prose: Annotated[list[Path], _SEVERAL],
     code: Annotated[list[Path], _SEVERAL],
     out: Path,
-    settings: Annotated[ClassifierSettings | None, _FLAGS] = None,
+    settings: Annotated[ClassifierSettings | None, FLAGS] = None,
 ) -> None:
     """Fine-tune DistilBERT to tell code from prose, for explain --classifier.
 
@@ -121,6 +121,4 @@ def train_classifier(
         code: A corpus of code.
         out: A new folder for the results.
     """
-    carry_out(
-        lambda: byheart.train_classifier(prose=prose, code=code, out=out, **vars(settings or ClassifierSettings()))
-    )
+    run_and_print(lambda: byheart.train_classifier(prose=prose, code=code, out=out, **keywords(settings)))

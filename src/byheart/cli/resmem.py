@@ -6,13 +6,12 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 import byheart
-from byheart.cli.dispatch import carry_out
+from byheart.cli.dispatch import FLAGS, keywords, run_and_print
 from byheart.errors import InputError
 from byheart.resmem.settings import FitSettings, ModelSettings, StudySettings
 
 app = App(name="resmem", help="Improve a trained model with a memory of its residuals.")
 
-_FLAGS = Parameter(name="*", consume_multiple=True)
 _DATA = "A .npz or Parquet file with keys, logits and labels; for a language model, a corpus."
 
 _Data = Annotated[Path, Parameter(required=True, help=_DATA)]
@@ -32,17 +31,17 @@ def fit(
     validation: _Validation = None,
     model: Annotated[str | None, Parameter(help="A causal language model, if DATA is a corpus.")] = None,
     tokenizer: _Tokenizer = None,
-    settings: Annotated[FitSettings | None, _FLAGS] = None,
+    settings: Annotated[FitSettings | None, FLAGS] = None,
 ) -> None:
     """Store a model's residuals on its training data, and tune the memory."""
-    from byheart.cli.console import watching
+    from byheart.cli.console import showing_progress
     from byheart.cli.output import print_lines
     from byheart.report.resmem.evaluation import describe_store
     from byheart.resmem.commands import fit_predict
     from byheart.resmem.store import read_facts
 
     out = out.expanduser()
-    with watching():
+    with showing_progress():
         fit_predict.fit(data, out, validation or [], model, tokenizer, settings or FitSettings())
     print_lines(*describe_store(out, read_facts(out)))
 
@@ -57,29 +56,29 @@ def predict(
     max_new_tokens: Annotated[int, Parameter(help="The most tokens that a language model adds.")] = 32,
     model: _Model = None,
     tokenizer: _Tokenizer = None,
-    settings: Annotated[ModelSettings | None, _FLAGS] = None,
+    settings: Annotated[ModelSettings | None, FLAGS] = None,
 ) -> None:
     """Predict classes, or continue texts, with a store."""
     if not (data and out and prompt is None) and not (prompt is not None and not data and not out):
         raise InputError("Give DATA and --out; or, for a language model, only --prompt.")
-    from byheart.cli.console import watching
+    from byheart.cli.console import showing_progress
     from byheart.cli.output import print_lines
     from byheart.report.formatting import count
     from byheart.resmem.commands import fit_predict
 
     settings = settings or ModelSettings()
-    with watching():
+    with showing_progress():
         memory = fit_predict.open_memory(store, model, tokenizer, settings)
         if isinstance(memory, byheart.ResMem) and out is None:
             raise InputError(f"{store} is the store of a classifier. Give DATA and --out in place of --prompt.")
         if out is None:
-            said = memory.generate(prompt, max_new_tokens=max_new_tokens)
+            message = memory.generate(prompt, max_new_tokens=max_new_tokens)
         elif isinstance(memory, byheart.ResMem):
-            said = f"Wrote {count(fit_predict.predict_rows(memory, data, out.expanduser()), 'prediction')} to {out}."
+            message = f"Wrote {count(fit_predict.predict_rows(memory, data, out.expanduser()), 'prediction')} to {out}."
         else:
             written = fit_predict.predict_texts(memory, data, out.expanduser(), max_new_tokens, settings)
-            said = f"Wrote {count(written, 'continuation')} to {out}."
-    print_lines(said)
+            message = f"Wrote {count(written, 'continuation')} to {out}."
+    print_lines(message)
 
 
 @app.command(name="eval")
@@ -91,11 +90,11 @@ def evaluate(
     validation: _Validation = None,
     model: _Model = None,
     tokenizer: _Tokenizer = None,
-    settings: Annotated[ModelSettings | None, _FLAGS] = None,
+    settings: Annotated[ModelSettings | None, FLAGS] = None,
 ) -> None:
     """Compare a store with its base model, plain kNN and kNN-LM mixing, on held-out data."""
-    named = {"validation": validation, "model": model, "tokenizer": tokenizer, **vars(settings or ModelSettings())}
-    carry_out(lambda: byheart.resmem_eval(store, data, out=out, **named))
+    named = {"validation": validation, "model": model, "tokenizer": tokenizer, **keywords(settings)}
+    run_and_print(lambda: byheart.resmem_eval(store, data, out=out, **named))
 
 
 @app.command
@@ -107,8 +106,8 @@ def study(
     test_labels: Annotated[str | None, Parameter(help="Their labels.")] = None,
     model: Annotated[str | None, Parameter(help="A causal language model to study as well.")] = None,
     corpus: Annotated[list[Path] | None, Parameter(help="Its documents.", consume_multiple=True)] = None,
-    settings: Annotated[StudySettings | None, _FLAGS] = None,
+    settings: Annotated[StudySettings | None, FLAGS] = None,
 ) -> None:
     """Measure the gain and the cost over seeds, training length, model size and data size."""
     named = {"labels": labels, "test": test, "test_labels": test_labels, "model": model, "corpus": corpus}
-    carry_out(lambda: byheart.resmem_study(images, out=out, **named, **vars(settings or StudySettings())))
+    run_and_print(lambda: byheart.resmem_study(images, out=out, **named, **keywords(settings)))

@@ -1,4 +1,4 @@
-"""Standard output and error that outlast their reader, so that `| head` costs neither the work nor its status."""
+"""Ignoring a broken pipe on standard output and error, so that `| head` changes neither the work nor its status."""
 
 import errno
 import os
@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
-_READER_GONE = {errno.EPIPE, errno.EBADF, errno.EIO}  # a closed pipe, descriptor or terminal
+_BROKEN_PIPE = {errno.EPIPE, errno.EBADF, errno.EIO}  # a closed pipe, descriptor or terminal
 
 
-class _Lasting:
-    """A stream that drops what it is given once nobody reads it."""
+class _PipeSafeStream:
+    """A stream that discards its output once the pipe is broken."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -21,10 +21,10 @@ class _Lasting:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno not in _READER_GONE:
+            if error.errno not in _BROKEN_PIPE:
                 raise
-            with open(os.devnull, "w") as nowhere:  # Python flushes the stream once more as it exits
-                os.dup2(nowhere.fileno(), self._stream.fileno())
+            with open(os.devnull, "w") as devnull:  # Python flushes the stream once more as it exits
+                os.dup2(devnull.fileno(), self._stream.fileno())
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
@@ -32,9 +32,9 @@ class _Lasting:
 
 
 @contextmanager
-def lasting_streams() -> Iterator[None]:
+def ignoring_broken_pipes() -> Iterator[None]:
     with ExitStack() as stack:
         for stream, redirect in ((sys.stdout, redirect_stdout), (sys.stderr, redirect_stderr)):
-            lasting: Any = _Lasting(stream or stack.enter_context(open(os.devnull, "w")))  # it is None under `>&-`
-            stack.enter_context(redirect(lasting))
+            safe: Any = _PipeSafeStream(stream or stack.enter_context(open(os.devnull, "w")))  # it is None under `>&-`
+            stack.enter_context(redirect(safe))
         yield

@@ -1,4 +1,4 @@
-"""How a trainer made tokens of its records: settings only, so that they load at once."""
+"""How a trainer tokenized its records. Only settings are here, so that the import is fast."""
 
 import hashlib
 from dataclasses import asdict, dataclass
@@ -10,7 +10,7 @@ from byheart.errors import InputError, first_line
 TrainOn = Literal["auto", "all", "answers"]
 Arguments = Literal["written", "object", "string"]
 
-# Raised whenever the same records and settings would give other tokens or marks.
+# Raised whenever the same records and settings would give other tokens or loss masks.
 READER_VERSION = 2
 
 
@@ -45,9 +45,9 @@ class Training:
         return None if self.chat_template in (None, "model", "alpaca") else self.chat_template
 
     def result_affecting(self) -> dict[str, Any]:
-        """What differs from the defaults. A template is known by its hash."""
+        """What differs from the defaults. A template is identified by its hash."""
         template = self.chat_template
-        if template not in (None, "model", "alpaca"):
+        if self.own_template is not None:
             template = "sha256:" + hashlib.sha256(str(template).encode()).hexdigest()[:16]
         return {
             "chat_template": template,

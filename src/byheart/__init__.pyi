@@ -1,0 +1,29 @@
+from .api.demos import demo as demo
+from .api.lm import audit as audit
+from .api.lm import compare as compare
+from .api.lm import explain as explain
+from .api.lm import export as export
+from .api.lm import forecast as forecast
+from .api.lm import replay as replay
+from .api.lm import train_classifier as train_classifier
+from .api.resmem import resmem_eval as resmem_eval
+from .api.resmem import resmem_study as resmem_study
+from .api.vision import finetune as finetune
+from .api.vision import localize as localize
+from .api.vision import prune as prune
+from .api.vision import study as study
+from .api.vision import swap_layers as swap_layers
+from .api.vision import train_pair as train_pair
+from .data.corpus import Corpus as Corpus
+from .errors import InputError as InputError
+from .lm.explain.code.classifier import code_probability as code_probability
+from .lm.repetition import detect_template as detect_template
+from .resmem.estimators import ResMemClassifier as ResMemClassifier
+from .resmem.estimators import ResMemRegressor as ResMemRegressor
+from .resmem.language import ResMemLM as ResMemLM
+from .resmem.memory import ResMem as ResMem
+from .resmem.module import ResMemModule as ResMemModule
+from .runs.run import Run as Run
+from .vision.encoders.store import load_encoder as load_encoder
+
+__version__: str
