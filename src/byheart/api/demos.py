@@ -1,6 +1,7 @@
 """The demos: real runs that need nothing from the user."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -33,5 +34,5 @@ def demo(
     from byheart.api.vision import localize, train_pair
     from byheart.vision.training import demo as vision
 
-    pair = train_pair(vision.digits(), out=Path(out) / "pair", **vars(vision.SETTINGS) | {"device": device})
+    pair = train_pair(vision.digits(), out=Path(out) / "pair", **vars(replace(vision.SETTINGS, device=device)))
     return localize(pair, out=Path(out) / "scores", device=device)

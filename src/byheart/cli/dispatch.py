@@ -15,9 +15,9 @@ Cluster = Annotated[
 Shard = Annotated[str | None, Parameter(help="I/N: do only that share of the work, as one task of an array.")]
 
 
-def keywords(settings: Settings | None) -> dict[str, Any]:
-    """The settings as keyword arguments. Cyclopts gives None when no flag set any."""
-    return vars(settings) if settings else {}
+def keywords(settings: Settings | None, **others: Any) -> dict[str, Any]:
+    """The settings and `others` as keyword arguments. `settings` is None when no flag set any."""
+    return vars(settings) | others if settings else others
 
 
 def run_and_print(work: Callable[[], Any], *, explained: bool = False, checkpoints: bool = False) -> Any:

@@ -67,7 +67,7 @@ def replay(
     from byheart.cli.output import print_lines
     from byheart.report.formatting import one_line
 
-    options = {"model": model, "tokenizer": tokenizer, **keywords(settings)}
+    options = keywords(settings, model=model, tokenizer=tokenizer)
     with showing_progress():
         replays = byheart.replay(run, document=document, offset=offset, **options)
     for each in replays:

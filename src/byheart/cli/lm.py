@@ -37,11 +37,9 @@ def audit(
         heldout: Similar records that were never trained on, as a control.
         checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """
-    options = keywords(settings) | {"cluster": cluster, "shard": shard}
-    named: Any = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
-    run = run_and_print(
-        lambda: byheart.audit(model, corpus, out=out, **named, **options), checkpoints=bool(checkpoints)
-    )
+    inputs = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
+    options = keywords(settings, cluster=cluster, shard=shard, **inputs)
+    run = run_and_print(lambda: byheart.audit(model, corpus, out=out, **options), checkpoints=bool(checkpoints))
     if run is None:
         return
     reasons: dict[str, None] = {}
@@ -71,8 +69,8 @@ def explain(
         model: The audited model, if it has moved.
         tokenizer: Its tokenizer, if that has moved.
     """
-    options = keywords(settings) | {"cluster": cluster, "shard": shard}
-    run_and_print(lambda: byheart.explain(run, model=model, tokenizer=tokenizer, **options), explained=True)
+    options = keywords(settings, model=model, tokenizer=tokenizer, cluster=cluster, shard=shard)
+    run_and_print(lambda: byheart.explain(run, **options), explained=True)
 
 
 def compare(

@@ -93,8 +93,8 @@ def evaluate(
     settings: Annotated[ModelSettings | None, FLAGS] = None,
 ) -> None:
     """Compare a store with its base model, plain kNN and kNN-LM mixing, on held-out data."""
-    named = {"validation": validation, "model": model, "tokenizer": tokenizer, **keywords(settings)}
-    run_and_print(lambda: byheart.resmem_eval(store, data, out=out, **named))
+    options = keywords(settings, validation=validation, model=model, tokenizer=tokenizer)
+    run_and_print(lambda: byheart.resmem_eval(store, data, out=out, **options))
 
 
 @app.command
@@ -109,5 +109,5 @@ def study(
     settings: Annotated[StudySettings | None, FLAGS] = None,
 ) -> None:
     """Measure the gain and the cost over seeds, training length, model size and data size."""
-    named = {"labels": labels, "test": test, "test_labels": test_labels, "model": model, "corpus": corpus}
-    run_and_print(lambda: byheart.resmem_study(images, out=out, **named, **keywords(settings)))
+    options = keywords(settings, labels=labels, test=test, test_labels=test_labels, model=model, corpus=corpus)
+    run_and_print(lambda: byheart.resmem_study(images, out=out, **options))

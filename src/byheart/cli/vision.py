@@ -33,7 +33,7 @@ _Probe = Annotated[
 
 def _call(function: Any, *inputs: Any, settings: Any, **named: Any) -> None:
     given = [each or None for each in inputs]
-    run_and_print(lambda: function(*given, **named, **keywords(settings)))
+    run_and_print(lambda: function(*given, **keywords(settings, **named)))
 
 
 @app.command
