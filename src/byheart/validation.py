@@ -77,17 +77,10 @@ def whole_fields(settings: Any, **least: int) -> None:
             object.__setattr__(settings, name, whole(name, value, lowest))
 
 
-def _checked_field(
-    name: str,
-    value: Any,
-    kind: Any,
-    allow_callable: bool = False,
-    allow_empty: bool = False,
-    as_set: bool = False,
-    **bounds: float,
-) -> Any:
+def _checked_field(name: str, value: Any, kind: Any, **rules: Any) -> Any:
+    bounds = {key: rules[key] for key in ("ge", "gt", "le", "lt") if key in rules}
     if get_origin(kind) in (Union, UnionType) and NoneType in get_args(kind):
-        if value is None or (allow_callable and callable(value)):
+        if value is None or (rules.get("allow_callable") and callable(value)):
             return value
         kind = get_args(kind)[0]
     if get_origin(kind) is tuple:
@@ -95,9 +88,9 @@ def _checked_field(
             value = []
         given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         items = [_checked_field(name, each, get_args(kind)[0], **bounds) for each in given]
-        if not items and not allow_empty:
+        if not items and not rules.get("allow_empty"):
             raise InputError(f"{flag(name)} is empty. Give at least one value, or leave it out.")
-        return tuple(sorted(set(items)) if as_set else items)
+        return tuple(sorted(set(items)) if rules.get("as_set") else items)
     # Other fields pass as they are: in place of a name, Python callers may give a path or a live object.
     return _checked(name, value, kind, **bounds) if bounds or get_origin(kind) is Literal else value
 

@@ -1,7 +1,7 @@
 """The commands for language models."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
