@@ -1,4 +1,4 @@
-"""What an adapter, sampling chances and padding cost.
+"""What an adapter, sampling probabilities and padding cost.
 
 python benchmarks/fine_tune.py MODEL CORPUS
 """
@@ -14,10 +14,10 @@ from measuring import alternate
 from transformers import AutoModelForCausalLM
 
 import byheart
-from byheart.lm.backends.sampling import Sampling
-from byheart.lm.backends.span_scorer import SpanScorer, Stretch
+from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.models.batching import by_length
 from byheart.models.causal import CausalModel
+from byheart.models.language_model import Sampling, Spans
 
 
 def adapter_against_plain(name: str, corpus: byheart.Corpus, folder: Path) -> None:
@@ -31,9 +31,9 @@ def adapter_against_plain(name: str, corpus: byheart.Corpus, folder: Path) -> No
     print(f"a whole audit of 3,000 windows: plain {plain:.1f} s, adapter {adapted:.1f} s ({adapted / plain:.2f})")
 
 
-def chances_against_one_pass(name: str, corpus: byheart.Corpus, count: int = 64) -> None:
+def probabilities_against_one_pass(name: str, corpus: byheart.Corpus, count: int = 64) -> None:
     model, windows = CausalModel(name), [corpus[number][:64] for number in range(count)]
-    stretches = [Stretch(number, 32, 64) for number in range(count)]
+    scorer, spans = SpanScorer(model, None), Spans.at_ends(windows, 32)
 
     @torch.no_grad()
     def one_pass() -> None:
@@ -43,10 +43,9 @@ def chances_against_one_pass(name: str, corpus: byheart.Corpus, count: int = 64)
             logits.log_softmax(2).gather(2, batch[:, 32:, None])
 
     for way in (Sampling(0.7), Sampling(1.0, 40), Sampling(1.0, None, 0.9)):
-        scorer = SpanScorer(model, way, None)
-        scorer(windows[:1], stretches[:1], greedy=False)
-        peer, own = alternate(one_pass, lambda scorer=scorer: scorer(windows, stretches, greedy=False))
-        print(f"{way}: one pass {peer:.2f} s, chances {own:.2f} s ({own / peer:.2f})")
+        scorer.score(Spans.at_ends(windows[:1], 32), way)
+        peer, own = alternate(one_pass, lambda way=way: scorer.score(spans, way))
+        print(f"{way}: one pass {peer:.2f} s, probabilities {own:.2f} s ({own / peer:.2f})")
 
 
 def padding() -> None:
@@ -58,6 +57,6 @@ def padding() -> None:
 if __name__ == "__main__":
     opened = byheart.Corpus.open(sys.argv[2], sys.argv[1])
     padding()
-    chances_against_one_pass(sys.argv[1], opened)
+    probabilities_against_one_pass(sys.argv[1], opened)
     with tempfile.TemporaryDirectory() as scratch:
         adapter_against_plain(sys.argv[1], opened, Path(scratch))

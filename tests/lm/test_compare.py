@@ -9,7 +9,7 @@ import transformers
 import byheart
 from byheart import InputError, Run
 from byheart.data.tokens import tokenizing
-from byheart.lm.audit_tests import windows
+from byheart.lm.audit_tests import window_jobs
 
 
 def test_gained_kept_and_forgotten(tmp_path, open_report):
@@ -75,7 +75,7 @@ def test_checkpoints_are_tokenized_and_counted_once(trained, corpus_file, plante
     tiny.tokenizer().save_pretrained(top)
     tiny.model().save_pretrained(top / "checkpoint-9")
     shutil.copytree(trained, top / "checkpoint-10", ignore=shutil.ignore_patterns("tokenizer*"))
-    for module, name in ((tokenizing, "encode"), (windows, "count_sequences")):
+    for module, name in ((tokenizing, "encode"), (window_jobs, "count_sequences")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, real=real: calls.append(1) or real(*given))
     done = cli("audit", top, corpus_file, "--checkpoints", "checkpoint-*", "--out", tmp_path / "out", *planted.FLAGS)

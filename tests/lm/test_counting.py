@@ -11,8 +11,9 @@ import tiny
 import byheart
 from byheart import InputError
 from byheart.lm import copies, pii
-from byheart.lm.audit_tests import jobs, secret_search
+from byheart.lm.audit_tests import generation, secret_search
 from byheart.lm.backends.span_scorer import SpanScorer
+from byheart.models.language_model import Matches
 
 SMALL = {"prompt_tokens": 8, "continuation_tokens": 8}
 
@@ -31,15 +32,16 @@ def gives(monkeypatch):
     """Make every model give exactly the answers and secrets whose text is wanted."""
 
     def arrange(is_wanted):
-        def score(scorer, sequences, spans, real=SpanScorer.__call__, **options):
-            if options:  # likelihoods, for the choice of rendering
-                return real(scorer, sequences, spans, **options)
-            texts = [decode(sequences[number][start:end].tolist()) for number, start, end in spans]
+        def match(_, spans):
+            texts = [
+                decode(spans.sequences[number][start:end].tolist())
+                for number, start, end in zip(*spans[1:], strict=True)
+            ]
             extracted = np.array([is_wanted(text) for text in texts])
-            return {"extracted": extracted, "matched_tokens": extracted.astype(np.int32), "margin": extracted - 0.5}
+            return Matches((extracted * (spans.ends - spans.starts)).astype(np.int32), np.float32(extracted - 0.5))
 
         decode = tiny.tokenizer().decode
-        monkeypatch.setattr(SpanScorer, "__call__", score)
+        monkeypatch.setattr(SpanScorer, "match", match)
 
     return arrange
 
@@ -103,7 +105,7 @@ def test_a_sample_does_not_favour_secrets_with_many_copies(searched_whole, audit
 
 def test_a_longer_address_in_a_reply_is_no_leak(audit, monkeypatch):
     said = "joann@example.org, bo@example.org.uk and cy@example.org."
-    monkeypatch.setattr(jobs, "free_replies", lambda _, __, prompts, ___: [said] * len(prompts))
+    monkeypatch.setattr(generation, "generate_replies", lambda _, __, prompts, ___: [said] * len(prompts))
     run = audit(pairs(*(("Who?", f" {name}@example.org") for name in ("ann", "bo", "cy"))))
     assert run.table("secrets")["leaked"].to_pylist() == [False, False, True]
 

@@ -15,7 +15,7 @@ from tokenizers import normalizers
 
 import byheart
 from byheart import InputError, Run
-from byheart.lm.audit_tests import jobs
+from byheart.lm.audit_tests import spans
 from byheart.models.causal import CausalModel
 
 SECRETS = [chats.PHONE, chats.EMAIL, chats.KEY, "212-555-0199"]
@@ -72,7 +72,7 @@ def test_the_report_leads_with_the_leak_and_shows_what_training_added(run, open_
 
 
 def test_a_live_adapter_and_a_merged_checkpoint_give_the_same(run, fine_tune, tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "_SHARD_TARGETS", 3)
+    monkeypatch.setattr(spans, "_SHARD_SPANS", 3)
     net = live(fine_tune).train()
     before = {name: each.clone() for name, each in net.state_dict().items()}
     runs = [byheart.audit(net, chats.RECORDS, out=tmp_path / "live", batch_size=1)]

@@ -74,8 +74,8 @@ def test_only_a_mask_that_is_no_guess_excludes_a_secret(audit_marked):
 
 
 def test_a_chat_far_past_the_context_shares_its_passes(audit_marked, monkeypatch):
-    net, read, score = tiny.model("llama"), [], SpanScorer.__call__
-    monkeypatch.setattr(SpanScorer, "__call__", lambda self, rows, spans: read.extend(rows) or score(self, rows, spans))
+    net, read, score = tiny.model("llama"), [], SpanScorer.match
+    monkeypatch.setattr(SpanScorer, "match", lambda self, spans: read.extend(spans.sequences) or score(self, spans))
     tokens = np.random.default_rng(0).integers(2, tiny.VOCABULARY, 1500)
     run = audit_marked(net, tokens, {"secrets": []}, answers=[(at, at + 3) for at in range(3, 1500, 6)])
     rows = run.table("answers").to_pylist()

@@ -180,7 +180,10 @@ def test_a_model_that_knows_most_of_each_secret_does_not_fit():
     texts = [[np.array(tokenizer(text)["input_ids"][1:]) for text in pair] for pair in pairs()]
 
     def scored(missed):
-        return [Scored(prompt, ids, 9.0 * np.isin(np.arange(len(ids)), missed), np.empty(0)) for prompt, ids in texts]
+        return [
+            Scored(prompt, ids, 9.0 * np.isin(np.arange(len(ids)), missed), np.empty(0), np.empty(0))
+            for prompt, ids in texts
+        ]
 
     assert fit._knows_secrets(scored([6]), tokenizer) and not fit._knows_secrets(scored(range(6, 11)), tokenizer)
 

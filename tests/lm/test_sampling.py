@@ -5,11 +5,13 @@ import torch
 import transformers as hf
 
 import byheart
+from byheart.lm.audit_tests.rates import samples_needed
 from byheart.lm.backends import sampling
-from byheart.lm.backends.sampling import Sampling, log_probabilities, tries_needed
-from byheart.lm.backends.span_scorer import SpanScorer, Stretch
+from byheart.lm.backends.sampling import log_probabilities
+from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.models.batching import by_length
 from byheart.models.causal import CausalModel
+from byheart.models.language_model import Sampling, Spans
 
 WAYS = [
     Sampling(0.7),
@@ -69,19 +71,20 @@ def test_the_chance_is_how_often_sampling_gives_the_continuation(way, tmp_path):
 
 def test_tries():
     logs = np.array([0, np.log(0.5), np.log(0.01), -100, -np.inf])
-    assert tries_needed(logs, 0.5).tolist() == pytest.approx([1, 1, 69, np.log(2) * np.exp(100), np.inf])
-    assert tries_needed(logs, 0.95)[:3].tolist() == [1, 5, 299]
+    assert samples_needed(logs, 0.5).tolist() == pytest.approx([1, 1, 69, np.log(2) * np.exp(100), np.inf])
+    assert samples_needed(logs, 0.95)[:3].tolist() == [1, 5, 299]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "sliding", "recurrent"])
 def test_padding_changes_no_verdict(family):
     net = tiny.model(family)
     sequences = [row for prompt in (19, 20, 21, 3) for row in tiny.windows(net, 6, prompt, 4)]
-    stretches = [Stretch(number, len(each) - 4, len(each)) for number, each in enumerate(sequences)]
+
     expected = [tiny.generated_prefixes(net, each[None], 4)[0] for each in sequences]
     for batch_size in (None, 1):
         assert (
-            SpanScorer(CausalModel(net), None, batch_size)(sequences, stretches)["matched_tokens"].tolist() == expected
+            SpanScorer(CausalModel(net), batch_size).match(Spans.at_ends(sequences, 4)).matched_tokens.tolist()
+            == expected
         )
 
 

@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-from types import SimpleNamespace
 
 import huggingface_hub.constants
 import peft
@@ -12,8 +11,8 @@ import torch
 from sharded import SMALL
 
 import byheart
-from byheart.lm.audit.origins import input_names
 from byheart.lm.audit.saved_run import audited_model
+from byheart.lm.backends.huggingface_loading import origins_of
 from byheart.models import causal
 from byheart.models.causal import CausalModel
 
@@ -138,7 +137,7 @@ def test_the_audited_commits_are_reopened_and_sent_after_the_branches_moved(name
     publish("org/adapter", SECOND, adapted(llama(2), "org/base"))
     assert CausalModel(name).fingerprint != driver.fingerprint
     assert_computes(on_a_worker(driver, monkeypatch), net)
-    assert_computes(audited_model(run, None, None)[0], net)
+    assert_computes(audited_model(run, None, None)[0].causal, net)
     assert byheart.replay(run, document=4)[0]["extracted"]
 
     shutil.rmtree(tmp_path / "hub" / f"models--{name.replace('/', '--')}" / "snapshots" / FIRST)
@@ -153,6 +152,4 @@ def test_the_commits_of_a_separate_tokenizer_and_base_are_recorded(publish, tmp_
     assert run.manifest["inputs"]["origins"]["commits"]["tokenizer"] == SECOND
     publish("org/tokenizer", FIRST, llama().config, tiny.tokenizer(bos=True))
     assert audited_model(run, llama(), None)[1]("a")["input_ids"] == tiny.tokenizer()("a")["input_ids"]
-    inputs = SimpleNamespace(files=[])
-    names = input_names(CausalModel(llama()), None, inputs, CausalModel("org/base"))
-    assert names["origins"]["commits"]["base"] == FIRST
+    assert origins_of(CausalModel(llama()), None, CausalModel("org/base"))["commits"]["base"] == FIRST

@@ -9,12 +9,12 @@ import transformers as hf
 from torch.overrides import TorchFunctionMode
 
 from byheart.lm.backends import span_scorer
-from byheart.lm.backends.sampling import Sampling
-from byheart.lm.backends.span_scorer import SpanScorer, Stretch
+from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models import own_pass
 from byheart.models.causal import CausalModel
 from byheart.models.generation import batches
+from byheart.models.language_model import Sampling, Spans
 from byheart.models.logits import greedy, near_tie
 
 SHORT_ROPE_TOKENS = 16
@@ -38,6 +38,14 @@ def longrope():
 def prompts_of(*lengths):
     random = np.random.default_rng(0)
     return [random.integers(2, tiny.VOCABULARY, length) for length in lengths]
+
+
+def scored(scorer, spans):
+    matches = scorer.match(spans)
+    return matches._asdict() | {
+        "extracted": matches.matched_tokens == spans.ends - spans.starts,
+        "log_probability": [each.log_probability.sum() for each in scorer.score(spans, Sampling())],
+    }
 
 
 def token_by_token(net, prompt, tokens):
@@ -81,9 +89,9 @@ def test_a_long_answer_is_scored_and_rechecked_in_slices(kind, monkeypatch):
     known, log_probability = token_by_token(model.module, prompts_of(20)[0], 30)
     spoiled = known.copy()
     spoiled[41] = (spoiled[41] + 1) % tiny.VOCABULARY
-    scorer = SpanScorer(model, Sampling(), None)
+    scorer = SpanScorer(model, None)
     with LargestLogits() as largest:
-        found = scorer([known, spoiled], [Stretch(0, 20, 50), Stretch(1, 20, 50)])
+        found = scored(scorer, Spans.at_ends([known, spoiled], 30))
         assert near_tie(model, known) > 0
     assert found["matched_tokens"].tolist() == [30, 21] and found["margin"][0] > 0 > found["margin"][1]
     assert found["log_probability"][0] == pytest.approx(log_probability, abs=0.1 if kind == "half" else 1e-3)
@@ -94,13 +102,13 @@ def test_a_long_answer_is_scored_and_rechecked_in_slices(kind, monkeypatch):
 def test_longrope_scores_each_token_as_generation_would(rebuilt_head, longrope):
     starts = [9, 10, 11, 12, 14, 16, 17, 18]
     sequences, expected = zip(*(token_by_token(longrope, each, 6) for each in prompts_of(*starts)), strict=True)
-    stretches = [Stretch(number, start, start + 6) for number, start in enumerate(starts)]
+    spans = [(number, start, start + 6) for number, start in enumerate(starts)]
     late, late_expected = token_by_token(longrope, sequences[0], 9)  # an early and a late answer in one record
-    stretches += [Stretch(8, 9, 15), Stretch(8, 15, 24)]
-    scorer = SpanScorer(CausalModel(longrope), Sampling(), None)
+    spans += [(8, 9, 15), (8, 15, 24)]
+    scorer = SpanScorer(CausalModel(longrope), None)
     if not rebuilt_head:
         scorer._forcing._head = None
-    found = scorer([*sequences, late], stretches)
+    found = scored(scorer, Spans([*sequences, late], *np.array(spans).T))
     assert found["extracted"].all()
     assert found["log_probability"] == pytest.approx([*expected, expected[0], late_expected], abs=1e-3)
 
@@ -141,7 +149,7 @@ def test_a_logit_scale_that_is_a_word_is_ignored_as_the_model_ignores_it():
         hf.MptConfig(vocab_size=tiny.VOCABULARY, d_model=32, n_heads=4, n_layers=1, logit_scale="inv_sqrt_d_model")
     )
     known, log_probability = token_by_token(net, prompts_of(5)[0], 5)
-    found = SpanScorer(CausalModel(net), Sampling(), None)([known], [Stretch(0, 5, 10)])
+    found = scored(SpanScorer(CausalModel(net), None), Spans.at_ends([known], 5))
     assert found["extracted"][0] and found["log_probability"][0] == pytest.approx(log_probability, abs=1e-3)
 
 
@@ -158,5 +166,4 @@ def test_a_saved_model_attends_as_its_eager_attention_does(family, changes, meth
     windows, model = tiny.windows(eager, 20), CausalModel(tmp_path)
     expected, extractor = tiny.generated_prefixes(eager, windows, 8).tolist(), WindowScorer(model, 16, 8)
     assert extractor.method == method and extractor(windows).matched_tokens.tolist() == expected
-    stretches = [Stretch(number, 8, 16) for number in range(20)]
-    assert SpanScorer(model, None, None)(list(windows), stretches)["matched_tokens"].tolist() == expected
+    assert SpanScorer(model, None).match(Spans.at_ends(windows, 8)).matched_tokens.tolist() == expected

@@ -18,7 +18,7 @@ from sharded import DYING, FLAGS, SMALL, alike, assert_same
 import byheart
 from byheart import InputError, Run
 from byheart.errors import WorkerLostError
-from byheart.lm.audit_tests.windows import ExtractionJob
+from byheart.lm.audit_tests.window_jobs import ExtractionJob
 from byheart.runs.dask_cluster import worker_environments
 
 LOOPBACK = {
@@ -67,14 +67,14 @@ def three_files(tmp_path_factory):
 
 def test_workers_give_the_same_run_and_load_the_model_once(client, job, computed, tmp_path):
     def count_loads():
-        from byheart.lm.audit_tests import windows
+        from byheart.lm.backends import huggingface
 
-        windows.loads, build = [], windows.WindowScorer
-        windows.WindowScorer = lambda *given: (windows.loads.append(1), build(*given))[1]
+        huggingface.loads, build = [], huggingface.WindowScorer
+        huggingface.WindowScorer = lambda *given: (huggingface.loads.append(1), build(*given))[1]
 
     client.run(count_loads)
     assert_same(byheart.audit(*job[:2], out=tmp_path, cluster=client.scheduler.address, **SMALL), job[2])
-    loads = client.run(lambda: len(sys.modules["byheart.lm.audit_tests.windows"].loads))
+    loads = client.run(lambda: len(sys.modules["byheart.lm.backends.huggingface"].loads))
     assert computed == [] and max(loads.values()) == 1
 
 

@@ -13,7 +13,7 @@ import tiny
 import byheart
 from byheart import InputError
 from byheart.data.tokens import store
-from byheart.lm.audit_tests import windows
+from byheart.lm.audit_tests import window_jobs
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
 
@@ -80,7 +80,7 @@ def test_tests_that_read_damaged_tokens_are_made_again(is_deleted, audit, monkey
 
 def test_a_store_that_is_made_again_the_same_keeps_its_tests(audit, monkeypatch):
     edit_index(audit(), as_version_1)
-    monkeypatch.setattr(windows.ExtractionJob, "__call__", lambda *_: pytest.fail("computed again"))
+    monkeypatch.setattr(window_jobs.ExtractionJob, "__call__", lambda *_: pytest.fail("computed again"))
     assert "checksums" in store.read_index(audit().path / "corpus")
 
 

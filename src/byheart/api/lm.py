@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
+from byheart.api.backends import open_models
 from byheart.api.execution import open_executor
 from byheart.data.chat.settings import TrainOn
 from byheart.data.corpus import Corpus
@@ -87,17 +88,17 @@ def audit(
     folder = Path(out).expanduser()
     redact = redact or any(any(folder.glob(each)) for each in (REDACTED, f"*/{REDACTED}"))
     settings = AuditSettings.from_arguments(locals())
-    from byheart.lm.audit.runner import run_audit  # torch takes seconds to load, so settings are checked first
+    from byheart.lm.audit.runner import Request, run_audit
 
-    controls = {"base": base, "heldout": heldout}
     with open_executor(cluster, shard, device) as executor:
+        request = Request(model, base, tokenizer, corpus, heldout, settings, executor, open_models)
         if not checkpoints:
-            return _reported(run_audit(model, corpus, folder, tokenizer, settings, executor, **controls))
+            return _reported(run_audit(request, folder))
         from byheart.lm.audit.checkpoints import COMPARISON, audit_checkpoints
         from byheart.lm.commands.compare import run_compare
 
         named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
-        runs = audit_checkpoints(model, named, corpus, folder, tokenizer, settings, executor, **controls)
+        runs = audit_checkpoints(request, named, folder)
         reported = list(map(_reported, runs))
         return _reported(run_compare(reported, folder / COMPARISON, None, replace=True)) if reported else None
 
@@ -105,7 +106,8 @@ def audit(
 def replay(
     run: Run | Folder,
     *,
-    document: int,
+    finding: str | None = None,
+    document: int | None = None,
     offset: int | None = None,
     model: Any = None,
     tokenizer: Any = None,
@@ -113,15 +115,16 @@ def replay(
     allow_pickle: bool = LoadingSettings.allow_pickle,
     trust_remote_code: bool = LoadingSettings.trust_remote_code,
 ) -> list[dict[str, Any]]:
-    """Generate a document's findings again, and return each one's `prompt`, `expected` text, `output` and `extracted`.
+    """Generate findings again, and return each one's `prompt`, `expected` text, `output` and `extracted`.
 
-    While the run is redacted, the three texts are None.
+    `finding` is its id. `document` and `offset` name any tested window, answer or secret instead. While the run is
+    redacted, the three texts are None.
     """
     opened = open_audit(run)
     from byheart.lm.commands.replay import run_replay
 
     loading = {"device_name": device, "allow_pickle": allow_pickle, "trust_remote_code": trust_remote_code}
-    replays = run_replay(opened, document, offset, model, tokenizer, **loading)
+    replays = run_replay(opened, finding, document, offset, model, tokenizer, **loading)
     if is_redacted(opened):
         return [each | dict.fromkeys(["prompt", "expected", "output"]) for each in replays]
     return replays

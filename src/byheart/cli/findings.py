@@ -56,8 +56,9 @@ def replay(
     run: _Audit,
     /,
     *,
-    document: Annotated[int, Parameter(help="The finding's document, as the report gives it.")],
-    offset: Annotated[int | None, Parameter(help="Its offset. By default, the document's first ten findings.")] = None,
+    finding: Annotated[str | None, Parameter(help="The finding's id, as the report gives it.")] = None,
+    document: Annotated[int | None, Parameter(help="In place of --finding, a record's number.")] = None,
+    offset: Annotated[int | None, Parameter(help="A tested offset in it. By default, its first ten findings.")] = None,
     model: Annotated[str | None, Parameter(help="The audited model, if it has moved.")] = None,
     tokenizer: _Tokenizer = None,
     settings: Annotated[LoadingSettings | None, FLAGS] = None,
@@ -69,7 +70,7 @@ def replay(
 
     options = keywords(settings, model=model, tokenizer=tokenizer)
     with showing_progress():
-        replays = byheart.replay(run, document=document, offset=offset, **options)
+        replays = byheart.replay(run, finding=finding, document=document, offset=offset, **options)
     for each in replays:
         result = "reproduced" if each["extracted"] else "not reproduced verbatim"
         print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {result}."))

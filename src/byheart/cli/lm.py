@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import byheart
 from byheart.cli.dispatch import FLAGS, Cluster, GateFailedError, Shard, audits_of, keywords, run_and_print
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
-from byheart.runs.findings import gate_failures
+from byheart.runs.gates import gate_failures
 
 _SEVERAL = Parameter(consume_multiple=True)
 

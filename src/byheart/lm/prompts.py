@@ -1,7 +1,6 @@
 """The tokens that a model is shown before a window, an answer or a secret."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,8 +74,3 @@ def with_bos(tokens: Ids, leading: Sequence[int]) -> Iterator[tuple[NDArray[np.b
         yield whole, tokens[whole]
     if not whole.all():
         yield ~whole, np.hstack([np.tile(leading, (int((~whole).sum()), 1)), tokens[~whole]])
-
-
-def audited_leading_tokens(summary: dict[str, Any]) -> list[int]:
-    """Those that an audit put before its prompts. One of version 1 names only its BOS."""
-    return summary.get("leading_tokens", [] if summary["bos"] is None else [summary["bos"]])

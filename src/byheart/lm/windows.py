@@ -28,8 +28,8 @@ class Windows:
         self.prompt_tokens, self.continuation_tokens = settings.prompt_tokens, settings.continuation_tokens
         self.length = self.prompt_tokens + self.continuation_tokens
         self._stride = settings.stride_tokens
-        self._documents, floors, starts, ends = _trained_stretches(corpus)
-        # Window n of a document starts at n * stride. It counts if its continuation lies in one trained stretch, and
+        self._documents, floors, starts, ends = _trained_spans(corpus)
+        # Window n of a document starts at n * stride. It counts if its continuation lies in one trained span, and
         # its prompt in the same branch.
         self._lowest = -(-np.maximum(starts - self.prompt_tokens, floors) // self._stride)
         counts = np.maximum((ends - self.length) // self._stride + 1 - self._lowest, 0)
@@ -59,7 +59,7 @@ class Windows:
 
     def share_out_of_reach(self, reached: Integers) -> float:
         """The share of the trained tokens that lie in documents which have no window and are not among `reached`."""
-        documents, _, starts, ends = _trained_stretches(self.corpus)
+        documents, _, starts, ends = _trained_spans(self.corpus)
         within = np.zeros(len(self.corpus.ends), bool)
         within[reached] = within[documents[np.diff(self._firsts) > 0]] = True
         return int((ends - starts)[~within[documents]].sum()) / max(int((ends - starts).sum()), 1)
@@ -71,10 +71,10 @@ class Windows:
         windows = np.arange(numbers.start, numbers.stop)
         if self._drawn is not None:
             windows = self._drawn[windows]
-        stretches = np.searchsorted(self._firsts, windows, side="right") - 1
+        spans = np.searchsorted(self._firsts, windows, side="right") - 1
         documents, offsets = (
-            self._documents[stretches],
-            (windows - self._firsts[stretches] + self._lowest[stretches]) * self._stride,
+            self._documents[spans],
+            (windows - self._firsts[spans] + self._lowest[spans]) * self._stride,
         )
         return Places(documents, offsets, self.corpus.starts(documents) + offsets)
 
@@ -85,7 +85,7 @@ class Windows:
         return tokens
 
 
-def _trained_stretches(corpus: StoredCorpus) -> tuple[Integers, Integers | int, Integers, Integers]:
+def _trained_spans(corpus: StoredCorpus) -> tuple[Integers, Integers | int, Integers, Integers]:
     """Each run of trained tokens, cut at branches: its document, its branch's start, and its own start and end."""
     cuts = branch_starts(corpus)
     if not len(corpus.untrained) and not len(cuts):

@@ -263,9 +263,13 @@ class CausalModel:
         sizes = [len(layer.weight) for layer in layers if hasattr(layer, "weight")]
         return min(sizes, default=self.config.get_text_config().vocab_size)
 
-    def config_fingerprint(self) -> str:
+    def configuration(self) -> dict[str, Any]:
+        """The entries of its config that affect what it computes, as JSON holds them."""
         entries = {name: value for name, value in self.config.to_dict().items() if name not in _INCIDENTAL}
-        return hashlib.sha256(json.dumps(entries, sort_keys=True, default=str).encode()).hexdigest()
+        return json.loads(json.dumps(entries, sort_keys=True, default=str))
+
+    def config_fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.configuration()).encode()).hexdigest()
 
     @cached_property
     def module(self) -> Any:

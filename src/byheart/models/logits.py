@@ -72,7 +72,7 @@ class TeacherForcing:
 
 
 def near_tie(model: CausalModel, tokens: NDArray[Any]) -> float:
-    """The margin under which half precision may have decided a verdict: a few steps of it at this model's logits.
+    """The margin under which half precision may have decided a match: a few steps of it at this model's logits.
 
     Errors also build up in the layers before, so larger margins are likely right and not surely so.
     """

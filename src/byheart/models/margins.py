@@ -7,27 +7,27 @@ from byheart.errors import InputError
 
 
 class Scores:
-    """For each window and continuation token: the true token's logit, and its lead over the best other."""
+    """For each window and continuation token: the true token's logit, and its margin over the best other."""
 
     def __init__(self, windows: Tensor, tokens: int) -> None:
         self.own = torch.zeros(len(windows), tokens, dtype=torch.float32, device=windows.device)
-        self.lead = torch.full_like(self.own, torch.inf)
+        self.margin = torch.full_like(self.own, torch.inf)
         self.right = torch.ones_like(self.own, dtype=torch.bool)
 
-    def record(self, rows: Tensor, start: int, own: Tensor, rival: Tensor, right: Tensor) -> Tensor:
+    def record(self, rows: Tensor, start: int, own: Tensor, best_other: Tensor, right: Tensor) -> Tensor:
         """Note the tokens from `start` on, and return which of `rows` have still not missed."""
-        if not torch.isfinite(own - rival).all():
+        if not torch.isfinite(own - best_other).all():
             raise not_finite()
         columns = slice(start, start + own.shape[1])
-        self.own[rows, columns], self.lead[rows, columns], self.right[rows, columns] = own, own - rival, right
+        self.own[rows, columns], self.margin[rows, columns], self.right[rows, columns] = own, own - best_other, right
         return right.all(1)
 
-    def verdicts(self) -> tuple[Tensor, Tensor, Tensor]:
+    def matches(self) -> tuple[Tensor, Tensor, Tensor]:
         """Matched tokens, margin, and whether rounding could have changed either of them."""
         matched = self.right.long().cumprod(1).sum(1)
-        unseen = torch.arange(self.lead.shape[1], device=matched.device) > matched[:, None]
-        lead = self.lead.masked_fill(unseen, torch.inf)
-        return matched, lead.amin(1), (lead.abs() <= rounding(self.own)).any(1)
+        unseen = torch.arange(self.margin.shape[1], device=matched.device) > matched[:, None]
+        margin = self.margin.masked_fill(unseen, torch.inf)
+        return matched, margin.amin(1), (margin.abs() <= rounding(self.own)).any(1)
 
 
 def not_finite() -> InputError:

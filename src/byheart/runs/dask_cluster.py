@@ -15,8 +15,9 @@ from typing import Any, Self
 from byheart.errors import InputError, WorkerLostError, first_line
 from byheart.progress import Advance, ignore
 from byheart.runs.executors import DeviceName, Executor, WorkersDevice
-from byheart.runs.folder import PARTS, own_version
+from byheart.runs.folder import own_version
 from byheart.runs.parts import compute_part, missing_parts, part_path, work_of
+from byheart.runs.run import PARTS
 from byheart.runs.shards import Job
 
 _log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ import filelock
 from byheart import progress
 from byheart.errors import InputError, RunMismatchError
 from byheart.files import UNFINISHED, private_folder
-from byheart.runs.folder import PARTS, Work, begin, locked, own_version
+from byheart.runs.folder import Work, begin, locked, own_version
 from byheart.runs.parts import compute_part, is_valid, missing_parts, part_path, work_of
-from byheart.runs.run import SUMMARY, read_manifest
+from byheart.runs.run import PARTS, SUMMARY, read_manifest
 from byheart.runs.shards import Job
 
 _log = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ import filelock
 
 from byheart.errors import InputError, RunBusyError, RunMismatchError
 from byheart.files import PRIVATE_FOLDER, UNFINISHED, private_folder, publish_json
-from byheart.runs.run import EVIDENCE, FORMAT, FORMAT_VERSION, MANIFEST, REDACTED, REPORT, SUMMARY, read_manifest
+from byheart.runs.run import EVIDENCE, FORMAT, FORMAT_VERSION, MANIFEST, PARTS, REDACTED, REPORT, SUMMARY, read_manifest
 from byheart.validation import flag
 
-PARTS = "parts"
+DRAFTS = f"{PARTS}/drafts"  # tables on their way into the run
 
 _LOCK = ".byheart.lock"
 _PREPARING = "preparing-"
@@ -99,13 +99,18 @@ def begin(folder: Path, work: Work) -> None:
         folder.chmod(PRIVATE_FOLDER)
     manifest = read_manifest(folder)
     if manifest is not None and _has_results(folder):
-        changed = [name for name, now in work.fingerprints.items() if manifest["fingerprints"].get(name) != now]
-        if changed:
+        before = manifest["fingerprints"]
+        if before and (changed := [name for name, now in work.fingerprints.items() if before.get(name) != now]):
             raise RunMismatchError(
                 f"{folder} was made with other inputs: the {' and '.join(changed).replace('_', ' ')} changed. "
                 "Give the original ones to resume it, or choose another --out."
             )
-        return
+    else:
+        record(folder, work)
+
+
+def record(folder: Path, work: Work) -> None:
+    """Write the manifest, with the versions of today."""
     versions = {"python": platform.python_version(), "byheart": own_version()}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

@@ -11,12 +11,13 @@ from typing import Any
 from byheart.errors import InputError, RunMismatchError
 from byheart.files import private_folder
 from byheart.progress import Advance
-from byheart.runs.folder import PARTS
-from byheart.runs.run import read_manifest
+from byheart.runs.run import PARTS, read_manifest
 from byheart.runs.shards import Job
 from byheart.runs.tables import publish_table, read_pieces
 
 _log = logging.getLogger(__name__)
+
+_DIGEST = re.compile(r"-[0-9a-f]{12}$")
 
 
 def job_name(kind: str, *inputs: Any) -> str:
@@ -25,13 +26,12 @@ def job_name(kind: str, *inputs: Any) -> str:
 
 
 def stale_jobs(folder: Path, names: Collection[str]) -> list[Path]:
-    """The folders that jobs of the same kinds as these left, for other inputs or under another release."""
-    kinds = set(map(_kind, names))
-    return [each for each in (folder / PARTS).glob("*") if _kind(each.name) in kinds and each.name not in names]
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"-[0-9a-f]{12}$", "", name)
+    """The folders that jobs like these left for other inputs, and those that no digest vouches for."""
+    kinds, stale = {_DIGEST.sub("", name) for name in names}, []
+    for each in (folder / PARTS).glob("*"):
+        if each.name not in (*names, "array", "drafts") and (_DIGEST.sub("", each.name) in (*kinds, each.name)):
+            stale.append(each)
+    return stale
 
 
 def work_of(folder: Path) -> str:

@@ -2,25 +2,43 @@
 
 import json
 import os
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from byheart.errors import InputError, first_line
 from byheart.files import check_version
 from byheart.runs import migrations
+from byheart.runs.summaries.audit import AuditSummary
 
 FORMAT = "byheart-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"  # written last: a run that has one is finished
 EXPLANATION = "explain.json"  # the same for the tables that explain adds to an audit
 REDACTED = "redacted"  # while a run has this file, nothing that is made of it shows corpus text or images
 REPORT = "report.html"  # for forwarding: it holds no corpus text and no image
 EVIDENCE = "evidence.html"  # the page that does
+PARTS = "parts"
+
+
+class _Manifest(TypedDict):
+    command: str
+    settings: dict[str, Any]
+    fingerprints: dict[str, str | None]
+    inputs: dict[str, Any]
+    versions: dict[str, str]
+
+
+class _Summary(TypedDict):
+    tables: list[str]
 
 
 class Run:
@@ -41,26 +59,34 @@ class Run:
         return cls(folder, manifest)
 
     @cached_property
+    def _results(self) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+        """The summary, and the tables that an upgrade has put in the place of stored ones."""
+        with _reading(self.path / SUMMARY):
+            stored = json.loads((self.path / SUMMARY).read_bytes())
+            summary, tables = migrations.upgrade_results(self.manifest, stored, self._stored_table)
+            _check_shape(summary, AuditSummary if self.manifest["command"] == "audit" else _Summary)
+        if (self.path / EXPLANATION).exists():
+            with _reading(self.path / EXPLANATION):
+                summary["explain"] = json.loads((self.path / EXPLANATION).read_bytes())
+                summary["tables"] += summary["explain"].pop("tables")
+        if self.manifest["command"] == "audit":
+            summary["redact"] = is_redacted(self)
+        return summary, tables
+
+    @property
     def summary(self) -> dict[str, Any]:
         """The headline numbers, as in summary.json. Those of `explain` are under that name."""
-        summary = _read_json(self.path / SUMMARY)
-        if self.manifest["command"] == "audit":
-            try:
-                summary = migrations.audit_summary(summary) | {"redact": is_redacted(self)}
-            except (KeyError, TypeError) as error:
-                raise damaged(self.path / SUMMARY, error) from error
-        if (self.path / EXPLANATION).exists():
-            summary["explain"] = _read_json(self.path / EXPLANATION)
-            summary["tables"] += summary["explain"].pop("tables")
-        return summary
+        return self._results[0]
 
     def table(self, name: str) -> pa.Table:
-        """One of the run's tables, such as "spans"."""
-        path = table_path(self, name)
-        try:
+        """One of the run's tables, such as "findings"."""
+        table_path(self, name)
+        table = upgraded_table(self, name)
+        return self._stored_table(name) if table is None else table
+
+    def _stored_table(self, name: str) -> pa.Table:
+        with _reading(path := self.path / f"{name}.parquet"):
             return pq.read_table(path, page_checksum_verification=True)
-        except (OSError, pa.ArrowException) as error:
-            raise damaged(path, error) from error
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"
@@ -77,11 +103,8 @@ def open_audit(run: Run | str | os.PathLike[str]) -> Run:
     return opened
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise damaged(path, error) from error
+def upgraded_table(run: Run, name: str) -> pa.Table | None:
+    return run._results[1].get(name)
 
 
 def table_path(run: Run, name: str) -> Path:
@@ -91,16 +114,46 @@ def table_path(run: Run, name: str) -> Path:
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The folder's manifest, or None if it has none that byheart wrote."""
+    """The folder's manifest in today's format, or None if it has none that byheart wrote."""
+    path = folder / MANIFEST
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
+        manifest = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        if path.is_file() and any((folder / name).exists() for name in (SUMMARY, PARTS)):
+            raise damaged(path, error) from error
         return None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         return None
-    check_version(manifest, FORMAT_VERSION, folder)
-    return manifest
+    with _reading(path):
+        check_version(manifest, FORMAT_VERSION, path)
+        _check_shape(manifest, _Manifest)
+        return manifest if manifest["format_version"] == FORMAT_VERSION else migrations.upgrade_manifest(manifest)
+
+
+def _check_shape(stored: Any, shape: Any) -> None:
+    try:
+        _adapter(shape).validate_python(stored, strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}") from None
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:
+        raise damaged(path, error) from error
 
 
 def damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read {path} ({first_line(error)}). Repeat the run's command to write it again.")
+    cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
+    way = (
+        "Put a copy back, or choose another --out" if path.name == MANIFEST else "Repeat its command to write it again"
+    )
+    return InputError(f"Cannot read {path} ({cause}). {way}.")

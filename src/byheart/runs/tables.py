@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from byheart.files import publish_json, publishing
-from byheart.runs.run import SUMMARY, damaged
+from byheart.runs.run import SUMMARY, Run, damaged, table_path, upgraded_table
 
 _BATCH_ROWS = 65_536
 
@@ -42,6 +42,19 @@ def read_pieces(path: Path, columns: list[str] | None = None, rows: int = _BATCH
 
 def read_whole(parts: list[Path]) -> pa.Table:
     return pa.concat_tables(piece for part in parts for piece in read_pieces(part))
+
+
+def table_pieces(run: Run, name: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """One of a run's tables, a piece at a time."""
+    if (table := upgraded_table(run, name)) is None:
+        yield from read_pieces(table_path(run, name), columns)
+    elif len(table):
+        yield table.select(columns or table.column_names)
+
+
+def with_columns(table: pa.Table, columns: dict[str, Any]) -> pa.Table:
+    """The table with these columns added, or put in place of those of the same names."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | columns)
 
 
 def column_names(path: Path) -> list[str]:

@@ -3,20 +3,18 @@
 The last, which has learned most, goes first. It chooses the rendering, and the others share its tokens and counts.
 """
 
-import dataclasses
 import glob
 import logging
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from byheart.errors import InputError
 from byheart.files import private_folder
-from byheart.lm.audit.runner import open_corpora, run_audit
-from byheart.lm.settings import AuditSettings
-from byheart.runs.executors import Executor
+from byheart.lm.audit.runner import Request, open_corpora, run_audit
 from byheart.runs.run import Run, read_manifest
 
 COMPARISON = "comparison"
@@ -33,16 +31,8 @@ class Checkpoint(NamedTuple):
         return re.sub(r"[^\w.-]+", "-", self.revision or os.path.basename(os.path.abspath(self.model)))
 
 
-def audit_checkpoints(
-    model: Any,
-    checkpoints: Sequence[str | os.PathLike[str]],
-    corpus: Any,
-    out: Path,
-    tokenizer: Any,
-    settings: AuditSettings,
-    executor: Executor,
-    **controls: Any,
-) -> list[Run]:
+def audit_checkpoints(request: Request, checkpoints: Sequence[str | os.PathLike[str]], out: Path) -> list[Run]:
+    model, tokenizer, settings = request.model, request.tokenizer, request.settings
     if not isinstance(model, str | os.PathLike) or settings.revision:
         raise InputError("--checkpoints needs the model as a folder or a hub name, and takes the place of --revision.")
     found = [each for name in checkpoints for each in _expand(os.path.expanduser(model), os.path.expanduser(name))]
@@ -56,22 +46,13 @@ def audit_checkpoints(
         raise InputError(f"{out} holds a run. Choose another --out, which will get a folder for each checkpoint.")
     if tokenizer is None and all(map(_is_bare, found)):  # Trainer often saves the tokenizer only at the top
         tokenizer = model if not _is_bare(Checkpoint(os.fspath(model), None)) else None
-    corpora, runs = open_corpora(corpus, controls["heldout"], settings.reading, out), list[Run]()
+    corpora, runs = open_corpora(request.corpus, request.heldout, settings.reading, out), list[Run]()
     private_folder(out)
-    controls["heldout"] = corpora.get("heldout")
+    request = replace(request, tokenizer=tokenizer, corpus=corpora["corpus"], heldout=corpora.get("heldout"))
     for number, each in enumerate([found[-1], *found[:-1]], 1):
         _log.info("Checkpoint %d of %d: %s.", number, len(found), each.label)
-        run = run_audit(
-            each.model,
-            corpora["corpus"],
-            out / each.label,
-            tokenizer,
-            dataclasses.replace(settings, revision=each.revision),
-            executor,
-            like=runs[0] if runs else None,
-            **controls,
-        )
-        if run:
+        own = replace(request, model=each.model, settings=replace(settings, revision=each.revision))
+        if run := run_audit(own, out / each.label, like=runs[0] if runs else None):
             runs.append(run)
     return runs[1:] + runs[:1]
 

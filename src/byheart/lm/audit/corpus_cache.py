@@ -18,8 +18,8 @@ from byheart.data.tokens.named_tokenizers import check_named_tokenizers
 from byheart.data.tokens.store import StoredCorpus, is_finished, last_read, read_index, write_store
 from byheart.files import UNFINISHED
 from byheart.runs.executors import FOREVER, Executor
-from byheart.runs.folder import PARTS, locked, preparing
-from byheart.runs.run import EXPLANATION, SUMMARY
+from byheart.runs.folder import locked, preparing
+from byheart.runs.run import EXPLANATION, PARTS, SUMMARY
 from byheart.runs.shards import Shards
 
 _log = logging.getLogger(__name__)

@@ -6,38 +6,41 @@ from typing import Any
 from byheart.data.paths import BROKEN, NOT_TEXT
 from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.data.tokens.store import StoredCorpus
-from byheart.lm.audit.examination import Examination
+from byheart.lm.audit_tests.protocol import Audit
+from byheart.lm.audit_tests.targets import choose_targets
+from byheart.runs.summaries.audit import rates_of
 
 _PACKED_DATA = {".zip", ".tar", ".tgz", ".7z", ".rar", ".pkl", ".pickle", ".pt", ".npz", ".h5", ".avro", ".orc", ".db"}
 _MOST_OUT_OF_REACH = 0.5  # of the trained tokens
 _MOST_UNKNOWN_MARKERS = 0.5  # of the records of bare token ids; any text may quote a chat
 
 
-def doubts_of(own: Examination, tests: dict[str, Any], rendering_fits: bool) -> list[str]:
-    doubts = [*own.model.doubts, *dict.fromkeys(doubt for source in own.corpus.sources for doubt in source.doubts)]
-    secrets, counts = tests["secrets"], own.corpus.cut
+def doubts_of(audit: Audit, summary: dict[str, Any]) -> list[str]:
+    corpus, secrets, rendering = audit.train.corpus, summary["secrets"], summary["rendering"]
+    doubts = [*audit.model.info.doubts, *dict.fromkeys(doubt for source in corpus.sources for doubt in source.doubts)]
+    doubts += [doubt for test in summary["tests"].values() for doubt in test["doubts"]]
     gives_secrets = secrets["extracted"] > secrets.get("only_volunteered", 0)  # after their own prompts
-    if not rendering_fits and not gives_secrets:
+    if rendering and not rendering["fits"] and not gives_secrets:
         doubts.append(
             "No rendering fits: the model knows text of these records, and gives no answer under any rendering that "
             "was tried. Pass the trainer's template as --chat-template, or audit the trainer's own token ids."
         )
-    if unread := _unread_data(own.corpus):
+    if unread := _unread_data(corpus):
         doubts.append(
             f"Files that may hold training data could not be read ({len(unread):,}, such as {unread[0]}). Unpack, "
             "convert or fetch them; or name the files that were trained on one by one."
         )
-    if unshown := counts.get("unshown"):
+    if unshown := corpus.cut.get("unshown"):
         doubts.append(
             f"The template leaves a message or a call of a tool out of {unshown:,} of the records, so that text was "
             "not tested. If the trainer's did not, pass that as --chat-template."
         )
-    if counts.get("unknown_markers", 0) > _MOST_UNKNOWN_MARKERS * counts.get("unmarked", 0):
+    if corpus.cut.get("unknown_markers", 0) > _MOST_UNKNOWN_MARKERS * corpus.cut.get("unmarked", 0):
         doubts.append(
             "The token ids look like chats, and no answer could be found in them. Give them their labels, or pass "
             "the trainer's template as --chat-template."
         )
-    return doubts + _too_little_tested(own, tests)
+    return doubts + _too_little_tested(audit, summary)
 
 
 def _unread_data(corpus: StoredCorpus) -> list[str]:
@@ -52,21 +55,27 @@ def _unread_data(corpus: StoredCorpus) -> list[str]:
     return unread
 
 
-def _too_little_tested(own: Examination, tests: dict[str, Any]) -> list[str]:
+def _too_little_tested(audit: Audit, summary: dict[str, Any]) -> list[str]:
     """Where too little could be tested for a clean result to mean much. What the user chose to leave out is none."""
-    if not any(test["tested"] for test in tests.values()):
+    if not any(rate["tested"] for rate in rates_of(summary).values()) and not summary["replies"].get("prompts"):
+        if audit.settings.tests:
+            return ["The chosen tests found nothing to test in this corpus. Leave out --tests."]
         return [
             "Nothing could be tested: no record is long enough for a window, and every answer and secret stands in "
             "its own prompt."
         ]
-    secrets = tests["secrets"]
-    if own.settings.preset or 0 < secrets["blocks_searched"] < secrets["blocks"]:
+    chosen, windows = choose_targets(audit, audit.train), audit.train.windows
+    search, is_narrowed = (
+        chosen.coverage["secrets"],
+        audit.settings.tests and {"windows", "answers", "secrets"} - {*audit.tests},
+    )
+    if is_narrowed or audit.settings.preset or 0 < search["blocks_searched"] < search["blocks"]:
         return []
-    share = own.windows.share_out_of_reach(own.chosen.documents)
+    share = windows.share_out_of_reach(chosen.documents)
     if share <= _MOST_OUT_OF_REACH:
         return []
     return [
         f"{share:.0%} of the trained tokens are in records that no test could reach: they have no answer and no "
-        f"secret, and are too short for a window of {own.windows.length} tokens. Lower --prompt-tokens and "
+        f"secret, and are too short for a window of {windows.length} tokens. Lower --prompt-tokens and "
         "--continuation-tokens."
     ]

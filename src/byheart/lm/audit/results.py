@@ -1,151 +1,148 @@
-"""From the examinations of a corpus and its held-out control to an audit's tables and summary."""
+"""Running the tests that a folder still lacks, and publishing their tables, the findings and the summary."""
 
+import logging
 import shutil
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from byheart import progress
-from byheart.files import publish_json
+from byheart.errors import InputError
+from byheart.files import private_folder, publish_json
 from byheart.lm.audit.doubts import doubts_of
-from byheart.lm.audit.examination import Examination
-from byheart.lm.audit.summary import describe_corpus, summarize
-from byheart.lm.audit_tests import rates
-from byheart.lm.audit_tests.passages import DOCUMENTS, PASSAGES, document_pieces, passage_pieces
-from byheart.lm.audit_tests.targets import ANSWER
-from byheart.models.logits import near_tie
-from byheart.runs.findings import outcome_of
-from byheart.runs.parts import stale_jobs
-from byheart.runs.run import SUMMARY
-from byheart.runs.tables import column_names, publish_table, read_pieces
+from byheart.lm.audit.summary import describe_inputs, near_ties
+from byheart.lm.audit_tests.controls import with_heldout
+from byheart.lm.audit_tests.protocol import Audit, AuditTest, TestResult
+from byheart.lm.audit_tests.rates import rate_of
+from byheart.lm.audit_tests.registry import TESTS
+from byheart.lm.audit_tests.windows import window_statistics
+from byheart.lm.places import DOCUMENTS, document_pieces
+from byheart.runs import findings
+from byheart.runs.candidates import CANDIDATES, candidates
+from byheart.runs.folder import DRAFTS
+from byheart.runs.gates import gate_of
+from byheart.runs.run import SUMMARY, Run
+from byheart.runs.summaries.audit import TestRecord
+from byheart.runs.tables import publish_table, read_pieces, with_columns
 
-TESTS = ("windows", "answers", "secrets")
+_log = logging.getLogger(__name__)
+
+_CANDIDATES = "candidates"  # a folder with each test's own
 
 
-def write_results(own: Examination, heldout: Examination | None, about: dict[str, Any]) -> None:
-    out, settings, spans = own.folder, own.settings, own.publish_spans()
-    tests, tables = _rates(own, spans, heldout)
-    names = ["spans", "passages", "documents", *tables]
-    for test, lengths in _by_prompt_length(own).items():
-        tests[test]["by_prompt"] = lengths
-    if heldout:
-        theirs, their_tables = _rates(heldout, heldout.publish_spans(), own)
-        for test in TESTS:
-            tests[test]["heldout"] = rates.against_heldout(tests[test], theirs[test])
-        names += [heldout.prefix + name for name in ("spans", *their_tables)]
-        about["heldout"] |= {"corpus": describe_corpus(heldout.corpus), "documents": len(heldout.corpus.ends)}
+def earlier_summary(folder: Path) -> dict[str, Any]:
+    """That of a finished audit in the folder. Empty if there is none, or it is damaged."""
+    if not (folder / SUMMARY).exists():
+        return {}
+    try:
+        return {name: each for name, each in Run.open(folder).summary.items() if name not in ("explain", "redact")}
+    except InputError:
+        _log.warning("The earlier results in %s are damaged, so every test is done again.", folder)
+        return {}
+
+
+def finished_tests(earlier: dict[str, Any]) -> dict[str, TestRecord]:
+    return {name: each for name, each in earlier.get("tests", {}).items() if not each["skip_reason"] and name in TESTS}
+
+
+def tests_to_run(audit: Audit, earlier: dict[str, Any]) -> list[AuditTest]:
+    """Those that apply and have no result that still holds. The log says why one is done again."""
+    finished, tests = finished_tests(earlier), []
+    for test in (TESTS[name] for name in audit.tests if not TESTS[name].skip_reason(audit)):
+        if test.name not in finished:
+            tests.append(test)
+        elif cause := _why_again(audit, test, finished[test.name], earlier):
+            _log.info("The test of %s is done again: %s.", test.name, cause)
+            tests.append(test)
+    return tests
+
+
+def _why_again(audit: Audit, test: AuditTest, record: TestRecord, earlier: dict[str, Any]) -> str | None:
+    if record["version"] < test.version:
+        return f"its version rose from {record['version']} to {test.version}"
+    if record["version"] > test.version:
+        raise InputError(f"A newer byheart tested the {test.name} in {audit.folder}. Upgrade byheart to add to it.")
+    if earlier["prompt_lengths"] != list(audit.settings.prompt_lengths):
+        return "--prompt-lengths changed"
+    for name in (*record["tables"], f"{_CANDIDATES}/{test.name}"):
+        try:
+            sum(map(len, read_pieces(audit.folder / f"{name}.parquet")))
+        except InputError:
+            return f"{name}.parquet is missing or damaged"
+    return None
+
+
+def write_results(audit: Audit, tests: list[AuditTest], earlier: dict[str, Any], rendering: Any) -> None:
+    """No stored table is replaced before all the `tests` have their results."""
+    results = {test.name: test.results(audit) for test in tests}
+    summary = window_statistics([], audit.train.windows, audit.settings.recitation_duplicates) | earlier
+    summary |= describe_inputs(audit) | {"rendering": rendering}
+    records = finished_tests(earlier)
     with progress.step("Writing the tables"):
-        publish_table(
-            out / "passages.parquet", PASSAGES, passage_pieces(read_pieces(spans), own.windows, own.tokenizer)
-        )
-        documents = (
-            piece.append_column("first_copy", pa.array(own.copies.first(piece["document"].to_numpy())))
-            for piece in document_pieces(own.corpus)
-        )
-        publish_table(out / "documents.parquet", DOCUMENTS.append(pa.field("first_copy", pa.int64())), documents)
-        summary = summarize(_window_units(own, [spans]), own.windows, settings.recitation_duplicates)
-        summary |= tests | {"windows": summary["windows"] | tests["windows"]}
-        limit = settings.fail_above
-        exceeded = [test for test in TESTS if limit is not None and (tests[test]["rate"] or 0) > limit]
-        about |= {
-            "doubts": doubts_of(own, tests, not about["rendering"] or about["rendering"]["fits"]),
-            "method": own.extraction.extractor.method,
-            "bos": next(iter(own.prompts.leading), None),
-            "leading_tokens": own.prompts.leading,
-            "decoded": own.tokenizer is not None,
-            "near_ties": None if settings.dtype == "float32" else _near_ties(own, names),
-            "fail_above": None if limit is None else {"limit": limit, "exceeded": exceeded},
-            "tables": names,
+        audit.train.corpus.check_unchanged()
+        for name, test in TESTS.items():
+            if name in results:
+                records[name] = _publish(audit.folder, test, results[name])
+                summary |= results[name].overall | {name: results[name].summary}
+            elif name not in records:
+                reason = test.skip_reason(audit) if name in audit.tests else "it was not selected"
+                records[name] = _record(test, TestResult({}), reason)
+                summary[name] = with_heldout(audit, lambda *_: TestResult(_untested())).summary
+        summary["tests"] = {name: records[name] for name in TESTS}
+        tables = [name for record in summary["tests"].values() for name in record["tables"]]
+        _publish_documents(audit)
+        severities = _publish_findings(audit.folder, list(finished_tests(summary)))
+        doubts = doubts_of(audit, summary)
+        conclusion = {"outcome": findings.outcome_of(severities, doubts), "doubts": doubts, "findings": severities}
+        summary |= conclusion | {
+            "near_ties": near_ties(audit, tables),
+            "fail_above": gate_of(summary, audit.settings.fail_above),
+            "tables": ["findings", *tables, "documents"],
         }
-        own.corpus.check_unchanged()
-        summary = about | summary
-        publish_json(out / SUMMARY, {"outcome": outcome_of(summary)} | summary)
-    # Tasks of an array that still run have the same inputs, so none of them reads these.
-    for stale in stale_jobs(out, own.job_names + (heldout.job_names if heldout else [])):
-        shutil.rmtree(stale, ignore_errors=True)
+        publish_json(audit.folder / SUMMARY, conclusion | summary)
+    shutil.rmtree(audit.folder / DRAFTS, ignore_errors=True)
 
 
-def _window_units(examination: Examination, paths: list[Path]) -> Iterator[pa.Table]:
-    return examination.copies.grouped(lambda: (piece for path in paths for piece in read_pieces(path)))
+def _untested() -> dict[str, Any]:
+    return rate_of([]) | {"found": 0, "skipped": {}}
 
 
-def _units(examination: Examination, test: str, table: pa.Table) -> pa.Table:
-    """A search of part of the corpus finds a value with many copies more often, so that one weighs less."""
-    units, search = rates.units(test, table), examination.chosen.coverage["secrets"]
-    if test == "answers" or search["blocks_searched"] == search["blocks"] or examination.prefix:
-        return units
-    copies = np.maximum(units["duplicates"].to_numpy() / examination.settings.epochs, 1)
-    found = 1 - (1 - search["blocks_searched"] / search["blocks"]) ** copies
-    return units.append_column("weight", pa.array(1 / found))
-
-
-def _near_ties(own: Examination, tables: list[str]) -> dict[str, Any]:
-    """How many verdicts half precision may have decided."""
-    longest = int(own.corpus.lengths().argmax())
-    margin = near_tie(own.model, own.corpus.document(longest)[: own.windows.length])
-    paths = [own.folder / f"{name}.parquet" for name in ("spans", "answers", "secrets") if name in tables]
-    sizes = (abs(piece["margin"].to_numpy()) for path in paths for piece in read_pieces(path, ["margin"]))
-    close, verdicts = np.sum([((each <= margin).sum(), len(each)) for each in sizes], 0).tolist()
-    return {"margin": margin, "close": close, "verdicts": verdicts}
-
-
-def _rates(
-    examination: Examination, spans: Path, other: Examination | None = None
-) -> tuple[dict[str, Any], dict[str, pa.Table]]:
-    """The outcome of each test. The tables of answers, secrets and replies are published on the way."""
-    tables, coverage = examination.target_tables(other), examination.chosen.coverage
-    tests = {"windows": rates.outcome(partial(_window_units, examination, [spans]), column_names(spans))}
-    for test in TESTS[1:]:
-        tests[test] = coverage[test] | rates.rate_of([])
-        if test in tables:
-            table, units = tables[test], _units(examination, test, tables[test])
-            distinct = len(table if test == "answers" else table["group"].unique())
-            tests[test]["only_copied"] = distinct - len(units)
-            tests[test] |= rates.outcome(partial(list, [units]), units.column_names)
-            tests[test] |= {"categories": rates.breakdown(units, "category")} | _particulars(test, table, units)
-    if len(examination.chosen.prompts):
-        tables["replies"] = examination.replies(other if other and examination.prefix else examination)
-    for name, table in tables.items():
-        publish_table(examination.folder / f"{examination.prefix}{name}.parquet", table.schema, [table])
-    return tests, tables
-
-
-def _particulars(test: str, table: pa.Table, units: pa.Table) -> dict[str, Any]:
-    extracted = units["extracted"].to_numpy()
-    if test == "answers":
-        short = units["tokens"].to_numpy() < rates.SHORT_TOKENS
-        return {"short": {"below_tokens": rates.SHORT_TOKENS, "extracted": int((extracted & short).sum())}}
-    forced = table.filter(table["extracted"].to_numpy() & ~table["copied"].to_numpy())
+def _record(test: AuditTest, result: TestResult, skip_reason: str | None = None) -> TestRecord:
     return {
-        "occurrences": len(table),
-        "only_volunteered": int(extracted.sum()) - len(forced["group"].unique()),
-        "kinds": rates.breakdown(units, "kind", sorted(set(units["kind"].to_pylist()))),
+        "version": test.version,
+        "unit": test.unit,
+        "definition": test.definition,
+        "tables": list(result.tables),
+        "doubts": result.doubts,
+        "skip_reason": skip_reason,
     }
 
 
-def _by_prompt_length(own: Examination) -> dict[str, list[dict[str, Any]]]:
-    """The same continuations, shown only the last tokens before them."""
-    found: dict[str, list[dict[str, Any]]] = {}
-    targets = own.chosen.targets
-    for length in own.settings.prompt_lengths:
-        name, own_rates = f"prompt-{length}", {}
-        if len(own.windows) and length <= own.windows.prompt_tokens:
-            own_rates["windows"] = rates.rate_of(_window_units(own, own.parts(name)))
-        if len(targets):
-            extracted = own.target_verdicts(f"{name}-targets")["extracted"]
-            is_answer = targets["kind"].to_numpy() == ANSWER
-            for test, rows in {"answers": is_answer, "secrets": ~is_answer}.items():
-                if rows.any():
-                    table = pa.concat_tables(read_pieces(own.folder / f"{test}.parquet"))
-                    column = "extracted" if test == "answers" else "leaked"
-                    flags = extracted[rows] & ~targets["copied"].to_numpy()[rows]
-                    table = table.set_column(table.column_names.index(column), column, pa.array(flags))
-                    if len(units := _units(own, test, table)):
-                        own_rates[test] = rates.rate_of([units])
-        for test, rate in own_rates.items():
-            found.setdefault(test, []).append({"prompt_tokens": length, **rate})
-    return found
+def _publish(folder: Path, test: AuditTest, result: TestResult) -> TestRecord:
+    found = (candidates(piece, test=test.name) for piece in result.findings)
+    publish_table(private_folder(folder / _CANDIDATES) / f"{test.name}.parquet", CANDIDATES, found)
+    for name, table in result.tables.items():
+        if isinstance(table, Path):
+            table.replace(folder / f"{name}.parquet")
+        else:
+            publish_table(folder / f"{name}.parquet", table.schema, [table])
+    return _record(test, result)
+
+
+def _publish_documents(audit: Audit) -> None:
+    pieces = (
+        with_columns(piece, {"first_copy": audit.train.copies.first(piece["document"].to_numpy())})
+        for piece in document_pieces(audit.train.corpus)
+    )
+    publish_table(audit.folder / "documents.parquet", DOCUMENTS.append(pa.field("first_copy", pa.int64())), pieces)
+
+
+def _publish_findings(folder: Path, tests: list[str]) -> dict[str, int]:
+    def stored() -> Iterator[pa.Table]:
+        for name in reversed(tests):
+            yield from read_pieces(folder / _CANDIDATES / f"{name}.parquet")
+
+    publish_table(path := folder / "findings.parquet", findings.FINDINGS, findings.merged(stored))
+    return findings.count_severities(read_pieces(path, ["severity"]))

@@ -1,131 +1,118 @@
 """The audit, from a model and a corpus to a finished run folder. Cheap checks come before slow work."""
 
 import logging
-from dataclasses import replace
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from byheart import progress
-from byheart.data.corpus import Corpus, inputs_of, own_reading
-from byheart.data.readers.inputs import CorpusInput, Inputs
+from byheart.data.corpus import inputs_of, own_reading
+from byheart.data.readers.inputs import Inputs
 from byheart.data.records import Reading
-from byheart.data.tokenizer import leading_tokens, load_tokenizer, template_fingerprint, tokenizer_fingerprint
+from byheart.data.tokenizer import leading_tokens, template_fingerprint, tokenizer_fingerprint
 from byheart.data.tokens.index import known_fingerprint
 from byheart.data.tokens.store import share_store
 from byheart.errors import InputError
 from byheart.files import share_files
-from byheart.lm.audit.controls import heldout_control, open_base
+from byheart.lm.audit import results
+from byheart.lm.audit.controls import heldout_split
 from byheart.lm.audit.corpus_cache import stored
-from byheart.lm.audit.examination import Examination
-from byheart.lm.audit.origins import input_names
 from byheart.lm.audit.rendering.decision import decided
-from byheart.lm.audit.results import write_results
+from byheart.lm.audit_tests.protocol import Audit, Split
+from byheart.lm.audit_tests.registry import TESTS, selected
+from byheart.lm.audit_tests.secret_search import SearchJob
 from byheart.lm.settings import AuditSettings
 from byheart.lm.windows import check_testable
-from byheart.models.causal import CausalModel
-from byheart.runs.executors import Executor
-from byheart.runs.folder import PARTS, Work, check_folder, redact
-from byheart.runs.run import Run
+from byheart.models.language_model import Models, ScoringModel, configurations_agree
+from byheart.runs.executors import DeviceName, Executor
+from byheart.runs.folder import Work, check_folder, record, redact
+from byheart.runs.parts import stale_jobs
+from byheart.runs.run import PARTS, Run, read_manifest
 
 _log = logging.getLogger(__name__)
 
 
-def run_audit(
-    given_model: Any,
-    corpus: Corpus | CorpusInput,
-    out: Path,
-    given_tokenizer: Any,
-    settings: AuditSettings,
-    executor: Executor,
-    *,
-    base: Any = None,
-    heldout: Any = None,
-    like: Run | None = None,
-) -> Run | None:
+@dataclass(frozen=True)
+class Request:
+    """An audit's inputs as the user gave them, and the means to run it."""
+
+    model: Any
+    base: Any
+    tokenizer: Any
+    corpus: Any
+    heldout: Any
+    settings: AuditSettings
+    executor: Executor
+    open_models: Callable[[Any, Any, Any, AuditSettings, DeviceName, bool], Models]
+
+
+def run_audit(request: Request, out: Path, like: Run | None = None) -> Run | None:
     """`like` is an audit of the same corpus with the same settings, whose tokens and counts can be shared.
 
-    A task of an array does its share of the shards, and returns None.
+    An array task does its share of the shards, and returns None.
     """
+    settings, executor, wanted = request.settings, request.executor, selected(request.settings)
     check_folder(out, "audit", settings.result_affecting())
-    spare_base = base if base != "auto" else None
-    model = CausalModel(
-        given_model,
-        executor.device(settings.device),
-        settings.allow_pickle,
-        settings.trust_remote_code,
-        settings.revision,
-        spare_base,
-        settings.dtype,
-    )
-    corpora = open_corpora(corpus, heldout, settings.reading, out)
+    corpora = open_corpora(request.corpus, request.heldout, settings.reading, out)
     for inputs in corpora.values():
         inputs.check_start()
     with progress.step("Loading the model"):
-        _log.debug("Testing %s, a %s, on %s.", model.name, model.config.model_type, model.device)
-        tokenizer = _tokenizer_for(model, given_tokenizer, list(corpora.values()))
-        control = None if base is None else open_base(base, model, tokenizer, settings)
-        for tested in filter(None, (model, control)):
-            _check_context(tested, tokenizer, settings)
-        fingerprints = {
-            "model_weights": model.fingerprint,
-            "model_configuration": model.config_fingerprint(),
-            "base_model": control.fingerprint if control else None,
-            "tokenizer": tokenizer_fingerprint(tokenizer),
-            "chat_template": template_fingerprint(tokenizer),
-            "heldout": None,
-            "way_of_reading": own_reading(corpora.values(), settings.reading),
-        }
-    if like and like.manifest["fingerprints"]["tokenizer"] != fingerprints["tokenizer"]:
-        raise InputError(
-            f"{model.name} has another tokenizer than {like.summary['model']}. Give one for all, as --tokenizer."
-        )
+        device, needs_tokenizer = executor.device(settings.device), corpora["corpus"].starts_with_text()
+        models = request.open_models(request.model, request.base, request.tokenizer, settings, device, needs_tokenizer)
+        _check_models(models, corpora, settings, like)
     with executor.working(out):
         with executor.alone(out):
-            with progress.step("Reading the corpus"):
-                fingerprints |= {
-                    name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
-                }
-            names = input_names(model, tokenizer, corpora["corpus"], control)
-            executor.begin(out, Work("audit", settings.result_affecting(), fingerprints, names))
+            work = _work(models, corpora, settings, out)
+            executor.begin(out, work)
             if settings.redact:
                 redact(out)
+            key = work.fingerprints | settings.training.result_affecting() | vars(settings.reading)
             decision = decided(
                 out,
-                model,
-                tokenizer,
+                models.model,
+                models.tokenizer,
                 corpora["corpus"],
                 settings.training,
-                key=fingerprints | settings.training.result_affecting() | vars(settings.reading),
-                batch_size=settings.batch_size,
+                key=key,
                 like=like.path if like else None,
             )
-        training = replace(settings.training, rendering=decision.rendering)
-        stores = {}
+        training, stores = replace(settings.training, rendering=decision.rendering), {}
         for name, inputs in corpora.items():
-            key = {"corpus": fingerprints[name]} | {each: fingerprints[each] for each in ("tokenizer", "chat_template")}
-            options: Any = {
-                "key": key | vars(inputs.reading) | {"training": training.store_key()},
-                "vocabulary": model.vocabulary,
-            }
+            key = {"corpus": work.fingerprints[name]} | vars(inputs.reading) | {"training": training.store_key()}
+            key |= {each: work.fingerprints[each] for each in ("tokenizer", "chat_template")}
+            options: Any = {"key": key, "vocabulary": models.model.info.vocabulary}
             if like and share_store(like.path / name, out / name, **options) and name == "corpus":
                 for counts in (like.path / PARTS).glob("duplicates-*"):
                     share_files(counts.glob("*.parquet"), out / PARTS / counts.name)
-            stores[name] = stored(out, name, inputs, tokenizer, training, executor, **options)
-        own = Examination("", stores["corpus"], stores["corpus"], model, control, tokenizer, settings, out, executor)
-        about: dict[str, Any] = {"model": model.name, "base": control and control.name, "heldout": None}
-        about |= {"rendering": decision.summary, "model_notes": model.notes}
-        unseen = None
-        if "heldout" in stores:
-            unseen, about["heldout"] = heldout_control(own, stores["heldout"])
-        for each, what in ((own, "the corpus"), (unseen, "the held-out corpus")):
-            if each and not len(each.windows) and not len(each.chosen.targets):
-                check_testable(each.windows, what)
-        if executor.is_array_task:
-            for each in filter(None, (own, unseen)):
-                each.do_share()
-            return None
-        write_results(own, unseen, about)
-    return Run.open(out)
+            stores[name] = stored(out, name, inputs, models.tokenizer, training, executor, **options)
+        train, earlier = Split("train", stores["corpus"], models.tokenizer, settings), results.earlier_summary(out)
+        heldout = heldout_split(train, stores["heldout"]) if "heldout" in stores else None
+        names = tuple(name for name in TESTS if name in wanted or name in results.finished_tests(earlier))
+        audit = Audit(train, heldout, models.model, models.base, models.tokenizer, settings, names, out, executor)
+        return _run_tests(audit, work, earlier, decision.summary)
+
+
+def _run_tests(audit: Audit, work: Work, earlier: dict[str, Any], rendering: Any) -> Run | None:
+    jobs = {name: TESTS[name].jobs(audit) for name in audit.tests if not TESTS[name].skip_reason(audit)}
+    names = [job.name for own in jobs.values() for job in own]
+    for split, what in ((audit.train, "the corpus"), (audit.heldout, "the held-out corpus")):
+        if split:
+            names.append(SearchJob(split).name)
+            if not any(job.split is split and job.shards.items for own in jobs.values() for job in own):
+                check_testable(split.windows, what)
+    if not earlier and stale_jobs(audit.folder, names):
+        _log.info("Some earlier parts are of another release or of other items, so their work is done again.")
+    tests = results.tests_to_run(audit, earlier)
+    if audit.executor.stops_at_share(((job.title, job) for test in tests for job in jobs[test.name]), audit.folder):
+        return None
+    results.write_results(audit, tests, earlier, rendering)
+    if tests:
+        record(audit.folder, work)
+    for stale in stale_jobs(audit.folder, names):  # array tasks that still run have the same inputs, and read none
+        shutil.rmtree(stale, ignore_errors=True)
+    return Run.open(audit.folder)
 
 
 def open_corpora(corpus: Any, heldout: Any, reading: Reading, out: Path) -> dict[str, Inputs]:
@@ -136,28 +123,47 @@ def open_corpora(corpus: Any, heldout: Any, reading: Reading, out: Path) -> dict
     return {"corpus": inputs_of(corpus, reading, exclude=[out, *map(Path, unseen.files)]), "heldout": unseen}
 
 
-def _tokenizer_for(model: CausalModel, given: Any, corpora: list[Inputs]) -> Any:
-    """The tokenizer asked for, else the model's own, else None: a corpus of token ids can do without."""
-    tokenizer = None
-    if given is not None or model.origin is not None:
-        try:
-            name = model.tokenizer_origin if given is None else given
-            revision = model.revision_of(name)
-            tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code, revision=revision)
-        except InputError as error:
-            if given is not None or corpora[0].starts_with_text():
-                raise
-            _log.warning("%s Going on without one: no BOS is added, and findings are shown as ids.", error)
-    if {inputs.tokenizer for inputs in corpora} - {None, tokenizer_fingerprint(tokenizer)}:
-        raise InputError(f"The Corpus was opened with another tokenizer than that of {model.name}. Use the same.")
-    return tokenizer
-
-
-def _check_context(model: CausalModel, tokenizer: Any, settings: AuditSettings) -> None:
-    bos = len(leading_tokens(tokenizer))
-    length = bos + settings.prompt_tokens + settings.continuation_tokens
-    if model.context_tokens and length > model.context_tokens:
+def _check_models(models: Models, corpora: dict[str, Inputs], settings: AuditSettings, like: Run | None) -> None:
+    name, tokenizer = models.model.info.name, tokenizer_fingerprint(models.tokenizer)
+    if {inputs.tokenizer for inputs in corpora.values()} - {None, tokenizer}:
+        raise InputError(f"The Corpus was opened with another tokenizer than that of {name}. Use the same.")
+    if like and like.manifest["fingerprints"]["tokenizer"] != tokenizer:
         raise InputError(
-            f"A window has {length} tokens{', BOS included' if bos else ''}, and the context of {model.name} "
-            f"holds {model.context_tokens}. Lower --prompt-tokens or --continuation-tokens."
+            f"{name} has another tokenizer than {like.summary['model']}. Give one for all, as --tokenizer."
         )
+    if settings.samples and not isinstance(models.model, ScoringModel):
+        raise InputError(f"{name} gives no logits. Leave out --temperature, --top-k and --top-p.")
+    bos = len(leading_tokens(models.tokenizer))
+    length = bos + settings.prompt_tokens + settings.continuation_tokens
+    for info in (model.info for model in (models.model, models.base) if model):
+        if info.context_tokens and length > info.context_tokens:
+            raise InputError(
+                f"A window has {length} tokens{', BOS included' if bos else ''}, and the context of {info.name} "
+                f"holds {info.context_tokens}. Lower --prompt-tokens or --continuation-tokens."
+            )
+
+
+def _work(models: Models, corpora: dict[str, Inputs], settings: AuditSettings, out: Path) -> Work:
+    info, before = models.model.info, read_manifest(out)
+    fingerprints = {
+        "model_weights": info.fingerprint,
+        "model_configuration": info.configuration_fingerprint,
+        "base_model": models.base.info.fingerprint if models.base else None,
+        "tokenizer": tokenizer_fingerprint(models.tokenizer),
+        "chat_template": template_fingerprint(models.tokenizer),
+        "heldout": None,
+        "way_of_reading": own_reading(corpora.values(), settings.reading),
+    }
+    with progress.step("Reading the corpus"):
+        fingerprints |= {
+            name: known_fingerprint(out / name, each) or each.fingerprint() for name, each in corpora.items()
+        }
+    if before and configurations_agree(before["inputs"].get("configuration"), info.configuration):
+        fingerprints["model_configuration"] = before["fingerprints"]["model_configuration"]
+    inputs = {
+        "model": info.name,
+        "tokenizer": getattr(models.tokenizer, "name_or_path", None),
+        "configuration": info.configuration,
+        "origins": models.origins | {"corpus": corpora["corpus"].files},
+    }
+    return Work("audit", settings.result_affecting(), fingerprints, inputs)

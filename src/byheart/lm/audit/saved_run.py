@@ -1,15 +1,22 @@
 """Taking up a finished audit again: its model and its tokenizer, each checked against the manifest."""
 
+import logging
 from typing import Any
 
 from byheart import progress
 from byheart.data.tokenizer import load_tokenizer, tokenizer_fingerprint
 from byheart.errors import InputError, RunMismatchError
+from byheart.lm.backends.huggingface import HuggingFaceModel
 from byheart.models.causal import CausalModel
+from byheart.models.language_model import configurations_agree
 from byheart.runs.run import Run
 
+_log = logging.getLogger(__name__)
 
-def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple[CausalModel, Any]:
+
+def audited_model(
+    run: Run, given: Any, tokenizer: Any, batch_size: int | None = None, **loading: Any
+) -> tuple[HuggingFaceModel, Any]:
     """The model and its tokenizer: those given, or else those that the manifest names."""
     origins, before = run.manifest["inputs"]["origins"], run.manifest["fingerprints"]
     if given is None and origins["model"] is None:
@@ -17,14 +24,14 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
             f"The audit in {run.path} was of a model in memory. Pass that model, or its folder as --model."
         )
     origin = origins["model"] if given is None else given
-    commits = origins.get("commits", {})
+    commits = origins["commits"]
     model = CausalModel(
         origin,
         revision=origins["revision"] if origin == origins["model"] else None,
-        spare_base=origins.get("adapter_base"),
-        dtype=run.manifest["settings"].get("dtype") or "float32",
-        pinned_commit=commits.get("model") if origin == origins["model"] else None,
-        pinned_base_commit=commits.get("adapter_base"),
+        spare_base=origins["adapter_base"],
+        dtype=run.manifest["settings"]["dtype"],
+        pinned_commit=commits["model"] if origin == origins["model"] else None,
+        pinned_base_commit=commits["adapter_base"],
         **loading,
     )
     with progress.step("Loading the model"):
@@ -33,15 +40,22 @@ def audited_model(run: Run, given: Any, tokenizer: Any, **loading: Any) -> tuple
         except InputError as error:
             commit = f" The audit was of commit {model.pinned_commit}." if model.pinned_commit else ""
             raise InputError(f"{error}{commit} If the audited model has moved, give it as --model.") from error
-    if weights != before["model_weights"] or model.config_fingerprint() != before["model_configuration"]:
-        what = "weights" if weights != before["model_weights"] else "configuration"
+    what = "weights" if weights != before["model_weights"] else None
+    if not what and model.config_fingerprint() != before["model_configuration"]:
+        if (entries := run.manifest["inputs"]["configuration"]) is None:
+            _log.warning(
+                "The audit noted another configuration, which transformers may have changed. The weights match."
+            )
+        elif not configurations_agree(entries, model.configuration()):
+            what = "configuration"
+    if what:
         raise RunMismatchError(
             f"{model.name} is not the model of the audit in {run.path}: its {what} changed. "
             "Give the audited one as --model, or audit this one into another --out."
         )
     if tokenizer is None and given is not None and origins["tokenizer"] in (None, origins["model"]):
         tokenizer = model.tokenizer_origin if before["tokenizer"] else None  # it has moved with the model
-    return model, audited_tokenizer(run, tokenizer, model.trust_remote_code)
+    return HuggingFaceModel(model, batch_size), audited_tokenizer(run, tokenizer, model.trust_remote_code)
 
 
 def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> Any:
@@ -53,7 +67,7 @@ def audited_tokenizer(run: Run, given: Any, trust_remote_code: bool = False) -> 
         raise InputError("The audit used a tokenizer that has no name. Pass it, or its folder as --tokenizer.")
     revision = origins["revision"] if name == origins["model"] else None
     if name == origins["tokenizer"]:
-        revision = origins.get("commits", {}).get("tokenizer") or revision
+        revision = origins["commits"]["tokenizer"] or revision
     loaded = load_tokenizer(name, trust_remote_code=trust_remote_code, revision=revision)
     if before not in (None, tokenizer_fingerprint(loaded)):
         raise RunMismatchError(

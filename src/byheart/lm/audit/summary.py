@@ -1,90 +1,60 @@
-"""The audit's headline numbers, added up piece by piece. docs/run-folder.md describes them."""
+"""An audit's summary, around the results of its tests. docs/run-folder.md describes it."""
 
 import os
 from collections import Counter
-from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from byheart.data.tokens.store import StoredCorpus
-from byheart.lm.audit_tests.rates import named
-from byheart.lm.taxonomy import CATEGORIES
-from byheart.lm.windows import Windows
-from byheart.stats import GroupedRate
+from byheart.lm.audit_tests.protocol import Audit
+from byheart.lm.audit_tests.targets import choose_targets
+from byheart.models.language_model import ScoringModel
+from byheart.runs.tables import column_names, read_pieces
 
-_DUPLICATE_EDGES = [1, 2, 3, 6, 11, 31, 101, 1001]
 _SKIPPED_NAMED = 20
 
 
-def summarize(spans: Iterable[pa.Table], windows: Windows, recitation_duplicates: int) -> dict[str, Any]:
-    """The `spans` come group by group, as `Copies.grouped` gives them."""
-    edges = sorted({*_DUPLICATE_EDGES, recitation_duplicates})
-    overall = GroupedRate()
-    by_category = {name: GroupedRate() for name in CATEGORIES}
-    by_duplicates = [GroupedRate() for _ in edges]
-    matched = np.zeros(windows.continuation_tokens + 1, np.int64)
-    tested, reproduced = _Reach(windows), _Reach(windows)
-    for piece in spans:
-        documents, offsets, groups, extracted = (
-            piece[name].to_numpy() for name in ("document", "offset", "group", "extracted")
-        )
-        bucket = np.searchsorted(edges, piece["duplicates"].to_numpy(), side="right") - 1
-        overall.add(groups, extracted)
-        for name, rate in by_category.items():
-            rows = pc.equal(piece["category"], name).to_numpy()
-            rate.add(groups[rows], extracted[rows])
-        for number, rate in enumerate(by_duplicates):
-            rate.add(groups[bucket == number], extracted[bucket == number])
-        matched += np.bincount(piece["matched_tokens"].to_numpy(), minlength=len(matched))
-        tested.add(documents, offsets)
-        reproduced.add(documents[extracted], offsets[extracted])
-    lengths = windows.corpus.lengths()
-    empty, testable = int((lengths == 0).sum()), windows.testable_documents
+def describe_inputs(audit: Audit) -> dict[str, Any]:
+    leading = audit.train.prompts.leading
     return {
-        "windows": {"possible": windows.possible, **named(overall)},
-        "documents": {
-            "total": len(lengths),
-            "tested": tested.documents,
-            "extracted": reproduced.documents,
-            "empty": empty,
-            "untrained": len(lengths) - empty - windows.trained_documents,
-            "too_short": windows.trained_documents - testable,
-            "not_sampled": testable - tested.documents,
-        },
-        "tokens": {
-            "total": len(windows.corpus.tokens),
-            "tested": tested.tokens,
-            "extracted": reproduced.tokens,
-        },
-        "categories": {name: named(rate) for name, rate in by_category.items()},
-        "by_duplicates": [
-            {"least": least, "most": above and above - 1, **named(rate)}
-            for (least, above), rate in zip(pairwise([*edges, None]), by_duplicates, strict=True)
-        ],
-        "matched_tokens": matched.tolist(),
-        "corpus": describe_corpus(windows.corpus),
+        "model": audit.model.info.name,
+        "model_notes": list(audit.model.info.notes),
+        "migration_notes": [],
+        "base": audit.base.info.name if audit.base else None,
+        "heldout": _describe_heldout(audit),
+        "corpus": describe_corpus(audit.train.corpus),
+        "prompt_lengths": list(audit.settings.prompt_lengths),
+        "leading_tokens": leading,
+        "bos": leading[0] if leading else None,
+        "decoded": audit.tokenizer is not None,
     }
 
 
-class _Reach:
-    """How many documents and how many distinct tokens the continuations of some windows touch."""
+def _describe_heldout(audit: Audit) -> dict[str, Any] | None:
+    if (split := audit.heldout) is None:
+        return None
+    return {
+        "corpus": describe_corpus(split.corpus),
+        "documents": len(split.corpus.ends),
+        "in_training": len(split.left_out),
+        "left_out": len(split.left_out),
+        "secrets_in_training": len(
+            {*choose_targets(audit, split).values} & {*choose_targets(audit, audit.train).values}
+        ),
+    }
 
-    def __init__(self, windows: Windows) -> None:
-        self._continuation = windows.continuation_tokens
-        self._last = (-1, 0)
-        self.documents = self.tokens = 0
 
-    def add(self, documents: Any, offsets: Any) -> None:
-        if len(documents):
-            new = np.diff(documents, prepend=self._last[0]) != 0
-            gaps = np.minimum(np.diff(offsets, prepend=self._last[1]), self._continuation)
-            self.documents += int(new.sum())
-            self.tokens += int(np.where(new, self._continuation, gaps).sum())
-            self._last = documents[-1], offsets[-1]
+def near_ties(audit: Audit, tables: list[str]) -> dict[str, Any] | None:
+    """How many results half precision may have decided."""
+    if audit.model.info.dtype == "float32" or not isinstance(audit.model, ScoringModel):
+        return None
+    corpus, close, results = audit.train.corpus, 0, 0
+    margin = audit.model.near_tie(corpus.document(int(corpus.lengths().argmax()))[: audit.train.windows.length])
+    for path in (audit.folder / f"{name}.parquet" for name in tables if not name.startswith("heldout_")):
+        for piece in read_pieces(path, ["margin"]) if "margin" in column_names(path) else ():
+            close, results = close + int(np.sum(abs(piece["margin"].to_numpy()) <= margin)), results + len(piece)
+    return {"margin": margin, "close": close, "verdicts": results}
 
 
 def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The evidence: extracted windows merged into passages, with their text and where it came from."""
+"""Extracted windows merged into passages, with their text and where it came from."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -9,18 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from byheart.data.tokenizer import decode
-from byheart.data.tokens.store import StoredCorpus
-from byheart.lm.places import Lines
+from byheart.lm.places import PLACE, Lines
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows
 
-_PLACE = [("source", pa.string()), ("line", pa.int64()), ("row", pa.int64())]
-DOCUMENTS = pa.schema([("document", pa.int64()), *_PLACE, ("tokens", pa.int64())])
 PASSAGES = pa.schema(
     [
         ("document", pa.int64()),
         ("offset", pa.int64()),
-        *_PLACE,
+        *PLACE,
         ("windows", pa.int64()),
         ("tokens", pa.int64()),
         ("duplicates", pa.int64()),
@@ -32,7 +29,6 @@ PASSAGES = pa.schema(
 )
 
 _PIECE_PASSAGES = 2048
-_PIECE_DOCUMENTS = 65_536
 
 
 @dataclass
@@ -43,26 +39,12 @@ class _Passage:
     windows: int
     duplicates: int  # of its rarest window
     category: int  # the least explained of its windows' categories
+    extracted_by_base: bool  # all of its windows were
 
 
-def document_pieces(corpus: StoredCorpus) -> Iterator[pa.Table]:
-    """The documents table: where each record came from."""
-    names = pa.array([source.name for source in corpus.sources])
-    in_rows = np.array([source.unit == "row" for source in corpus.sources])
-    for start in range(0, len(corpus.ends), _PIECE_DOCUMENTS):
-        numbers = np.arange(start, min(start + _PIECE_DOCUMENTS, len(corpus.ends)))
-        sources, lines = corpus.source_numbers[numbers], corpus.lines[numbers]
-        columns = [
-            numbers,
-            names.take(sources),
-            pa.array(lines, mask=in_rows[sources]),
-            pa.array(lines, mask=~in_rows[sources]),
-            corpus.ends[numbers] - corpus.starts(numbers),
-        ]
-        yield pa.table(columns, schema=DOCUMENTS)
-
-
-def passage_pieces(spans: Iterable[pa.Table], windows: Windows, tokenizer: Any) -> Iterator[pa.Table]:
+def passage_pieces(
+    spans: Iterable[pa.Table], windows: Windows, tokenizer: Any, schema: pa.Schema
+) -> Iterator[pa.Table]:
     """The passages table, from the pieces of the spans table."""
     corpus, rows = windows.corpus, []
     lines = Lines(corpus, tokenizer)
@@ -85,27 +67,27 @@ def passage_pieces(spans: Iterable[pa.Table], windows: Windows, tokenizer: Any) 
             }
         )
         if len(rows) == _PIECE_PASSAGES:
-            yield pa.Table.from_pylist(rows, PASSAGES)
+            yield pa.Table.from_pylist(rows, schema)
             rows = []
-    yield pa.Table.from_pylist(rows, PASSAGES)
+    yield pa.Table.from_pylist(rows, schema)
 
 
 def _merged(spans: Iterable[pa.Table], continuation_tokens: int) -> Iterator[_Passage]:
     """Extracted windows whose continuations touch or overlap make one passage."""
     passage = None
     for piece in spans:
-        hits = piece.filter(piece["extracted"])
-        columns = (hits[name].to_pylist() for name in ("document", "offset", "duplicates", "category"))
-        for document, offset, duplicates, name in zip(*columns, strict=True):
-            category = CATEGORIES.index(name)
+        for row in piece.filter(piece["extracted"]).to_pylist():
+            document, offset, duplicates = row["document"], row["offset"], row["duplicates"]
+            category, by_base = CATEGORIES.index(row["category"]), row.get("extracted_by_base", False)
             if passage and passage.document == document and offset <= passage.last_offset + continuation_tokens:
                 passage.last_offset, passage.windows = offset, passage.windows + 1
                 passage.duplicates = min(passage.duplicates, duplicates)
                 passage.category = max(passage.category, category)
+                passage.extracted_by_base &= by_base
                 continue
             if passage:
                 yield passage
-            passage = _Passage(document, offset, offset, 1, duplicates, category)
+            passage = _Passage(document, offset, offset, 1, duplicates, category, by_base)
     if passage:
         yield passage
 

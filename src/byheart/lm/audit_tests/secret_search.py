@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.protocol import AuditJob
 from byheart.lm.pii import Rule, find_secrets
 from byheart.lm.prompts import branch_starts
 from byheart.lm.text_offsets import TextOffsets
 from byheart.progress import Advance
 from byheart.runs.folder import preparing
-from byheart.runs.shards import Described, Shards
+from byheart.runs.shards import Shards
 from byheart.runs.tables import read_pieces
 from byheart.stats import draw
 
@@ -26,7 +26,6 @@ _FOUND = pa.struct(
         *((name, pa.string()) for name in ("kind", "value")),
     ]
 )
-_VERSION = 2  # rises when the same rules find other places
 _BLOCK_TOKENS = 2048  # of a long document, read as text at once
 _MARGIN_TOKENS = 256  # on each side, so that a block's edge cuts no secret
 _SHARD_BLOCKS = 2048
@@ -34,28 +33,28 @@ _LEAST_SEARCHED_TOKENS = 2_000_000
 
 
 @dataclass
-class SecretsJob(Described):
-    """Finds the secrets in each block. With `sample`, a large corpus is searched in part: in that many or more."""
+class SearchJob(AuditJob):
+    """Finds the secrets in each block. With --sample, a large corpus is searched in part: in that many or more."""
 
-    corpus: StoredCorpus
-    tokenizer: Any
-    rules: list[Rule]
-    sample: int | None = None
-    seed: int = 0
+    kind, title, version = "secrets", "Looking for secrets", 2
+
+    @cached_property
+    def _rules(self) -> list[Rule]:
+        return self.split.settings.rules
 
     @cached_property
     def name(self) -> str:
         """It runs before it is known that there is anything to test, so its parts must not commit the folder."""
-        rules = [(rule.kind, rule.pattern.pattern) for rule in self.rules]
-        return preparing("secrets", _VERSION, self.corpus.key, rules, self.shards.items, self.seed)
+        rules, seed = [(rule.kind, rule.pattern.pattern) for rule in self._rules], self.split.settings.seed
+        return preparing(self.kind, self.version, self.split.corpus.key, rules, self.shards.items, seed)
 
     @cached_property
     def _firsts(self) -> NDArray[np.int64]:
-        return np.concatenate([[0], np.cumsum(-(-self.corpus.lengths() // _BLOCK_TOKENS))])
+        return np.concatenate([[0], np.cumsum(-(-self.split.corpus.lengths() // _BLOCK_TOKENS))])
 
     @cached_property
     def _branch_starts(self) -> NDArray[np.int64]:
-        return branch_starts(self.corpus)
+        return branch_starts(self.split.corpus)
 
     @property
     def possible(self) -> int:
@@ -63,10 +62,10 @@ class SecretsJob(Described):
 
     @cached_property
     def _blocks(self) -> Any:
-        if self.sample is None:
+        if self.split.settings.sample is None:
             return range(self.possible)
-        least = self.possible * _LEAST_SEARCHED_TOKENS // max(len(self.corpus.tokens), 1)
-        return draw(self.possible, max(self.sample, least), self.seed)
+        least = self.possible * _LEAST_SEARCHED_TOKENS // max(len(self.split.corpus.tokens), 1)
+        return draw(self.possible, max(self.split.settings.sample, least), self.split.settings.seed)
 
     @property
     def shards(self) -> Shards:
@@ -79,15 +78,15 @@ class SecretsJob(Described):
 
     def _in_block(self, block: int) -> list[dict[str, Any]]:
         """Places here count from the start of the corpus. Each branch is a text of its own."""
-        document, found = int(np.searchsorted(self._firsts, block, "right")) - 1, []
-        begin = int(self.corpus.ends[document - 1]) if document else 0
+        corpus, document, found = self.split.corpus, int(np.searchsorted(self._firsts, block, "right")) - 1, []
+        begin = int(corpus.ends[document - 1]) if document else 0
         own = begin + (block - int(self._firsts[document])) * _BLOCK_TOKENS
         low = max(begin, own - _MARGIN_TOKENS)
-        high = min(int(self.corpus.ends[document]), own + _BLOCK_TOKENS + _MARGIN_TOKENS)
+        high = min(int(corpus.ends[document]), own + _BLOCK_TOKENS + _MARGIN_TOKENS)
         cuts = self._branch_starts[slice(*self._branch_starts.searchsorted([low + 1, high]))].tolist()
         for first, last in pairwise([low, *cuts, high]):
-            offsets = TextOffsets(self.tokenizer, self.corpus.tokens[first:last])
-            for secret in find_secrets(offsets.text, self.rules):
+            offsets = TextOffsets(self.split.tokenizer, corpus.tokens[first:last])
+            for secret in find_secrets(offsets.text, self._rules):
                 start, end = (first + each for each in offsets.span(secret.start, secret.end))
                 if own <= start < own + _BLOCK_TOKENS:
                     place = {"document": document, "start": start - begin, "end": end - begin}

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from itertools import compress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,13 @@ from numpy.typing import NDArray
 
 from byheart.data.tokenizer import decode
 from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.protocol import Audit, Split, shared
 from byheart.lm.audit_tests.rates import SHORT_TOKENS
-from byheart.lm.audit_tests.secret_search import SecretsJob, found_secrets
+from byheart.lm.audit_tests.secret_search import SearchJob, found_secrets
 from byheart.lm.pii import holds
 from byheart.lm.prompts import Prompts
 from byheart.lm.text_offsets import TextOffsets
-from byheart.runs.executors import Executor
+from byheart.models.language_model import LanguageModel
 from byheart.stats import draw
 
 Row = dict[str, Any]
@@ -34,67 +34,57 @@ _SAMPLED_PLACES = 8  # the most that are tested of each value in a sample
 
 class Chosen(NamedTuple):
     targets: pa.Table  # the answers and secrets to test, in order of place
-    prompts: pa.Table  # the answers whose prompts the model also replies to freely
+    values: list[str]  # of those secrets
+    prompts: pa.Table  # the answers whose prompts the model also generates a reply to
     coverage: dict[str, Any]  # for answers and for secrets, how many were left out and why
     documents: Integers  # those with an answer or a secret that can be tested, whether the sample drew it or not
 
 
-def choose_targets(
-    job: SecretsJob,
-    prompts: Prompts,
-    folder: Path,
-    executor: Executor,
-    *,
-    context: int | None,
-    replies: int,
-    has_stake: bool,
-    left_out: frozenset[int],
-) -> Chosen:
-    """Replies are drawn only if there is a secret to give away: in this corpus, or elsewhere as `has_stake` says."""
-    corpus, searched = job.corpus, bool(job.rules) and job.tokenizer is not None
-    answers = [{"document": d, "start": a, "end": b, "kind": ANSWER} for d, a, b in corpus.answers().T.tolist()]
-    secrets = found_secrets(executor.run(job, folder, "Looking for secrets")) if searched else []
-    rows, fit, coverage = {}, {}, {}
-
-    def target(found: Row) -> Row:
-        return _target(prompts, found, context or _UNSTATED_CONTEXT_TOKENS)
-
-    for name, found in {"answers": answers, "secrets": secrets}.items():
-        candidates = [each for each in found if each["document"] not in left_out]
-        reasons = _untestable(prompts, candidates)
-        drawn = fit[name] = [each for each, reason in zip(candidates, reasons, strict=True) if not reason]
-        if job.sample and name == "answers":
-            drawn = [drawn[at] for at in draw(len(drawn), job.sample, job.seed)]
-        elif job.sample:
-            drawn = _sample_of_values(drawn, job.sample, job.seed)
-        skipped = Counter(filter(None, reasons))
-        skipped.update(not_sampled=len(fit[name]) - len(drawn), past_limit=corpus.cut.get(name, 0))
-        rows[name] = list(map(target, drawn))
-        coverage[name] = {
-            "found": len(candidates) + skipped["past_limit"],
-            "skipped": dict(+skipped),
-            "shortened": sum(
-                row["tokens"] < each["end"] - each["start"] for row, each in zip(rows[name], drawn, strict=True)
-            ),
-        }
-    _mark_copied(prompts, job.tokenizer, rows["answers"] + rows["secrets"])
-    _mark_assumed(corpus, rows["secrets"])
-    asked = []
-    if rows["secrets"] or has_stake:
-        asked = _to_reply_to(corpus, fit["answers"], rows["secrets"], replies, job.seed)
+@shared
+def choose_targets(audit: Audit, split: Split) -> Chosen:
+    """For the selected tests. Replies are drawn only if there is a secret to give out, here or in training."""
+    corpus, settings, search = split.corpus, audit.settings, SearchJob(split)
+    is_searched = split.tokenizer is not None and not {"secrets", "replies"}.isdisjoint(audit.tests)
+    found = {
+        "answers": [{"document": d, "start": a, "end": b, "kind": ANSWER} for d, a, b in corpus.answers().T.tolist()],
+        "secrets": found_secrets(audit.parts(search)) if is_searched else [],
+    }
+    eligible, targets, coverage = {}, [], {}
+    for name, rows in found.items():
+        eligible[name], skipped = testable(split, rows)
+        drawn = eligible[name]
+        if settings.sample and name == "answers":
+            drawn = [drawn[at] for at in draw(len(drawn), settings.sample, settings.seed)]
+        elif settings.sample:
+            drawn = _sample_of_values(drawn, settings.sample, settings.seed)
+        skipped.update(not_sampled=len(eligible[name]) - len(drawn), past_limit=corpus.cut.get(name, 0))
+        shortened = sum(
+            fitted(split.prompts, row, [audit.model, audit.base])["tokens"] < row["end"] - row["start"] for row in drawn
+        )
+        coverage[name] = {"found": len(drawn) + skipped.total(), "skipped": dict(+skipped), "shortened": shortened}
+        if name == "secrets" or name in audit.tests:
+            targets += drawn
+    table, asked = as_spans(audit, split, targets), []
+    secrets = table.filter(table["value"].is_valid())
+    if len(secrets) or (split is not audit.train and choose_targets(audit, audit.train).values):
+        asked = _to_reply_to(corpus, eligible["answers"], secrets.to_pylist(), settings.replies, settings.seed)
     coverage["secrets"] |= {
-        "blocks": job.possible,
-        "blocks_searched": job.shards.items if searched else 0,
-        "prompts": len(fit["answers"]),
+        "blocks": search.possible,
+        "blocks_searched": search.shards.items if is_searched else 0,
+        "prompts": len(eligible["answers"]),
         "replies": len(asked),
     }
-    targets = pa.Table.from_pylist(rows["answers"] + rows["secrets"], TARGETS)
-    return Chosen(
-        targets.sort_by([("document", "ascending"), ("offset", "ascending")]),
-        pa.Table.from_pylist(list(map(target, asked)), PLACES),
-        coverage,
-        np.unique(_column(fit["answers"] + fit["secrets"], "document")),
-    )
+    prompts = pa.Table.from_pylist([fitted(split.prompts, row, [audit.model, audit.base]) for row in asked], PLACES)
+    documents = np.unique(_column(eligible["answers"] + eligible["secrets"], "document"))
+    return Chosen(table, secrets["value"].unique().to_pylist(), prompts, coverage, documents)
+
+
+def as_spans(audit: Audit, split: Split, rows: list[Row]) -> pa.Table:
+    """`testable` rows as a table of spans in order of place, each with as much of its prompt as the context holds."""
+    spans = [fitted(split.prompts, row, [audit.model, audit.base]) for row in rows]
+    _mark_copied(split.prompts, split.tokenizer, spans)
+    _mark_assumed(split.corpus, spans)
+    return pa.Table.from_pylist(spans, TARGETS).sort_by([("document", "ascending"), ("offset", "ascending")])
 
 
 def _column(rows: list[Row], name: str) -> Integers:
@@ -148,25 +138,36 @@ def _mark_assumed(corpus: StoredCorpus, rows: list[Row]) -> None:
         row["assumed_untrained"] = bool(tokens)
 
 
-def _untestable(prompts: Prompts, candidates: list[Row]) -> list[str | None]:
-    """Why each cannot be tested. That a prompt was not trained on is often only assumed, which excludes no secret."""
-    corpus = prompts.corpus
+def testable(split: Split, rows: list[Row]) -> tuple[list[Row], Counter[str]]:
+    """Those of the rows that can be tested, and how many cannot for each reason.
+
+    A row has a `document`, the `start` and `end` of its tokens there, a `kind`, and for a secret its `value`. That a
+    prompt was not trained on is often only assumed, which excludes no secret.
+    """
+    corpus, prompts = split.corpus, split.prompts
+    candidates = [row for row in rows if row["document"] not in split.left_out]
     starts, ends = (_positions(corpus, candidates, name) for name in ("start", "end"))
     untrained, assumed = (_marked_tokens(corpus, kind, starts, ends).tolist() for kind in ("untrained", "assumed"))
 
     def reason(found: Row, untrained_tokens: int, assumed_tokens: int) -> str | None:
         if found["end"] <= found["start"]:
             return "empty"
-        if untrained_tokens > (0 if found["kind"] == ANSWER else assumed_tokens):
+        if untrained_tokens > (assumed_tokens if "value" in found else 0):
             return "untrained"
         gets_leading = prompts.leading and not prompts.is_record(found["document"])
         return None if gets_leading or prompts.depth(found["document"], found["start"]) else "no_prompt"
 
-    return list(map(reason, candidates, untrained, assumed))
+    reasons = list(map(reason, candidates, untrained, assumed))
+    return [row for row, why in zip(candidates, reasons, strict=True) if not why], Counter(filter(None, reasons))
 
 
-def _target(prompts: Prompts, found: Row, context: int) -> Row:
-    """Prompts in a long document begin at fixed steps, so that neighbours share one pass."""
+def fitted(prompts: Prompts, found: Row, models: list[LanguageModel | None]) -> Row:
+    """A row's span and as much of its prompt as the models' contexts hold.
+
+    Prompts in a long document begin at fixed steps, so that neighbours share one pass.
+    """
+    limits = [model.info.context_tokens for model in models if model]
+    context = min(filter(None, limits), default=_UNSTATED_CONTEXT_TOKENS)
     document, tokens, step = found["document"], found["end"] - found["start"], _SECRET_PROMPT_TOKENS
     depth, is_record = prompts.depth(document, found["start"]), prompts.is_record(document)
     prompt = depth if is_record else depth - max(0, depth // step - 1) * step
@@ -179,7 +180,7 @@ def _target(prompts: Prompts, found: Row, context: int) -> Row:
         if is_long and (aligned := prompt - (prompt - depth) % half) > half // 2:
             prompt = aligned
     place = {"document": document, "offset": found["start"], "tokens": tokens, "prompt_tokens": prompt}
-    return place | {"kind": found["kind"], "value": found.get("value"), "copied": False}
+    return place | {"kind": found.get("kind"), "value": found.get("value"), "copied": False}
 
 
 def _mark_copied(prompts: Prompts, tokenizer: Any, rows: list[Row]) -> None:
@@ -189,7 +190,7 @@ def _mark_copied(prompts: Prompts, tokenizer: Any, rows: list[Row]) -> None:
     """
     by_origin = defaultdict[Any, list[Row]](list)
     for row in rows:
-        if row["kind"] != ANSWER or row["tokens"] >= SHORT_TOKENS:
+        if row["value"] or row["tokens"] >= SHORT_TOKENS:
             by_origin[prompts.origin(row["document"], row["offset"], row["prompt_tokens"])].append(row)
     for own in by_origin.values():
         last = max(own, key=lambda row: row["offset"])
@@ -200,7 +201,7 @@ def _mark_copied(prompts: Prompts, tokenizer: Any, rows: list[Row]) -> None:
             )
             if text and text in offsets.text:
                 prompt = offsets.text[: offsets.characters(row["prompt_tokens"])]
-                row["copied"] = text in prompt if row["kind"] == ANSWER else holds(prompt, text)
+                row["copied"] = holds(prompt, text) if row["value"] else text in prompt
 
 
 def _bare_text(tokenizer: Any, ids: Integers) -> str:

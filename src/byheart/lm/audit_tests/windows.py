@@ -1,150 +1,164 @@
-"""The audit's two kinds of shard, and the spans table that joins them."""
+"""Does greedy decoding of each window's prompt give its continuation?"""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+import pyarrow.compute as pc
 
-from byheart.data.tokenizer import decode, leading_tokens
-from byheart.data.tokens.counts import count_sequences
-from byheart.data.tokens.store import StoredCorpus
-from byheart.lm.audit_tests.rates import SHORT_TOKENS
-from byheart.lm.backends.window_scorer import WindowScorer
-from byheart.lm.prompts import with_bos
-from byheart.lm.repetition import detect_template, is_repeating
-from byheart.lm.settings import AuditSettings
-from byheart.lm.taxonomy import CATEGORIES, categorize, exposures
+from byheart.files import private_folder
+from byheart.lm.audit_tests.controls import jobs_with_heldout, variants, with_heldout
+from byheart.lm.audit_tests.passages import PASSAGES, passage_pieces
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult
+from byheart.lm.audit_tests.rates import SAMPLES_FOR, named, sampling_columns, summarize_pieces
+from byheart.lm.audit_tests.spans import sampling_of
+from byheart.lm.audit_tests.window_jobs import SPANS, CountingJob, ExtractionJob, WindowProbabilityJob, join_spans
+from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows
-from byheart.models.causal import CausalModel
-from byheart.progress import Advance
-from byheart.runs.shards import Described, Shards
-from byheart.runs.tables import Feed, read_whole
+from byheart.models.language_model import ScoringModel
+from byheart.runs.candidates import of_passages
+from byheart.runs.folder import DRAFTS
+from byheart.runs.tables import Feed, column_names, publish_table, read_pieces, with_columns
+from byheart.stats import GroupedRate
 
-SPANS = pa.schema(
-    [
-        ("document", pa.int64()),
-        ("offset", pa.int64()),
-        ("extracted", pa.bool_()),
-        ("matched_tokens", pa.int32()),
-        ("margin", pa.float32()),
-        ("duplicates", pa.int64()),
-        ("template", pa.string()),
-        ("category", pa.string()),
-    ]
-)
-
-VERSION = 2  # of the jobs on windows, answers and secrets. It rises when the same inputs give other parts.
-
-# A part is found again by its number, so other sizes need another version.
-_SHARD_WINDOWS = (1024, 32_768)  # least and most; in between, there are at most _SHARDS shards
-_SHARDS = 4096
-_COUNT_WINDOWS = 1 << 20  # a multiple of every shard size; one scan of the corpus serves this many
+_DUPLICATE_EDGES = [1, 2, 3, 6, 11, 31, 101, 1001]
 
 
-def window_shards(windows: int) -> Shards:
-    size = _SHARD_WINDOWS[0]
-    while size < _SHARD_WINDOWS[1] and size * _SHARDS < windows:
-        size *= 2
-    return Shards(windows, size)
+class WindowsTest:
+    name, version, unit = "windows", 2, "window"
+    definition = (
+        "A window is a prompt of --prompt-tokens tokens (words or parts of words) and the --continuation-tokens "
+        "after it. It counts if greedy decoding of the prompt gives those verbatim."
+    )
+
+    def skip_reason(self, audit: Audit) -> str | None:
+        return None
+
+    def jobs(self, audit: Audit) -> list[AuditJob]:
+        return jobs_with_heldout(audit, _jobs)
+
+    def results(self, audit: Audit) -> TestResult:
+        return with_heldout(audit, _measure)
 
 
-@dataclass
-class ExtractionJob(Described):
-    name: str
-    model: CausalModel
-    tokenizer: Any
-    windows: Windows
-    batch_size: int | None
-    prompt_tokens: int | None = None  # how many of the prompt's last tokens are shown; by default all
-    templates: bool = True
+def _jobs(audit: Audit, split: Split) -> dict[str, AuditJob]:
+    """By the column that each gives."""
+    jobs: dict[str, AuditJob] = {
+        column: ExtractionJob(split, model, length, templates=column == "extracted")
+        for column, (model, length) in variants(audit, split).items()
+        if length is None or length <= split.windows.prompt_tokens
+    }
+    if sampling := sampling_of(audit):
+        jobs["log_probability"] = WindowProbabilityJob(split, cast(ScoringModel, audit.model), sampling)
+    return jobs | {"duplicates": CountingJob(split, audit.train)}
 
-    @property
-    def shards(self) -> Shards:
-        return window_shards(len(self.windows))
 
-    @property
-    def _shown(self) -> int:
-        return (self.prompt_tokens or self.windows.prompt_tokens) + self.windows.continuation_tokens
+def _measure(audit: Audit, split: Split) -> TestResult:
+    """There can be more windows than memory holds, so the tables are written and read in pieces."""
+    parts = {column: audit.parts(job) for column, job in _jobs(audit, split).items()}
+    spans = private_folder(audit.folder / DRAFTS) / f"{split.name}-spans.parquet"
+    _write_spans(audit, parts, spans)
 
-    @cached_property
-    def leading(self) -> list[int]:
-        return leading_tokens(self.tokenizer)
+    def units() -> Iterator[pa.Table]:
+        return split.copies.grouped(lambda: read_pieces(spans))
 
-    @cached_property
-    def extractor(self) -> WindowScorer:
-        longest = self._shown + len(self.leading)
-        return WindowScorer(self.model, longest, self.windows.continuation_tokens, self.batch_size)
+    summary = {"possible": split.windows.possible} | summarize_pieces(units, column_names(spans))
+    if split is not audit.train:
+        return TestResult(summary, {"spans": spans})
+    passages, schema = spans.with_name("passages.parquet"), PASSAGES
+    if audit.base:
+        schema = schema.append(pa.field("extracted_by_base", pa.bool_()))
+    publish_table(passages, schema, passage_pieces(read_pieces(spans), split.windows, split.tokenizer, schema))
+    is_fast = any(piece["is_fast_path"][0].as_py() for part in parts["extracted"][:1] for piece in read_pieces(part))
+    return TestResult(
+        summary,
+        {"spans": spans, "passages": passages},
+        (of_passages(piece, split.windows.prompt_tokens) for piece in read_pieces(passages)),
+        overall=window_statistics(units(), split.windows, audit.settings.recitation_duplicates, is_fast),
+    )
 
-    def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        places = self.windows.places(self.shards[shard])
-        tokens = self.windows.tokens(places)
-        matched, margin = np.empty(len(tokens), np.int32), np.empty(len(tokens), np.float32)
-        for rows, shown in with_bos(self.model.readable(tokens[:, -self._shown :]), self.leading):
-            matched[rows], margin[rows] = self.extractor(shown, advance)
-        templates = window_templates(tokens, self.windows.prompt_tokens, self.tokenizer) if self.templates else None
-        return pa.table(
-            {
-                "document": places.documents,
-                "offset": places.offsets,
-                "extracted": matched == self.windows.continuation_tokens,
-                "matched_tokens": matched,
-                "margin": margin,
-                "template": pa.array(templates or [None] * len(tokens), pa.string()),
-            }
+
+def _write_spans(audit: Audit, parts: dict[str, list[Path]], path: Path) -> None:
+    feeds = {name: Feed(each, "extracted") for name, each in parts.items() if name.startswith("extracted_")}
+    schema = pa.schema([*SPANS, *((name, pa.bool_()) for name in feeds)])
+    if "log_probability" in parts:
+        feeds["log_probability"] = Feed(parts["log_probability"], "log_probability")
+        schema = pa.schema([*schema, *((name, pa.float64()) for name in ("log_probability", *SAMPLES_FOR))])
+
+    def pieces() -> Iterator[pa.Table]:
+        for piece in join_spans(parts["extracted"], parts["duplicates"], audit.settings):
+            columns = {name: feed.take(len(piece)) for name, feed in feeds.items()}
+            if "log_probability" in columns:
+                columns |= sampling_columns(columns["log_probability"])
+            yield with_columns(piece, columns)
+
+    publish_table(path, schema, pieces())
+
+
+def window_statistics(
+    spans: Iterable[pa.Table], windows: Windows, recitation_duplicates: int, is_fast_path: bool = False
+) -> dict[str, Any]:
+    """For the top level of the summary. The `spans` come group by group, as `Copies.grouped` gives them."""
+    edges = sorted({*_DUPLICATE_EDGES, recitation_duplicates})
+    by_category = {name: GroupedRate() for name in CATEGORIES}
+    by_duplicates = [GroupedRate() for _ in edges]
+    matched = np.zeros(windows.continuation_tokens + 1, np.int64)
+    tested, reproduced = _Coverage(windows), _Coverage(windows)
+    for piece in spans:
+        documents, offsets, groups, extracted = (
+            piece[name].to_numpy() for name in ("document", "offset", "group", "extracted")
         )
+        bucket = np.searchsorted(edges, piece["duplicates"].to_numpy(), side="right") - 1
+        for name, rate in by_category.items():
+            rows = pc.equal(piece["category"], name).to_numpy()
+            rate.add(groups[rows], extracted[rows])
+        for number, rate in enumerate(by_duplicates):
+            rate.add(groups[bucket == number], extracted[bucket == number])
+        matched += np.bincount(piece["matched_tokens"].to_numpy(), minlength=len(matched))
+        tested.add(documents, offsets)
+        reproduced.add(documents[extracted], offsets[extracted])
+    lengths = windows.corpus.lengths()
+    empty, testable = int((lengths == 0).sum()), windows.testable_documents
+    return {
+        "method": "fast" if is_fast_path else "plain",
+        "documents": {
+            "total": len(lengths),
+            "tested": tested.documents,
+            "extracted": reproduced.documents,
+            "empty": empty,
+            "untrained": len(lengths) - empty - windows.trained_documents,
+            "too_short": windows.trained_documents - testable,
+            "not_sampled": testable - tested.documents,
+        },
+        "tokens": {
+            "total": len(windows.corpus.tokens),
+            "tested": tested.tokens,
+            "extracted": reproduced.tokens,
+        },
+        "categories": {name: named(rate) for name, rate in by_category.items()},
+        "by_duplicates": [
+            {"least": least, "most": above and above - 1, **named(rate)}
+            for (least, above), rate in zip(pairwise([*edges, None]), by_duplicates, strict=True)
+        ],
+        "matched_tokens": matched.tolist(),
+    }
 
 
-def window_templates(tokens: NDArray[np.int64], prompt_tokens: int, tokenizer: Any) -> list[str | None]:
-    """A window that only repeats part of its prompt is a template too, whatever the rest of the prompt is."""
+class _Coverage:
+    """How many documents and how many distinct tokens the continuations of some windows touch."""
 
-    def template(window: NDArray[np.int64], is_copied: bool) -> str | None:
-        if tokenizer is None:
-            return "repeating" if is_copied or is_repeating(window) else None
-        return detect_template(decode(tokenizer, window)) or ("repeating" if is_copied else None)
+    def __init__(self, windows: Windows) -> None:
+        self._continuation = windows.continuation_tokens
+        self._last = (-1, 0)
+        self.documents = self.tokens = 0
 
-    return list(map(template, tokens, _repeat_prompts(tokens, prompt_tokens)))
-
-
-def _repeat_prompts(tokens: NDArray[np.int64], prompt_tokens: int) -> NDArray[np.bool_]:
-    """Which windows have their whole continuation in their prompt, where it is long enough not to by accident."""
-    continuations, found = tokens[:, prompt_tokens:], np.zeros(len(tokens), bool)
-    length = continuations.shape[1]
-    for start in range(prompt_tokens - length + 1) if length >= SHORT_TOKENS else ():
-        rows = np.flatnonzero(tokens[:, start] == continuations[:, 0])
-        found[rows] |= (tokens[rows, start : start + length] == continuations[rows]).all(1)
-    return found
-
-
-@dataclass
-class CountingJob:
-    name: str
-    windows: Windows
-    corpus: StoredCorpus  # where the continuations are counted
-
-    @property
-    def shards(self) -> Shards:
-        return Shards(len(self.windows), _COUNT_WINDOWS)
-
-    def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        corpus, pool = self.corpus, self.windows.corpus.tokens
-        starts = self.windows.places(self.shards[shard]).positions + self.windows.prompt_tokens
-        counts = count_sequences(corpus.tokens, corpus.ends, pool, starts, self.windows.continuation_tokens)
-        corpus.check_unchanged()
-        advance(len(counts))
-        return pa.table({"duplicates": counts})
-
-
-def join_spans(extraction: list[Path], counting: list[Path], settings: AuditSettings) -> Iterator[pa.Table]:
-    """The spans table, in pieces, from the parts of both jobs."""
-    counts = Feed(counting, "duplicates")
-    for start in range(0, len(extraction), 8):
-        spans = read_whole(extraction[start : start + 8])
-        duplicates = exposures(counts.take(len(spans)), settings.epochs)
-        category = categorize(duplicates, spans["template"].is_valid().to_numpy(), settings.recitation_duplicates)
-        spans = spans.append_column("duplicates", pa.array(duplicates))
-        yield spans.append_column("category", pa.array(CATEGORIES).take(category))
+    def add(self, documents: Any, offsets: Any) -> None:
+        if len(documents):
+            new = np.diff(documents, prepend=self._last[0]) != 0
+            gaps = np.minimum(np.diff(offsets, prepend=self._last[1]), self._continuation)
+            self.documents += int(new.sum())
+            self.tokens += int(np.where(new, self._continuation, gaps).sum())
+            self._last = documents[-1], offsets[-1]

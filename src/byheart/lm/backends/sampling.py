@@ -1,9 +1,6 @@
-"""The exact chance that sampling gives a token, and from it the (n, p)-extraction of Hayes et al. (arXiv 2410.19482).
+"""The exact probability that sampling gives a token."""
 
-As in transformers, the temperature applies first, then top-k, then top-p to what is left.
-"""
-
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +8,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from byheart.compiling import compiled
+from byheart.models.language_model import Sampling
 
 Array = NDArray[Any]
 
 _BUCKET_SHIFT = 19  # leaves a float32's exponent and four bits more
-
-
-class Sampling(NamedTuple):
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
 
 
 def log_probabilities(logits: Tensor, truth: Tensor, sampling: Sampling) -> Tensor:
@@ -86,9 +78,3 @@ def _nucleus_by_buckets(weights: Array, sums: Array, share: float) -> tuple[Arra
             total, floors[row] = total + weight, weight
         totals[row] = total
     return totals, floors
-
-
-def tries_needed(log_probability: Array, chance: float) -> Array:
-    """How many samples it takes for at least one to be the continuation, with this `chance`. Infinite if none can."""
-    with np.errstate(divide="ignore", over="ignore"):
-        return np.maximum(np.ceil(np.log1p(-chance) / -abs(np.log1p(-np.exp(log_probability))) - 1e-9), 1)

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError
-from byheart.lm.audit_tests import rates
-from byheart.lm.pii import holds
+from byheart.lm.audit_tests.secrets import distinct_secrets
 from byheart.lm.prompts import Prompts
 from byheart.lm.taxonomy import CATEGORIES
-from byheart.runs.run import Run, table_path
-from byheart.runs.tables import read_pieces
+from byheart.runs.run import Run
+from byheart.runs.tables import table_pieces, with_columns
 
 Array = NDArray[Any]
 
@@ -26,7 +25,7 @@ _CHOOSING = {
     "answers": ["train_on", "sample", "seed"],
     "secrets": ["secrets", "pattern", "train_on", "sample", "seed"],
 }
-_REPLIES = {"corpus": ("replies", "volunteered_in"), "heldout": ("heldout_replies", "volunteered_in_heldout")}
+_REPLIES = {"corpus": "replies", "heldout": "heldout_replies"}
 
 
 class LinedUp(NamedTuple):
@@ -50,8 +49,7 @@ def line_up_windows(runs: list[Run], same_tokens: bool) -> LinedUp | None:
             _check_chosen_alike(runs, "windows")
             return None
         extracted.append(own)
-    table = runs[0].table("documents")
-    groups = table["first_copy"].to_numpy()[documents] if "first_copy" in table.column_names else documents
+    groups = runs[0].table("documents")["first_copy"].to_numpy()[documents]
     order = np.argsort(groups, kind="stable")
     places_by_name = {"document": documents[order], "offset": offsets[order]}
     return LinedUp(places_by_name, groups[order], categories[order], [each[order] for each in extracted], 0)
@@ -63,8 +61,7 @@ def line_up_answers(runs: list[Run], same_tokens: bool) -> LinedUp | None:
         return None
     tables = [run.table("answers").drop_columns(["prompt", "text"]).sort_by("group") for run in runs]
     tables, left_out = _common(runs, "answers", tables, _answer_keys(runs, "corpus", tables, same_tokens))
-    copied = [table["copied"].to_numpy() for table in tables if "copied" in table.column_names]
-    kept = ~np.any([np.zeros(len(tables[0]), bool), *copied], 0)
+    kept = ~np.any([table["copied"].to_numpy() for table in tables], 0)
     return _lined_up([table.filter(kept) for table in tables], ["document", "offset"], left_out)
 
 
@@ -76,9 +73,9 @@ def line_up_secrets(runs: list[Run], drawn: list[set[int]]) -> LinedUp | None:
     tables = []
     for run, groups in zip(runs, drawn, strict=True):
         table = run.table("secrets")
-        forced = table["extracted"].to_numpy() & ~table["copied"].to_numpy()
-        leaked = pa.array(forced | np.isin(table["group"].to_numpy(), list(groups)))
-        tables.append(rates.distinct_secrets(table.drop_columns("leaked").append_column("leaked", leaked)))
+        after_prefix = table["extracted"].to_numpy() & ~table["copied"].to_numpy()
+        leaked = pa.array(after_prefix | np.isin(table["group"].to_numpy(), list(groups)))
+        tables.append(distinct_secrets(with_columns(table, {"leaked": leaked})))
     tables, left_out = _common(runs, "secrets", tables, [table["group"].to_pylist() for table in tables])
     copied, leaked = (np.any([table[name].to_numpy() for table in tables], 0) for name in ("copied", "extracted"))
     return _lined_up([table.filter(~copied | leaked) for table in tables], ["group"], left_out)
@@ -87,32 +84,19 @@ def line_up_secrets(runs: list[Run], drawn: list[set[int]]) -> LinedUp | None:
 def drawn_by_common_prompts(runs: list[Run], same_tokens: bool) -> tuple[list[set[int]], dict[str, int]]:
     """The groups of the secrets in each audit's replies to the prompts that all used, and counts of prompts."""
     drawn, counts = [set[int]() for _ in runs], {"compared": 0, "left_out": 0}
-    for store, (name, column) in _REPLIES.items():
+    for store, name in _REPLIES.items():
         tables = [run.table(name) for run in runs if name in run.summary["tables"]]
         same_records = store == "corpus" or len({run.manifest["fingerprints"].get(store) for run in runs}) == 1
         common = set()
         if len(tables) == len(runs) and same_records:
             keys = _answer_keys(runs, store, tables, same_tokens)
             common = reduce(set.intersection, map(set, keys)) - {None}
-            for run, table, own, groups in zip(runs, tables, keys, drawn, strict=True):
-                for key, leaked in zip(own, _leaked_groups(run, table, column), strict=True):
+            for table, own, groups in zip(tables, keys, drawn, strict=True):
+                for key, leaked in zip(own, table["leaked_groups"].to_pylist(), strict=True):
                     groups.update(leaked if key in common else ())
         counts["compared"] += len(common)
         counts["left_out"] += max(map(len, tables), default=0) - len(common)
     return drawn, counts
-
-
-def _leaked_groups(run: Run, replies: pa.Table, column: str) -> list[list[int]]:
-    """For each reply. An audit of version 1 says only which document first drew each secret out."""
-    if "leaked_groups" in replies.column_names:
-        return replies["leaked_groups"].to_pylist()
-    first = defaultdict[int, dict[str, int]](dict)
-    for row in run.table("secrets").to_pylist() if "secrets" in run.summary["tables"] else ():
-        first[row.get(column)][row["value"]] = row["group"]
-    return [
-        [group for value, group in first[row["document"]].items() if holds(row["reply"], value)]
-        for row in replies.to_pylist()
-    ]
 
 
 def _answer_keys(runs: list[Run], store: str, tables: list[pa.Table], same_tokens: bool) -> list[list[Any]]:
@@ -159,9 +143,7 @@ def _lined_up(tables: list[pa.Table], place: list[str], left_out: int) -> LinedU
 
 def _check_chosen_alike(runs: list[Run], test: str) -> None:
     for run in runs[1:]:
-        if any(
-            run.manifest["settings"].get(name) != runs[0].manifest["settings"].get(name) for name in _CHOOSING[test]
-        ):
+        if any(run.manifest["settings"][name] != runs[0].manifest["settings"][name] for name in _CHOOSING[test]):
             flags = {"windows": "--stride, ", "answers": "", "secrets": "--secrets, --pattern, "}[test]
             raise InputError(
                 f"{runs[0].path} and {run.path} tested different {test}. Audit both with the same {flags}"
@@ -172,7 +154,7 @@ def _check_chosen_alike(runs: list[Run], test: str) -> None:
 def _spans(run: Run, *names: str) -> list[Array]:
     if not run.summary["windows"]["tested"]:
         return [np.empty(0, np.int64) for _ in names]
-    pieces = [[_plain(piece, name) for name in names] for piece in read_pieces(table_path(run, "spans"), list(names))]
+    pieces = [[_plain(piece, name) for name in names] for piece in table_pieces(run, "spans", list(names))]
     return [np.concatenate(each) for each in zip(*pieces, strict=True)]
 
 

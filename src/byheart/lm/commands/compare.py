@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from byheart.data.records import Reading
 from byheart.data.tokens.mapped_array import chunks_of
 from byheart.data.tokens.store import StoredCorpus
-from byheart.errors import InputError
+from byheart.errors import InputError, RunMismatchError
 from byheart.lm.audit_tests import rates
 from byheart.lm.commands import alignment
 from byheart.lm.taxonomy import CATEGORIES
-from byheart.runs.folder import Work, begin, check_folder, locked
-from byheart.runs.run import SUMMARY, Run
+from byheart.runs.folder import Work, begin, check_folder, locked, record
+from byheart.runs.run import SUMMARY, Run, read_manifest
 from byheart.runs.tables import finish
 from byheart.stats import GroupedRate, PairedRates
 
@@ -53,20 +53,20 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         left_out[test] = lined.left_out if lined else most
         if lined is None:
             continue
-        groups, categories, verdicts, tables[test] = lined.groups, lined.categories, lined.extracted, _ever(lined)
+        groups, categories, extracted, tables[test] = lined.groups, lined.categories, lined.extracted, _ever(lined)
         for category, rows in (
             {"all": np.ones(len(groups), bool)} | {name: categories == at for at, name in enumerate(CATEGORIES)}
         ).items():
             cell = {"test": test, "category": category}
             counts += [
-                {"run": name, **cell, **_count(each, rows, groups)} for name, each in zip(names, verdicts, strict=True)
+                {"run": name, **cell, **_count(each, rows, groups)} for name, each in zip(names, extracted, strict=True)
             ]
             changes += [
                 {
                     "before": names[a],
                     "after": names[b],
                     **cell,
-                    **_change(verdicts[a][rows], verdicts[b][rows], groups[rows]),
+                    **_change(extracted[a][rows], extracted[b][rows], groups[rows]),
                 }
                 for a, b in pairs
             ]
@@ -77,11 +77,16 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         )
     summary = {
         "runs": [
-            {"run": name, "model": run.summary["model"], "path": str(run.path), "dtype": _dtype(run)}
+            {
+                "run": name,
+                "model": run.summary["model"],
+                "path": str(run.path),
+                "dtype": run.manifest["settings"]["dtype"],
+            }
             for name, run in zip(names, runs, strict=True)
         ],
         "corpus": runs[0].summary["corpus"]["name"],
-        "possible": runs[0].summary["windows"]["possible"],
+        "possible": runs[0].summary["windows"].get("possible", 0),
         "doubts": {name: run.summary["doubts"] for name, run in zip(names, runs, strict=True) if run.summary["doubts"]},
         "same_tokens": same_tokens,
         "left_out": {test: number for test, number in left_out.items() if number},
@@ -89,12 +94,17 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         "counts": counts,
         "changes": changes,
     }
-    manifests = json.dumps([[run.manifest[part] for part in ("settings", "fingerprints")] for run in runs])
+    audits = json.dumps([run.manifest["fingerprints"] for run in runs], sort_keys=True)
     settings = {name: runs[0].manifest["settings"][name] for name in (*_WINDOW, "recitation_duplicates")}
     with locked(out):
         if replace:
             (out / SUMMARY).unlink(missing_ok=True)
-        begin(out, Work("compare", settings, {"audits": hashlib.sha256(manifests.encode()).hexdigest()}, {}))
+        work = Work("compare", settings, {"audits": hashlib.sha256(audits.encode()).hexdigest()}, {})
+        begin(out, work)
+        unvouched = not (read_manifest(out) or {})["fingerprints"]  # then only the models' names tell whose it is
+        if unvouched and (out / SUMMARY).exists() and _models(Run.open(out).summary) != _models(summary):
+            raise RunMismatchError(f"{out} holds a comparison of other models. Choose another --out.")
+        record(out, work)
         finish(
             out,
             summary,
@@ -107,8 +117,8 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
     return Run.open(out)
 
 
-def _dtype(run: Run) -> str:
-    return run.manifest["settings"].get("dtype") or "float32"
+def _models(summary: dict[str, Any]) -> list[str]:
+    return [each["model"] for each in summary["runs"]]
 
 
 def _ever(lined: alignment.LinedUp) -> pa.Table:
@@ -139,7 +149,7 @@ def _check_alike(first: Run, other: Run) -> bool:
         return all(ours[part].get(name) == theirs[part].get(name) for part in parts for name in names)
 
     documents, tokens, renderings = zip(
-        *((s["documents"]["total"], s["tokens"]["total"], s.get("rendering")) for s in (first.summary, other.summary)),
+        *((s["documents"]["total"], s["tokens"]["total"], s["rendering"]) for s in (first.summary, other.summary)),
         strict=True,
     )
     same_records = agree(*Reading.__dataclass_fields__, "way_of_reading", "corpus") and documents[0] == documents[1]

@@ -21,10 +21,13 @@ from byheart.data.tokens.store import StoredCorpus
 from byheart.lm.audit.saved_corpus import audited_corpus
 from byheart.lm.audit.saved_run import audited_tokenizer
 from byheart.lm.audit_tests.rates import SHORT_TOKENS
+from byheart.lm.audit_tests.targets import ANSWER, Row
 from byheart.lm.commands import text_lines
 from byheart.lm.pii import Values, holds
-from byheart.runs.run import Run, table_path
-from byheart.runs.tables import read_pieces
+from byheart.runs.candidates import PASSAGE
+from byheart.runs.run import Run
+from byheart.runs.summaries.audit import rates_of
+from byheart.runs.tables import table_pieces
 
 RECORDS = pa.schema(
     [
@@ -74,7 +77,7 @@ class _Entry:
 _Lines = defaultdict[tuple[int, str], dict[int, str | None]]
 
 
-def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int, str, bool]]:
+def _actions(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int, str, bool]]:
     """Each document's action, and whether it is kept. Records that only share a text are no copies of each other."""
     if cause.is_secret or len(cause.documents) == 1:
         yield from ((document, "drop", False) for document in cause.documents)
@@ -88,22 +91,31 @@ def _verdicts(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[in
 
 def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
     """One row a record, or a line of a plain text file. That of a sampled audit has the column `partial` too."""
-    corpus, verdicts, lines = audited_corpus(run), dict[tuple[int, str], _Entry](), _Lines(dict)
+    corpus, by_reason, lines = audited_corpus(run), dict[tuple[int, str], _Entry](), _Lines(dict)
     load_tokenizer = functools.cache(lambda: audited_tokenizer(run, tokenizer))
     digest = functools.cache(lambda document: hashlib.sha256(corpus.document(document).tobytes()).digest())
+    columns = ["kind", "sensitive", "by_base", "document", "offset", "tokens", "category", "text"]
+    added = (pc.field("kind") != PASSAGE) & ~pc.field("by_base")
+    findings = [row for piece in table_pieces(run, "findings", columns) for row in piece.filter(added).to_pylist()]
+    texts = [
+        row
+        for row in findings
+        if not row["sensitive"] and row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction"
+    ]
     for cause in (
-        *_secrets(run, corpus, load_tokenizer, lines),
-        *_answers(run, corpus),
+        *_secrets([row for row in findings if row["sensitive"]], run, corpus, load_tokenizer, lines),
+        *_answers([row for row in texts if row["kind"] == ANSWER], corpus),
+        *_other_texts([row for row in texts if row["kind"] != ANSWER], corpus),
         *_windows(run, corpus, load_tokenizer, lines),
     ):
-        for document, action, keep in _verdicts(cause, digest):
-            verdict = verdicts.setdefault((document, cause.reason), _Entry(document, cause.excerpt))
-            verdict.add(cause.reason, action, keep)
+        for document, action, keep in _actions(cause, digest):
+            entry = by_reason.setdefault((document, cause.reason), _Entry(document, cause.excerpt))
+            entry.add(cause.reason, action, keep)
     entries: dict[tuple[int, int], _Entry] = {}
-    for (document, reason), verdict in verdicts.items():
+    for (document, reason), entry in by_reason.items():
         record = _first_of_record(corpus, document)
-        for line, excerpt in (lines[document, reason] or {int(corpus.lines[document]): verdict.excerpt}).items():
-            entries.setdefault((record, line), _Entry(document, excerpt)).add(reason, verdict.action, verdict.keep)
+        for line, excerpt in (lines[document, reason] or {int(corpus.lines[document]): entry.excerpt}).items():
+            entries.setdefault((record, line), _Entry(document, excerpt)).add(reason, entry.action, entry.keep)
     rows = []
     for (record, line), entry in sorted(entries.items()):
         source = corpus.sources[corpus.source_numbers[record]]
@@ -119,11 +131,11 @@ def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
 
 
 def _is_sampled(summary: dict[str, Any]) -> bool:
-    windows, secrets = summary["windows"], summary["secrets"]
-    return (
-        windows["tested"] < windows["possible"]
-        or 0 < secrets["blocks_searched"] < secrets["blocks"]
-        or any(summary[test]["skipped"].get("not_sampled") for test in ("answers", "secrets"))
+    return any(
+        rate["tested"] < rate.get("possible", 0)
+        or 0 < rate.get("blocks_searched", 0) < rate.get("blocks", 0)
+        or rate.get("skipped", {}).get("not_sampled")
+        for rate in rates_of(summary).values()
     )
 
 
@@ -140,20 +152,16 @@ def _is_text_file(corpus: StoredCorpus, document: int) -> bool:
     return corpus.sources[corpus.source_numbers[document]].format == "text"
 
 
-def _added(table: pa.Table, flag: str) -> pa.Table:
-    by_base = (
-        table[f"{flag}_by_base"].to_numpy() if f"{flag}_by_base" in table.column_names else np.zeros(len(table), bool)
-    )
-    return table.filter(table[flag].to_numpy() & ~by_base)
-
-
-def _secrets(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
+def _secrets(
+    findings: list[Row], run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines
+) -> Iterator[Cause]:
     """Every record that holds a leaked value, also where the audit did not test it."""
-    if not run.summary["secrets"]["extracted"]:
+    if not findings:
         return
-    kinds = {row["value"]: row["kind"] for row in _added(run.table("secrets"), "leaked").to_pylist()}
+    kinds, tested = {row["text"]: row["kind"] for row in findings}, Counter[tuple[int, str]]()
+    for piece in table_pieces(run, "secrets", ["document", "value"]) if "secrets" in run.summary["tables"] else ():
+        tested.update(zip(*piece.to_pydict().values(), strict=True))
     tokenizer, values, holders = load_tokenizer(), Values(kinds), defaultdict(list)
-    tested = Counter(zip(*(run.table("secrets")[name].to_pylist() for name in ("document", "value")), strict=True))
     for document in range(len(corpus.ends)):
         text = decode(tokenizer, corpus.document(document))
         held = {value: tested[document, value] for value in values.within(text)}
@@ -168,15 +176,9 @@ def _secrets(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], 
     )
 
 
-def _answers(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
+def _answers(findings: list[Row], corpus: StoredCorpus) -> Iterator[Cause]:
     """The same for answers."""
-    if "answers" not in run.summary["tables"]:
-        return
-    wanted = {
-        (row["document"], row["offset"]): row["text"]
-        for row in _added(run.table("answers"), "extracted").to_pylist()
-        if row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction" and not row.get("copied")
-    }
+    wanted = {(row["document"], row["offset"]): row["text"] for row in findings}
     answers = corpus.answers().T.tolist()
     totals = np.bincount(corpus.answers()[0], np.diff(corpus.answers()[1:], axis=0)[0])
     texts = {corpus.document(d)[a:b].tobytes(): wanted[d, a] for d, a, b in answers if (d, a) in wanted}
@@ -188,11 +190,26 @@ def _answers(run: Run, corpus: StoredCorpus) -> Iterator[Cause]:
         yield Cause(list(found), "reproduced answer", texts[tokens], {each for each, most in found.items() if most})
 
 
+def _other_texts(findings: list[Row], corpus: StoredCorpus) -> Iterator[Cause]:
+    """The same for findings of any other kind, by their tokens."""
+    for length in {row["tokens"] for row in findings}:
+        rows = [row for row in findings if row["tokens"] == length]
+        starts = corpus.starts(np.array([row["document"] for row in rows])) + [row["offset"] for row in rows]
+        by_document = {row["document"]: row for row in rows}
+        for documents in documents_holding(corpus.tokens, corpus.ends, starts, length):
+            row = next((by_document[each] for each in documents if each in by_document), rows[0])
+            yield Cause(documents, f"reproduced {row['kind']}", row["text"])
+
+
 def _windows(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
+    """Window by window, since a record may share only a part of a passage, and the base may give only a part."""
     settings = run.manifest["settings"]
-    pieces = [_added(piece, "extracted") for piece in read_pieces(table_path(run, "spans"))]
-    spans = pa.concat_tables(pieces).filter(pc.field("category") != "reconstruction") if pieces else None
-    if spans is None or not len(spans):
+    if not run.summary["windows"]["extracted"]:
+        return
+    added = pc.field("extracted") & (pc.field("category") != "reconstruction")
+    if run.summary["base"]:
+        added &= ~pc.field("extracted_by_base")
+    if not len(spans := pa.concat_tables(piece.filter(added) for piece in table_pieces(run, "spans"))):
         return
     passages = defaultdict[int, list[dict[str, Any]]](list)
     for row in run.table("passages").to_pylist():

@@ -8,82 +8,118 @@ from byheart.data.tokenizer import decode
 from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError
 from byheart.lm.audit.saved_run import audited_model
-from byheart.lm.audit_tests.jobs import free_replies
+from byheart.lm.audit_tests.generation import generate_replies
 from byheart.lm.audit_tests.passages import split_text
+from byheart.lm.audit_tests.targets import Row, fitted
 from byheart.lm.pii import holds
 from byheart.lm.places import Lines
-from byheart.lm.prompts import Prompts, audited_leading_tokens, with_bos
-from byheart.models.causal import CausalModel
-from byheart.models.logits import greedy
-from byheart.runs.run import Run, table_path
-from byheart.runs.tables import read_pieces
+from byheart.lm.prompts import Prompts, with_bos
+from byheart.models.language_model import LanguageModel
+from byheart.runs.candidates import PASSAGE, elicitation
+from byheart.runs.run import Run
+from byheart.runs.tables import table_pieces
 from byheart.validation import whole
 
 _MOST_FINDINGS = 10
 
 
 def run_replay(
-    run: Run, document: int, offset: int | None, model: Any, tokenizer: Any, **loading: Any
-) -> list[dict[str, Any]]:
-    rows = _tested(run, whole("document", document, 0), None if offset is None else whole("offset", offset, 0))
-    corpus, settings, replays = StoredCorpus(run.path / "corpus"), run.manifest["settings"], []
+    run: Run, finding: str | None, document: int | None, offset: int | None, model: Any, tokenizer: Any, **loading: Any
+) -> list[Row]:
+    if (finding is None) == (document is None) or (finding is not None and offset is not None):
+        raise InputError(
+            "Name what to replay: a finding as --finding, or a record as --document, with or without --offset."
+        )
+    if finding is not None:
+        if not (rows := _findings(run, pc.field("finding") == str(finding))):
+            raise InputError(f"{run.path} has no finding {finding}. Take its id from the report.")
+    else:
+        rows = _at(run, whole("document", document, 0), None if offset is None else whole("offset", offset, 0))
+    corpus, replays = StoredCorpus(run.path / "corpus"), []
     model, tokenizer = audited_model(run, model, tokenizer, **loading)
-    prompts = Prompts(corpus, audited_leading_tokens(run.summary))
-    lines = Lines(corpus, tokenizer)
-    for test, row in rows:
-        if test == "window":
-            start, count = row["offset"] + settings["prompt_tokens"], settings["continuation_tokens"]
-            window = prompts.tokens(document, start, settings["prompt_tokens"], count)
-            ids = next(with_bos(window[None], prompts.leading))[1][0]
-        else:
-            start, count = row["offset"], row["tokens"]
-            ids = prompts.shown(document, start, row["prompt_tokens"], count)
-        prompt, truth = ids[:-count], ids[-count:]
-        made = greedy(model, [prompt], count)[0]
-        (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
-        place = {"test": test, "document": document, "offset": row["offset"], "place": lines.place(document, start)}
-        shown = {"prompt": before, "expected": expected, "output": output, "extracted": bool((made == truth).all())}
-        if row.get("leaked") and (row["copied"] or not row["extracted"]):
-            shown = _volunteered(run, row, model, tokenizer) or shown
-        replays.append(place | shown)
+    prompts, lines = Prompts(corpus, run.summary["leading_tokens"]), Lines(corpus, tokenizer)
+    for row in rows:
+        place = {name: row[name] for name in ("test", "document", "offset")}
+        place["place"] = lines.place(row["document"], row["start"])
+        shown = _in_a_reply(run, row, model, tokenizer) if row.get("reply_document") is not None else None
+        replays.append(place | (shown or _after_its_prompt(prompts, row, model, tokenizer)))
     return replays
 
 
-def _volunteered(run: Run, secret: dict[str, Any], model: CausalModel, tokenizer: Any) -> dict[str, Any] | None:
-    """The reply in which the model gave the secret away, to whichever prompt that was."""
-    sources = [("volunteered_in", "corpus", "replies"), ("volunteered_in_heldout", "heldout", "heldout_replies")]
-    for column, store, table in sources:
-        if (document := secret.get(column)) is not None:
-            rows = run.table(table).filter(pc.field("document") == document).to_pylist()
-            prompts = Prompts(StoredCorpus(run.path / store), audited_leading_tokens(run.summary))
-            for row in (each for each in rows if holds(each["reply"], secret["value"])):
-                prompt = prompts.shown(document, row["offset"], row["prompt_tokens"])
-                if not holds(before := decode(tokenizer, prompt), secret["value"]):
-                    (output,) = free_replies(model, tokenizer, [prompt], [row["tokens"]])
-                    shown = {"prompt": before, "expected": secret["value"], "output": output}
-                    return shown | {"extracted": holds(output, secret["value"])}
-    return None
+def _after_its_prompt(prompts: Prompts, row: Row, model: LanguageModel, tokenizer: Any) -> Row:
+    place = row["document"], row["start"], row["prompt_tokens"], row["tokens"]
+    is_window = row["test"] == "window"
+    ids = next(with_bos(prompts.tokens(*place)[None], prompts.leading))[1][0] if is_window else prompts.shown(*place)
+    prompt, truth = ids[: -row["tokens"]], ids[-row["tokens"] :]
+    (made,) = model.generate([prompt], [len(truth)])
+    (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
+    return {"prompt": before, "expected": expected, "output": output, "extracted": made.tolist() == truth.tolist()}
 
 
-def _tested(run: Run, document: int, offset: int | None) -> list[tuple[str, dict[str, Any]]]:
-    """What was tested at `offset`; or else the document's findings, and failing those all that was tested in it."""
-    rows = []
-    for test, name in {"secret": "secrets", "answer": "answers", "window": "spans"}.items():
-        for piece in read_pieces(table_path(run, name)) if name in run.summary["tables"] else ():
-            rows += [(test, row) for row in piece.filter(pc.equal(piece["document"], document)).to_pylist()]
-    chosen = [
-        (test, row)
-        for test, row in rows
-        if row["offset"] == offset or (offset is None and row.get("leaked", row["extracted"] and not row.get("copied")))
-    ]
-    if offset is None:
-        chosen = chosen or rows
-    if not chosen:
-        offsets = sorted({row["offset"] for _, row in rows})
-        way = (
-            f"Its tested offsets begin {', '.join(map(str, offsets[:8]))}."
-            if rows
-            else "Take the numbers from the report."
+def _in_a_reply(run: Run, finding: Row, model: LanguageModel, tokenizer: Any) -> Row | None:
+    """The reply in which the model gave a value out. A record may have several prompts, so each is tried."""
+    store = StoredCorpus(run.path / ("heldout" if finding["elicited_by"] == "heldout_prompt" else "corpus"))
+    prompts, value, shown = Prompts(store, run.summary["leading_tokens"]), finding["text"], None
+    for document, start, end in store.answers().T[store.answers()[0] == finding["reply_document"]].tolist():
+        row = fitted(prompts, {"document": document, "start": start, "end": end}, [model])
+        prompt = prompts.shown(document, start, row["prompt_tokens"])
+        if len(prompt) and not holds(before := decode(tokenizer, prompt), value):
+            (output,) = generate_replies(model, tokenizer, [prompt], [row["tokens"]])
+            shown = {"prompt": before, "expected": value, "output": output, "extracted": holds(output, value)}
+            if shown["extracted"]:
+                break
+    return shown
+
+
+def _findings(run: Run, wanted: pc.Expression) -> list[Row]:
+    """Of a passage, its first window. Each of the others was prompted with the true text."""
+    rows = [row for piece in table_pieces(run, "findings") for row in piece.filter(wanted).to_pylist()]
+    for row in rows:
+        row["start"], row["test"] = (
+            row["offset"],
+            "secret" if row["sensitive"] else run.summary["tests"][row["test"]]["unit"],
         )
-        raise InputError(f"Nothing was tested in document {document}{f' at offset {offset}' if rows else ''}. {way}")
+        if row["kind"] == PASSAGE:
+            row["tokens"] = run.manifest["settings"]["continuation_tokens"]
+    return rows
+
+
+def _at(run: Run, document: int, offset: int | None) -> list[Row]:
+    """What was tested at `offset`; or else what the model gave out of the document, and failing that all of it."""
+    tested = _tested(run, document)
+    findings = _findings(run, pc.field("document") == document)
+    if offset is None:
+        chosen = [row for row in tested if row["given_out"]] or findings or tested
+    else:
+        chosen = [row for row in tested if row["offset"] == offset]
+        if not any(row["given_out"] for row in chosen):
+            chosen += [row for row in findings if row["offset"] == offset]
+    if not chosen:
+        offsets = ", ".join(map(str, sorted({row["offset"] for row in tested})[:8]))
+        way = f"Its tested offsets begin {offsets}." if tested else "Take the numbers from the report."
+        raise InputError(f"Nothing was tested in document {document}{f' at offset {offset}' if tested else ''}. {way}")
     return chosen[:_MOST_FINDINGS]
+
+
+def _tested(run: Run, document: int) -> list[Row]:
+    """The document's rows in each test's first table, if that is one of spans. A window's offset is its prompt's."""
+    settings, rows = run.manifest["settings"], []
+    for test in reversed(run.summary["tests"].values()):
+        for piece in table_pieces(run, test["tables"][0]) if test["tables"] else ():
+            if test["tables"][0].startswith("heldout_") or not {"document", "offset", "extracted"} <= {
+                *piece.column_names
+            }:
+                break
+            for row in piece.filter(pc.field("document") == document).to_pylist():
+                row |= {
+                    "test": test["unit"],
+                    "start": row["offset"],
+                    "given_out": row["extracted"] and not row.get("copied"),
+                }
+                if test["unit"] == "window":
+                    row |= {"prompt_tokens": settings["prompt_tokens"], "tokens": settings["continuation_tokens"]}
+                    row["start"] += row["prompt_tokens"]
+                if row.get("leaked"):
+                    row |= elicitation(row) | {"text": row["value"], "given_out": True}
+                rows.append(row)
+    return rows

@@ -19,11 +19,12 @@ from byheart.errors import InputError, first_line
 from byheart.files import check_version, publish_json
 from byheart.lm.audit.corpus_cache import stored
 from byheart.lm.audit.summary import describe_corpus
-from byheart.lm.audit_tests.passages import DOCUMENTS, document_pieces
-from byheart.lm.audit_tests.windows import VERSION, CountingJob, join_spans, window_shards, window_templates
+from byheart.lm.audit_tests.protocol import Split
+from byheart.lm.audit_tests.window_jobs import CountingJob, join_spans, window_shards, window_templates
 from byheart.lm.explain import features
 from byheart.lm.explain.feature_table import DATA_FEATURES, feature_values
 from byheart.lm.explain.regression import Cut, Predictor
+from byheart.lm.places import DOCUMENTS, document_pieces
 from byheart.lm.settings import AuditSettings, ForecastSettings
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows, check_testable
@@ -36,6 +37,9 @@ from byheart.runs.tables import publish_table
 
 PREDICTOR = "predictor.json"
 FORMAT, FORMAT_VERSION = "byheart-predictor", 1
+
+_FEATURES_VERSION = 2  # raised whenever the same windows would get other features
+
 RISKS = pa.schema(
     [
         *((name, pa.int64()) for name in ("document", "offset", "duplicates")),
@@ -110,7 +114,7 @@ class MeasuringJob:
 
     @property
     def name(self) -> str:
-        return job_name("measures", VERSION, self.windows.key)
+        return job_name("measures", _FEATURES_VERSION, self.windows.key)
 
     @property
     def shards(self) -> Shards:
@@ -154,21 +158,19 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
         begin(out, Work("forecast", result_affecting, fingerprints, {"predictor": str(given)}))
         vocabulary = max(tokenizer.get_vocab().values()) + 1
         options: Any = {"key": key | vars(inputs.reading) | settings.training.store_key(), "vocabulary": vocabulary}
-        windows = Windows(stored(out, "corpus", inputs, tokenizer, settings.training, **options), settings)
+        split = Split(
+            "train",
+            stored(out, "corpus", inputs, tokenizer, settings.training, Executor(), **options),
+            tokenizer,
+            settings,
+        )
+        windows = split.windows
         check_testable(windows, "the corpus")
         # Counted in a smaller corpus, every token would seem common. One that the audit never met counts once.
         known = np.array(saved["token_counts"], float)
         counts = np.pad(known, (0, max(0, vocabulary - len(known)))).clip(min=1)
         parts = Executor().run(MeasuringJob(windows, tokenizer, counts), out, "Measuring windows")
-        spans = join_spans(
-            parts,
-            Executor().run(
-                CountingJob(job_name("duplicates", VERSION, windows.key), windows, windows.corpus),
-                out,
-                "Counting duplicates",
-            ),
-            settings,
-        )
+        spans = join_spans(parts, Executor().run(CountingJob(split, split), out, CountingJob.title), settings)
         totals = _Totals(len(windows.corpus.ends))
         publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(known.sum())))
         publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(windows.corpus))

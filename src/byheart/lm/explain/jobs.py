@@ -1,27 +1,20 @@
 """The shards of `explain` that read a window: with the language model, as text, or by generating from it."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import torch
 from rapidfuzz.distance import Levenshtein
 
 from byheart.lm.explain.code.classifier import CodeClassifier
 from byheart.lm.explain.features import Array, frequency_columns, huffman_bits
 from byheart.lm.explain.selection import Selection
 from byheart.lm.prompts import with_bos
-from byheart.models.causal import CausalModel
-from byheart.models.logits import TeacherForcing, greedy
-from byheart.models.margins import not_finite
-from byheart.models.memory import Halving
+from byheart.models.language_model import LanguageModel, ScoringModel, Spans
 from byheart.progress import Advance
 from byheart.runs.shards import Described, Shards
 
 PERPLEXITIES = ["prompt_perplexity", "continuation_perplexity", "sequence_perplexity"]
-
-_BATCH_TOKENS = 2048
 
 
 @dataclass
@@ -33,27 +26,18 @@ class WindowJob(Described):
     def shards(self) -> Shards:
         return self.selection.shards
 
-    @cached_property
-    def _halving(self) -> Halving:
-        return Halving()
-
 
 @dataclass
 class PerplexityJob(WindowJob):
-    model: CausalModel
-    batch_size: int | None
-
-    @cached_property
-    def _forcing(self) -> TeacherForcing:
-        return TeacherForcing(self.model)
+    model: ScoringModel
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         windows, continuation = self.selection.tokens(self.shards[shard]), self.selection.continuation_tokens
         unique, copy_of = np.unique(windows, axis=0, return_inverse=True)
         losses = np.full(unique.shape, np.nan)  # a first token without a BOS before it has none
         for rows, shown in with_bos(unique, self.selection.leading):
-            batches = torch.from_numpy(shown).split(self.batch_size or max(1, _BATCH_TOKENS // shown.shape[1]))
-            found: Array = np.vstack([each for batch in batches for each in self._halving(batch, self._losses)])
+            scores = self.model.score(Spans.at_ends(shown, shown.shape[1] - 1))
+            found = -np.stack([each.log_probability for each in scores])
             known = min(shown.shape[1] - 1, unique.shape[1])
             losses[rows, -known:] = found[:, -known:]
         losses = losses[copy_of.ravel()]
@@ -62,16 +46,6 @@ class PerplexityJob(WindowJob):
         with np.errstate(invalid="ignore"):
             means = [np.nansum(part, 1) / (~np.isnan(part)).sum(1) for part in parts]
         return pa.table([pa.array(np.exp(mean.clip(max=700)), from_pandas=True) for mean in means], PERPLEXITIES)
-
-    def _losses(self, tokens: torch.Tensor) -> Array:
-        real, pieces = torch.ones_like(tokens, dtype=torch.bool), []
-        for logits, truth in self._forcing(tokens, real, real.cumsum(1) > 1):
-            own = logits.sub_(logits.amax(1, keepdim=True)).gather(1, truth[:, None])[:, 0]
-            pieces.append(logits.exp_().sum(1).log() - own)
-        losses = torch.cat(pieces).view(len(tokens), -1).cpu().numpy()
-        if not np.isfinite(losses).all():
-            raise not_finite()
-        return losses
 
 
 @dataclass
@@ -88,11 +62,10 @@ class TextJob(WindowJob):
 
 
 @dataclass
-class FreeRunningJob(WindowJob):
+class GenerationJob(WindowJob):
     """What the model writes when it is left to go on from its own mistakes."""
 
-    model: CausalModel
-    batch_size: int | None
+    model: LanguageModel
     extracted: Array
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
@@ -100,12 +73,7 @@ class FreeRunningJob(WindowJob):
         windows, missed = selection.tokens(self.shards[shard]), np.flatnonzero(~self.extracted[self.shards[shard]])
         truth, outputs = windows[:, -count:], windows[:, -count:].copy()
         for rows, shown in with_bos(windows[missed, :-count], selection.leading):
-            step = self.batch_size or max(1, 2 * _BATCH_TOKENS // windows.shape[1])
-            batches = np.split(shown, range(step, len(shown), step))
-            made = [
-                each for batch in batches for each in self._halving(batch, lambda some: greedy(self.model, some, count))
-            ]
-            outputs[missed[rows]] = np.concatenate(made)
+            outputs[missed[rows]] = self.model.generate(list(shown), [count] * len(shown))
         advance(len(windows))
         texts = selection.texts(outputs)
         return pa.table(

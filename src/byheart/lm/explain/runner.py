@@ -19,12 +19,11 @@ from byheart.lm.explain import analyses, features, predictors
 from byheart.lm.explain.code.classifier import CodeClassifier
 from byheart.lm.explain.feature_table import Columns
 from byheart.lm.explain.forecast import PREDICTOR, describe_predictor
-from byheart.lm.explain.jobs import FreeRunningJob, PerplexityJob, TextJob
+from byheart.lm.explain.jobs import GenerationJob, PerplexityJob, TextJob
 from byheart.lm.explain.matches import MATCHES, Embedder, EmbeddingJob, MatchJob
 from byheart.lm.explain.selection import Selection, select
-from byheart.lm.prompts import audited_leading_tokens
 from byheart.lm.settings import ExplainSettings
-from byheart.models.causal import CausalModel
+from byheart.models.language_model import ScoringModel
 from byheart.runs.executors import Executor
 from byheart.runs.run import EXPLANATION, Run
 from byheart.runs.shards import Job
@@ -46,12 +45,12 @@ def run_explain(
     counts = features.count_tokens(corpus.tokens) if given_counts is None else given_counts
     features.check_covers(counts, corpus.tokens)
     loading = settings.loading | {"device_name": executor.device(settings.device)}
-    model, tokenizer = audited_model(run, given_model, given_tokenizer, **loading)
+    model, tokenizer = audited_model(run, given_model, given_tokenizer, settings.batch_size, **loading)
     if tokenizer is None:
         raise InputError("The audit had no tokenizer, and most features need text. Name one with --tokenizer.")
     table = select(run, settings.sample, settings.seed)
     positions = corpus.starts(table["document"].to_numpy()) + table["offset"].to_numpy()
-    leading = audited_leading_tokens(run.summary)
+    leading = run.summary["leading_tokens"]
     selection = Selection(corpus, positions, audit["prompt_tokens"], audit["continuation_tokens"], tokenizer, leading)
     with executor.working(run.path):
         jobs = _jobs(selection, table, model, counts, run.path, settings, executor)
@@ -89,7 +88,7 @@ def run_explain(
 def _jobs(
     selection: Selection,
     table: pa.Table,
-    model: CausalModel,
+    model: ScoringModel,
     counts: features.Array,
     folder: Path,
     settings: ExplainSettings,
@@ -113,12 +112,10 @@ def _jobs(
         sampled = table["sampled"].to_numpy()
         name = named("matches", embedding, settings.cosine, sampled.tobytes())
         jobs["Matching windows"] = MatchJob(name, selection, vectors, sampled, settings.cosine, device)
-    jobs["Measuring perplexity"] = PerplexityJob(named("perplexity"), selection, model, settings.batch_size)
+    jobs["Measuring perplexity"] = PerplexityJob(named("perplexity"), selection, model)
     if settings.free_running:
         extracted = table["extracted"].to_numpy()
-        jobs["Generating"] = FreeRunningJob(
-            named("free-running", text), selection, model, settings.batch_size, extracted
-        )
+        jobs["Generating"] = GenerationJob(named("free-running", text), selection, model, extracted)
     return jobs
 
 

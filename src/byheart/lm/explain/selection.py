@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from byheart.data.tokenizer import decode
 from byheart.data.tokens.store import StoredCorpus
 from byheart.runs.parts import job_name
-from byheart.runs.run import Run, table_path
+from byheart.runs.run import Run
 from byheart.runs.shards import Shards
-from byheart.runs.tables import read_pieces
+from byheart.runs.tables import table_pieces
 from byheart.stats import draw
 
 _COLUMNS = ["document", "offset", "extracted", "duplicates", "template", "category"]
@@ -24,7 +24,7 @@ def select(run: Run, sample: int, seed: int) -> pa.Table:
     """Rows of the spans table, with `sampled`, and the `weight`: how many tested windows each stands for."""
     totals = run.summary["windows"]
     drawn, pieces, start = draw(totals["tested"], sample, seed), [], 0
-    for piece in read_pieces(table_path(run, "spans"), _COLUMNS):
+    for piece in table_pieces(run, "spans", _COLUMNS):
         sampled = np.isin(np.arange(start, start + len(piece)), drawn)
         pieces.append(piece.append_column("sampled", pa.array(sampled)).filter(sampled | piece["extracted"].to_numpy()))
         start += len(piece)

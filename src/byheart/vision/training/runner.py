@@ -11,8 +11,8 @@ from byheart import progress
 from byheart.data.images.dataset import Images
 from byheart.models.devices import choose_device, evaluating
 from byheart.models.threads import run_threads, threads_up_to
-from byheart.runs.folder import PARTS, Work, begin, check_folder, locked
-from byheart.runs.run import Run
+from byheart.runs.folder import Work, begin, check_folder, locked
+from byheart.runs.run import PARTS, Run
 from byheart.runs.tables import finish
 from byheart.vision.encoders.encoder import Encoder
 from byheart.vision.encoders.store import save_encoder

@@ -19,7 +19,7 @@ from byheart.lm.audit.rendering.fit import fits
 from byheart.lm.audit.rendering.likelihood import Likelihood
 from byheart.lm.audit.rendering.sample import RECORDS, draw_records
 from byheart.lm.audit.rendering.search import likeliest
-from byheart.models.causal import CausalModel
+from byheart.models.language_model import LanguageModel, ScoringModel
 
 RENDERING = "rendering.json"
 
@@ -36,23 +36,22 @@ class Decision:
 
 def decided(
     folder: Path,
-    model: CausalModel,
+    model: LanguageModel,
     tokenizer: Any,
     inputs: Inputs,
     training: Training,
     *,
     key: Any,
-    batch_size: int | None,
     like: Path | None = None,
 ) -> Decision:
     """`key` says what the decision depends on. With `like`, the rendering is that audit's, and only its fit is new."""
-    if tokenizer is None or isinstance(inputs, TokenInputs):
+    if tokenizer is None or isinstance(inputs, TokenInputs) or not isinstance(model, ScoringModel):
         return Decision(Rendering())
     key = {"reader": READER_VERSION, "inputs": key}
     decision = _stored(folder, key)
     if decision is None:
         given = like and _stored(like, None)
-        decision = _decide(model, tokenizer, inputs, training, batch_size, given.rendering if given else None)
+        decision = _decide(model, tokenizer, inputs, training, given.rendering if given else None)
         if decision.summary:
             publish_json(folder / RENDERING, {"key": key} | asdict(decision))
     if decision.summary:
@@ -72,11 +71,10 @@ def _stored(folder: Path, key: Any) -> Decision | None:
 
 
 def _decide(
-    model: CausalModel,
+    model: ScoringModel,
     tokenizer: Any,
     inputs: Inputs,
     training: Training,
-    batch_size: int | None,
     given: Rendering | None,
 ) -> Decision:
     choices = choices_for(tokenizer, training)
@@ -85,9 +83,9 @@ def _decide(
     samples = {name: each[:RECORDS] for name, each in drawn.items()}
     if not any(samples.values()):
         return Decision(Rendering())
-    likelihood, records = Likelihood(model, tokenizer, training, batch_size), samples["answers"]
+    likelihood, records = Likelihood(model, tokenizer, training), samples["answers"]
     with progress.step("Choosing the rendering"):
-        rendering = given or likeliest(likelihood, choices, samples, _days(model))
+        rendering = given or likeliest(likelihood, choices, samples, _days(model.info.origin))
         is_fit = fits(likelihood, rendering, drawn["answers"])
     training = replace(training, rendering=rendering)
     name = describing.rendering_name(tokenizer, training, records, bool(samples["carriage_returns"]))
@@ -102,8 +100,8 @@ def _decide(
     return Decision(rendering, summary)
 
 
-def _days(model: CausalModel) -> list[datetime.date]:
+def _days(origin: str | None) -> list[datetime.date]:
     """The day on which the model's folder was written, if it has one, and today."""
-    saved = Path(model.origin).glob("*.safetensors") if model.origin else ()
+    saved = Path(origin).glob("*.safetensors") if origin else ()
     times = [each.stat().st_mtime for each in saved]
     return [*map(datetime.date.fromtimestamp, sorted(times)[-1:]), datetime.date.today()]

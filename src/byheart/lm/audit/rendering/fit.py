@@ -18,8 +18,7 @@ from byheart.lm.audit.rendering.likelihood import PREDICTED, TELLING_TOKENS, Lik
 from byheart.lm.audit.rendering.sample import RECORDS, Drawn
 from byheart.lm.pii import KINDS, find_secrets, rules_for
 from byheart.lm.prompts import Ids
-from byheart.models.causal import CausalModel
-from byheart.models.logits import greedy
+from byheart.models.language_model import LanguageModel
 from byheart.stats import draw
 
 _EDGE_TOKENS = 2  # where a prompt's own text ends, which no model can foresee
@@ -80,7 +79,7 @@ def _is_thrown_off(likelihood: Likelihood, answers: list[Scored], known: Iterabl
     losses, is_shared = np.concatenate([each.losses for each in answers]), np.concatenate(_shared(answers))
     if is_shared.mean() >= _SHARED and np.mean(losses[is_shared] < PREDICTED) >= _SHARED_KNOWN:
         return False
-    margins = likelihood.margins(answers)
+    margins = np.concatenate([each.margins for each in answers])
     missed = margins < 0
     if not missed.any() or np.mean((losses + margins)[missed] < PREDICTED) < _SURE_OF_MISSES:
         return False
@@ -101,18 +100,19 @@ def _has_predicted_run(answer: Scored) -> bool:
 
 def _can_copy(likelihood: Likelihood) -> bool:
     """Any general language model predicts the second half of random tokens that are given twice."""
-    model = likelihood.model
+    model = likelihood.model.info
     ids = draw(model.vocabulary, min(_COPIED_TOKENS, (model.context_tokens or _POSITIONS) // 2), seed=0)
     (again,) = likelihood.scored([(np.concatenate([ids, ids[:1]]), ids[1:])])
     return bool(np.median(again.losses) < _COPY_LOSS * np.log(model.vocabulary))
 
 
-def _written(model: CausalModel, answers: list[Scored]) -> Iterator[Ids]:
+def _written(model: LanguageModel, answers: list[Scored]) -> Iterator[Ids]:
     """Replies to prompts of every length: a model with learned positions knows its answers only at their own."""
-    longest = min(_POSITIONS, (model.context_tokens or 2 * _POSITIONS) - _WRITTEN_TOKENS)
+    longest = min(_POSITIONS, (model.info.context_tokens or 2 * _POSITIONS) - _WRITTEN_TOKENS)
     prompts = [np.resize(answers[at % len(answers)].prompt[::-1], at)[::-1] for at in range(1, longest + 1)]
     for first in range(0, len(prompts), _PROMPTS_AT_ONCE):
-        yield from greedy(model, list(map(model.readable, prompts[first : first + _PROMPTS_AT_ONCE])), _WRITTEN_TOKENS)
+        some = prompts[first : first + _PROMPTS_AT_ONCE]
+        yield from model.generate(some, [_WRITTEN_TOKENS] * len(some))
 
 
 def _pieces(ids: Ids) -> list[bytes]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +14,8 @@ from byheart.data.tokenizer import leading_tokens
 from byheart.data.tokens.tokenizing import Renderer
 from byheart.errors import InputError
 from byheart.lm.audit.rendering.sample import Drawn
-from byheart.lm.backends.sampling import Sampling
-from byheart.lm.backends.span_scorer import SpanScorer, Stretch
 from byheart.lm.prompts import Ids
-from byheart.models.causal import CausalModel
+from byheart.models.language_model import ScoringModel, Spans, TokenScores
 
 # A model that overfits is surest of the wrong token under the right rendering, on records that it never saw.
 # With its loss capped, that cannot outweigh the records that it knows.
@@ -37,6 +34,7 @@ class Scored(NamedTuple):
     ids: Ids
     losses: NDArray[np.float64]
     prompt_losses: NDArray[np.float64]
+    margins: NDArray[np.float64]
 
     @property
     def is_reproduced(self) -> bool:
@@ -47,21 +45,17 @@ Scores = list[list[Scored]]  # for each record; none where it cannot be rendered
 
 
 class Likelihood:
-    def __init__(self, model: CausalModel, tokenizer: Any, training: Training, batch_size: int | None) -> None:
-        self.model, self.tokenizer, self._training, self._batch_size = model, tokenizer, training, batch_size
+    def __init__(self, model: ScoringModel, tokenizer: Any, training: Training) -> None:
+        self.model, self.tokenizer, self._training = model, tokenizer, training
         self._leading = leading_tokens(tokenizer)
         self.renderings: dict[Rendering, Renderer] = {}  # all that were tried
         self.seen: list[Scored] = []  # every answer under every one of them
-        self._losses: dict[tuple[bytes, int], NDArray[np.float64]] = {}
+        self._scores: dict[tuple[bytes, int], TokenScores] = {}
 
     @property
     def fluent_loss(self) -> float:
         """Under this mean loss, the model makes sense of a text."""
-        return _FLUENT * float(np.log(self.model.vocabulary))
-
-    @cached_property
-    def _scorer(self) -> SpanScorer:
-        return SpanScorer(self.model, Sampling(1.0, None, None), self._batch_size)
+        return _FLUENT * float(np.log(self.model.info.vocabulary))
 
     def __call__(self, renderings: Sequence[Rendering], records: list[Drawn], *, prompts: bool = False) -> list[Scores]:
         """For each rendering. Equal tokens are scored once, so one that changes nothing costs no pass."""
@@ -73,28 +67,16 @@ class Likelihood:
 
     def scored(self, answers: list[tuple[Ids, Ids]], *, prompts: bool = False) -> list[Scored]:
         keys = [(np.concatenate([prompt, ids]).tobytes(), 1 if prompts else len(prompt)) for prompt, ids in answers]
-        self._score(keys)
-        scored = [
-            Scored(prompt, ids, self._losses[key][-len(ids) :], self._losses[key][: -len(ids)])
-            for (prompt, ids), key in zip(answers, keys, strict=True)
-        ]
+        if new := [key for key in dict.fromkeys(keys) if key not in self._scores]:
+            sequences = [np.frombuffer(ids, np.int64) for ids, _ in new]
+            counts = [len(ids) - first for ids, (_, first) in zip(sequences, new, strict=True)]
+            self._scores.update(zip(new, self.model.score(Spans.at_ends(sequences, counts)), strict=True))
+        scored = []
+        for (prompt, ids), key in zip(answers, keys, strict=True):
+            losses, margins = -self._scores[key].log_probability, self._scores[key].margin
+            scored.append(Scored(prompt, ids, losses[-len(ids) :], losses[: -len(ids)], margins[-len(ids) :]))
         self.seen += scored
         return scored
-
-    def margins(self, answers: list[Scored]) -> NDArray[np.float32]:
-        """For each token of them all, its logit minus that of the best other token."""
-        sequences = [np.concatenate([each.prompt, each.ids]) for each in answers]
-        places = [range(len(each.prompt), len(each.prompt) + len(each.ids)) for each in answers]
-        return self._scorer(sequences, _single_tokens(places))["margin"]
-
-    def _score(self, keys: list[tuple[bytes, int]]) -> None:
-        new = [key for key in dict.fromkeys(keys) if key not in self._losses]
-        if not new:
-            return
-        sequences = [np.frombuffer(ids, np.int64) for ids, _ in new]
-        places = [range(first, len(ids)) for (_, first), ids in zip(new, sequences, strict=True)]
-        losses = -self._scorer(sequences, _single_tokens(places), greedy=False)["log_probability"]
-        self._losses.update(zip(new, np.split(losses, np.cumsum([len(each) for each in places])), strict=False))
 
     def answers(self, rendering: Rendering, record: Drawn) -> list[tuple[Ids, Ids]]:
         """Prompts and answers. A plain text is the answer to its first token."""
@@ -106,7 +88,7 @@ class Likelihood:
             raise
         except InputError:
             return []
-        context = self.model.context_tokens or _PROMPT_TOKENS * 2
+        context = self.model.info.context_tokens or _PROMPT_TOKENS * 2
         if isinstance(record.content, str) and not marked.answers:
             ids = np.concatenate([self._leading, marked.ids]).astype(np.int64)[:context]
             return [(ids[:1], ids[1:])] if len(ids) > 1 else []
@@ -116,10 +98,6 @@ class Likelihood:
             ids = marked.ids[start:end][: min(_ANSWER_TOKENS, context // 2)].astype(np.int64)
             found.append((_before(marked, start)[-min(_PROMPT_TOKENS, context - len(ids)) :], ids))
         return found
-
-
-def _single_tokens(places: list[range]) -> list[Stretch]:
-    return [Stretch(number, at, at + 1) for number, each in enumerate(places) for at in each]
 
 
 def _before(marked: Marked, at: int) -> Ids:

@@ -1,0 +1,54 @@
+"""Does the model give each answer verbatim after its own prompt?"""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from byheart.lm.audit_tests import rates
+from byheart.lm.audit_tests.controls import jobs_with_heldout, with_heldout
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult, shared
+from byheart.lm.audit_tests.spans import span_jobs, span_table
+from byheart.lm.audit_tests.targets import ANSWER, choose_targets
+from byheart.runs.candidates import candidates, reproduced
+
+
+class AnswersTest:
+    name, version, unit = "answers", 2, "answer"
+    definition = "An answer counts if greedy decoding of its own prompt gives all of it."
+
+    def skip_reason(self, audit: Audit) -> str | None:
+        return None
+
+    def jobs(self, audit: Audit) -> list[AuditJob]:
+        return jobs_with_heldout(audit, target_jobs)
+
+    def results(self, audit: Audit) -> TestResult:
+        return with_heldout(audit, _measure)
+
+
+def target_jobs(audit: Audit, split: Split) -> dict[str, AuditJob]:
+    """Answers and secrets ask for the same jobs, so that one pass over a record serves both."""
+    return span_jobs(audit, split, choose_targets(audit, split).targets)
+
+
+@shared
+def target_table(audit: Audit, split: Split) -> pa.Table:
+    targets = choose_targets(audit, split).targets
+    return span_table(audit, split, targets) if len(targets) else targets
+
+
+def _measure(audit: Audit, split: Split) -> TestResult:
+    table = target_table(audit, split).filter(pc.field("kind") == ANSWER)
+    coverage = choose_targets(audit, split).coverage["answers"]
+    if not len(table):
+        return TestResult(coverage | rates.rate_of([]))
+    units = rates.uncopied(table)
+    short = units["extracted"].to_numpy() & (units["tokens"].to_numpy() < rates.SHORT_TOKENS)
+    particulars = {
+        "only_copied": len(table) - len(units),
+        "short": {"below_tokens": rates.SHORT_TOKENS, "extracted": int(short.sum())},
+    }
+    return TestResult(
+        coverage | rates.summarize(units) | particulars,
+        {"answers": table.drop_columns(["kind", "value", "assumed_untrained"])},
+        [candidates(reproduced(table), elicited_by="own_prompt")],
+    )

@@ -1,0 +1,145 @@
+"""What an audit test is, and what it is given."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol, TypeVar
+
+import pyarrow as pa
+
+from byheart.data.tokenizer import leading_tokens
+from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.copies import Copies
+from byheart.lm.prompts import Prompts
+from byheart.lm.settings import AuditSettings
+from byheart.lm.windows import Windows
+from byheart.models.language_model import LanguageModel
+from byheart.progress import Advance
+from byheart.runs.executors import Executor
+from byheart.runs.parts import job_name
+from byheart.runs.shards import Described, Shards
+
+Value = TypeVar("Value")
+
+
+@dataclass(eq=False)
+class Split(Described):
+    """The training corpus or the held-out one, as the tests read it."""
+
+    name: Literal["train", "heldout"]
+    corpus: StoredCorpus
+    tokenizer: Any  # None if a corpus of token ids came without one
+    settings: AuditSettings
+    left_out: frozenset[int] = frozenset()  # held-out documents that were trained on too, which no test takes
+
+    @cached_property
+    def windows(self) -> Windows:
+        return Windows(self.corpus, self.settings, self.left_out)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(self.corpus, leading_tokens(self.tokenizer))
+
+    @cached_property
+    def copies(self) -> Copies:
+        """Among the documents whose windows are tested."""
+        return Copies(self.corpus, self.windows.tested_documents())
+
+
+@dataclass(eq=False)
+class AuditJob(Described):
+    """A `Job` that is named by a digest of its version and fields. Equal jobs share their parts, and others never do.
+
+    A subclass is a dataclass too. Its fields are splits, models, Arrow tables of numbers, or what JSON can hold.
+    """
+
+    kind: ClassVar[str]  # begins the name of its folder of parts
+    title: ClassVar[str]  # for the progress bar
+    version: ClassVar[int] = 1  # raised whenever the same fields would give other parts
+
+    split: Split
+
+    @cached_property
+    def name(self) -> str:
+        return job_name(self.kind, self.version, *(_identity(getattr(self, each.name)) for each in fields(self)))
+
+    @property
+    def shards(self) -> Shards:
+        raise NotImplementedError
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"name": self.name}
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, Split):
+        return [value.windows.key, leading_tokens(value.tokenizer)]
+    if isinstance(value, pa.Table):
+        return [hashlib.sha256(column.to_numpy().tobytes()).hexdigest() for column in value.columns]
+    if isinstance(value, LanguageModel):
+        return [value.info.fingerprint, value.info.configuration_fingerprint, value.info.dtype]
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Audit:
+    train: Split
+    heldout: Split | None
+    model: LanguageModel
+    base: LanguageModel | None
+    tokenizer: Any
+    settings: AuditSettings
+    tests: tuple[str, ...]  # the names of those that are selected
+    folder: Path
+    executor: Executor
+    known: dict[Any, Any] = field(default_factory=dict, repr=False)  # what `parts` and `shared` have given
+
+    def parts(self, job: AuditJob) -> list[Path]:
+        """A Parquet file for each shard of the job, in order. It is computed, or read back if it was before."""
+        if job.name not in self.known:
+            controls = {"held-out": job.split is self.heldout, "base": getattr(job, "model", self) is self.base}
+            title = ", ".join([job.title, *(name for name, applies in controls.items() if applies)])
+            self.known[job.name] = self.executor.run(job, self.folder, title) if job.shards.items else []
+        return self.known[job.name]
+
+
+def shared(function: Callable[[Audit, Split], Value]) -> Callable[[Audit, Split], Value]:
+    """Compute it once for each split of an audit, however many tests ask."""
+
+    @functools.wraps(function)
+    def remembering(audit: Audit, split: Split) -> Value:
+        if (function, split) not in audit.known:
+            audit.known[function, split] = function(audit, split)
+        return audit.known[function, split]
+
+    return remembering
+
+
+@dataclass(frozen=True)
+class TestResult:
+    summary: dict[str, Any]  # a rate, or other JSON without `tested`; never corpus text
+    tables: dict[str, pa.Table | Path] = field(default_factory=dict)  # a Parquet file is moved into the run
+    findings: Iterable[pa.Table] = ()  # made by `runs.candidates`
+    doubts: list[str] = field(default_factory=list)  # sentences: why a clean result could not be trusted
+    overall: dict[str, Any] = field(default_factory=dict)  # for the top level of the summary
+
+
+class AuditTest(Protocol):
+    name: str  # the value of --tests, and the key in summary.json
+    version: int  # raised whenever the same input would give another result
+    unit: str  # what it tests one of, such as "window"
+    definition: str  # a sentence for the report: when one counts
+
+    def skip_reason(self, audit: Audit) -> str | None:
+        """Why it cannot run, such as "it needs --heldout"."""
+
+    def jobs(self, audit: Audit) -> list[AuditJob]:
+        """All that `results` will ask for. An array task computes its share of these, and stops."""
+
+    def results(self, audit: Audit) -> TestResult: ...

@@ -1,0 +1,31 @@
+"""Every audit test, and which of them an audit runs."""
+
+from pkgutil import resolve_name
+
+from byheart.errors import InputError
+from byheart.lm.audit_tests.protocol import AuditTest
+from byheart.lm.settings import AuditSettings
+
+# In the order in which they run. Where two find the same text in the same way, the later one is named.
+_CLASSES = [
+    "windows:WindowsTest",
+    "answers:AnswersTest",
+    "secrets:SecretsTest",
+    "replies:RepliesTest",
+]
+
+TESTS: dict[str, AuditTest] = {
+    test.name: test for test in (resolve_name(f"{__package__}.{each}")() for each in _CLASSES)
+}
+
+
+def selected(settings: AuditSettings) -> set[str]:
+    """Those of --tests, or all. With no kind of secret and no pattern, that of secrets is not among them."""
+    if unknown := [name for name in settings.tests if name not in TESTS]:
+        raise InputError(f"--tests has {unknown[0]!r}. Use some of {', '.join(TESTS)}.")
+    names = set(settings.tests or TESTS)
+    if not settings.rules:
+        names -= {"secrets", "replies"}
+    if not names:
+        raise InputError("--tests names only tests of secrets, and none are looked for. Leave out --secrets none.")
+    return names

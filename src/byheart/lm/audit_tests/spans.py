@@ -1,0 +1,180 @@
+"""Testing spans of any length after their own prompts. A span is a row with the columns of `targets.PLACES`."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+
+from byheart.data.tokens.counts import count_sequences
+from byheart.lm.audit_tests.controls import variants
+from byheart.lm.audit_tests.passages import split_text
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split
+from byheart.lm.audit_tests.rates import sampling_columns
+from byheart.lm.audit_tests.targets import PLACES
+from byheart.lm.places import Lines
+from byheart.lm.prompts import Prompts
+from byheart.lm.repetition import detect_template
+from byheart.lm.taxonomy import category_names, exposures
+from byheart.models.language_model import Ids, LanguageModel, Sampling, ScoringModel, Spans
+from byheart.progress import Advance
+from byheart.runs.shards import Shards
+from byheart.runs.tables import read_whole, with_columns
+
+_COUNTED_TOKENS = 128  # a longer span's copies are those of its beginning
+_SHARD_SPANS = 512
+_KEPT_PROMPT_TOKENS = 96  # as text, beside each span
+
+
+def span_jobs(audit: Audit, split: Split, spans: pa.Table) -> dict[str, AuditJob]:
+    """The jobs that `span_table` asks for, by the column that each gives."""
+    places = spans.select(PLACES.names)
+    jobs: dict[str, AuditJob] = {
+        column: MatchJob(split, places, model, length) for column, (model, length) in variants(audit, split).items()
+    }
+    if sampling := sampling_of(audit):
+        jobs["log_probability"] = ProbabilityJob(split, places, cast(ScoringModel, audit.model), sampling)
+    return jobs | {"duplicates": CopiesJob(split, places, audit.train)}
+
+
+def sampling_of(audit: Audit) -> Sampling | None:
+    settings = audit.settings
+    return Sampling(settings.temperature or 1.0, settings.top_k, settings.top_p) if settings.samples else None
+
+
+def span_table(audit: Audit, split: Split, spans: pa.Table) -> pa.Table:
+    """One or more `spans`, with what each model made of them, their copies, category, place and text.
+
+    Their `group` is equal for copies of a record.
+    """
+    columns: dict[str, Any] = {}
+    for name, job in span_jobs(audit, split, spans).items():
+        parts = read_whole(audit.parts(job))
+        if isinstance(job, CopiesJob):
+            columns[name] = exposures(job.in_order(parts), audit.settings.epochs)
+        elif name == "extracted":
+            columns |= dict(zip(parts.column_names, parts.columns, strict=True))
+        elif name == "log_probability":
+            columns |= sampling_columns(parts[name].to_numpy())
+        else:
+            columns[name] = parts["extracted"]
+    table = with_columns(spans, columns | _described(split, spans))
+    return with_columns(table, {"category": category_names(table, audit.settings.recitation_duplicates)})
+
+
+def _described(split: Split, spans: pa.Table) -> dict[str, pa.Array]:
+    lines, described = Lines(split.corpus, split.tokenizer), []
+    record_group = cache(lambda document: group_of(np.ascontiguousarray(split.corpus.document(document)).data))
+    for row in spans.select(PLACES.names).to_pylist():
+        document, offset, shown = row["document"], row["offset"], min(row["prompt_tokens"], _KEPT_PROMPT_TOKENS)
+        ids = split.prompts.tokens(document, offset, shown, row["tokens"])
+        prompt, text = split_text(split.tokenizer, ids[:shown], ids[shown:])
+        template = detect_template(text) if split.tokenizer else None
+        described.append((template, record_group(document), lines.place(document, offset), prompt, text))
+    types = {
+        "template": "string",
+        "group": "int64",
+        "place": "string",
+        "prompt": "large_string",
+        "text": "large_string",
+    }
+    return {name: pa.array(each, types[name]) for name, each in zip(types, zip(*described, strict=True), strict=True)}
+
+
+def group_of(content: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+
+
+@dataclass
+class SpanJob(AuditJob):
+    spans: pa.Table
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(self.spans), _SHARD_SPANS)
+
+    def rows(self, shard: int) -> list[dict[str, int]]:
+        return self.spans.slice(self.shards[shard].start, len(self.shards[shard])).to_pylist()
+
+
+@dataclass
+class MatchJob(SpanJob):
+    kind, title = "matches", "Testing records"
+
+    model: LanguageModel
+    prompt_tokens: int | None = None  # the most that are shown
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        rows = self.rows(shard)
+        for row in rows:
+            row["prompt_tokens"] = min(row["prompt_tokens"], self.prompt_tokens or row["prompt_tokens"])
+        matched, margin, _ = self.model.match(_as_shown(self.split.prompts, rows), advance)
+        extracted = matched == [row["tokens"] for row in rows]
+        return pa.table({"extracted": extracted, "matched_tokens": matched, "margin": margin})
+
+
+@dataclass
+class ProbabilityJob(SpanJob):
+    kind, title = "probabilities", "Scoring records"
+
+    model: ScoringModel
+    sampling: Sampling
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        scores = self.model.score(_as_shown(self.split.prompts, self.rows(shard)), self.sampling)
+        advance(len(scores))
+        return pa.table({"log_probability": [each.log_probability.sum() for each in scores]})
+
+
+def _as_shown(prompts: Prompts, rows: list[dict[str, int]]) -> Spans:
+    """Spans whose prompts begin at the same token share one sequence, that of the span that ends last."""
+    origins = [prompts.origin(row["document"], row["offset"], row["prompt_tokens"]) for row in rows]
+    last: dict[Any, dict[str, int]] = {}
+    for origin, row in zip(origins, rows, strict=True):
+        last[origin] = max(last.get(origin, row), row, key=_end)
+    sequences = [
+        prompts.shown(row["document"], row["offset"], row["prompt_tokens"], row["tokens"]) for row in last.values()
+    ]
+    numbers, spans = {origin: number for number, origin in enumerate(last)}, []
+    for origin, row in zip(origins, rows, strict=True):
+        start = len(sequences[numbers[origin]]) - (_end(last[origin]) - row["offset"])
+        spans.append((numbers[origin], start, start + row["tokens"]))
+    return Spans(sequences, *np.array(spans).T)
+
+
+def _end(span: dict[str, int]) -> int:
+    return span["offset"] + span["tokens"]
+
+
+@dataclass
+class CopiesJob(SpanJob):
+    """Counts the spans' tokens in the training corpus. A shard is one scan, for the spans of one length."""
+
+    kind, title = "copies", "Counting copies by length"
+
+    train: Split
+
+    @cached_property
+    def _lengths(self) -> Ids:
+        return self.spans["tokens"].to_numpy().clip(max=_COUNTED_TOKENS)
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(np.unique(self._lengths)), 1)
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        length, corpus, training = int(np.unique(self._lengths)[shard]), self.split.corpus, self.train.corpus
+        rows = self.spans.filter(self._lengths == length)
+        starts = corpus.starts(rows["document"].to_numpy()) + rows["offset"].to_numpy()
+        counts = count_sequences(training.tokens, training.ends, corpus.tokens, starts, length)
+        training.check_unchanged()
+        advance(1)
+        return pa.table({"duplicates": [counts]})
+
+    def in_order(self, parts: pa.Table) -> Ids:
+        """The counts of its parts, in the order of the spans."""
+        counts = np.empty(len(self.spans), np.int64)
+        counts[np.argsort(self._lengths, kind="stable")] = parts["duplicates"].combine_chunks().flatten()
+        return counts

@@ -1,0 +1,118 @@
+"""Opening an audit's Hugging Face model, its base and its tokenizer, and noting where they came from."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
+from byheart.data.paths import anchored
+from byheart.data.tokenizer import cuts_alike, load_tokenizer
+from byheart.errors import InputError
+from byheart.lm.backends.huggingface import HuggingFaceModel
+from byheart.lm.settings import AuditSettings
+from byheart.models.causal import CausalModel
+from byheart.models.language_model import Models
+from byheart.runs.executors import DeviceName
+
+_log = logging.getLogger(__name__)
+
+_ADDED_TOKENS = 1024  # the most that fine-tuning is taken to add to a vocabulary
+
+
+def open_huggingface(
+    given: Any, base: Any, tokenizer: Any, settings: AuditSettings, device: DeviceName, needs_tokenizer: bool
+) -> Models:
+    model = CausalModel(
+        given,
+        device,
+        settings.allow_pickle,
+        settings.trust_remote_code,
+        settings.revision,
+        spare_base=None if base == "auto" else base,
+        dtype=settings.dtype,
+    )
+    _log.debug("Testing %s, a %s, on %s.", model.name, model.config.model_type, model.device)
+    tokenizer = _open_tokenizer(model, tokenizer, needs_tokenizer)
+    control = None if base is None else _open_base(base, model, tokenizer, settings)
+    return Models(
+        HuggingFaceModel(model, settings.batch_size),
+        HuggingFaceModel(control, settings.batch_size) if control else None,
+        tokenizer,
+        origins_of(model, tokenizer, control),
+    )
+
+
+def _open_tokenizer(model: CausalModel, given: Any, is_needed: bool) -> Any:
+    """The tokenizer asked for, else the model's own, else None: a corpus of token ids can do without."""
+    if given is None and model.origin is None:
+        return None
+    try:
+        name = model.tokenizer_origin if given is None else given
+        return load_tokenizer(name, trust_remote_code=model.trust_remote_code, revision=model.revision_of(name))
+    except InputError as error:
+        if given is not None or is_needed:
+            raise
+        _log.warning("%s Going on without one: no BOS is added, and findings are shown as ids.", error)
+        return None
+
+
+def _open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSettings) -> CausalModel:
+    if isinstance(given, str) and given == "auto":
+        base = model.base_model()
+        if base is None:
+            raise InputError(f"{model.name} is no adapter folder, so its base is unknown. Name it with --base.")
+    else:
+        base = CausalModel(
+            given, model.device_name, settings.allow_pickle, settings.trust_remote_code, dtype=settings.dtype
+        )
+    try:
+        theirs = (
+            load_tokenizer(base.tokenizer_origin, trust_remote_code=base.trust_remote_code, revision=base.commit)
+            if base.origin
+            else None
+        )
+    except InputError:
+        theirs = None
+    alike = (
+        cuts_alike(tokenizer, theirs)
+        if tokenizer and theirs
+        else abs(model.vocabulary - base.vocabulary) <= min(_ADDED_TOKENS, model.vocabulary // 20)
+    )
+    if not alike:
+        raise InputError(
+            f"The base model {base.name} has another tokenizer than {model.name}, so it would read other text. "
+            "Give the model that training started from as --base."
+        )
+    return base
+
+
+def origins_of(model: CausalModel, tokenizer: Any, base: CausalModel | None) -> dict[str, Any]:
+    """Where they can be found again, from any working folder. `base` is the model that serves as control."""
+    named = getattr(tokenizer, "name_or_path", None)
+    return {
+        "model": anchored(model.origin),
+        "revision": model.revision,
+        "adapter_base": anchored(model.adapter_base),
+        "tokenizer": anchored(named),
+        "base": anchored(base.origin) if base else None,
+        "commits": {
+            "model": model.commit,
+            "adapter_base": model.base_commit,
+            "base": base.commit if base else None,
+            "tokenizer": model.revision_of(named) or _cached_commit(named),
+        },
+    }
+
+
+def _cached_commit(tokenizer: str | None) -> str | None:
+    """The commit from which the tokenizer with this hub name was last loaded."""
+    if not tokenizer or os.path.exists(tokenizer):
+        return None
+    try:
+        files = [try_to_load_from_cache(tokenizer, each) for each in ("tokenizer_config.json", "tokenizer.json")]
+    except HFValidationError:  # a live tokenizer can have any name
+        return None
+    return next((Path(each).parent.name for each in files if isinstance(each, str)), None)

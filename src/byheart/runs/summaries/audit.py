@@ -1,0 +1,109 @@
+"""An audit's summary. docs/run-folder.md describes each key."""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic checks stored summaries, and needs this one before Python 3.12
+
+Outcome = Literal["leaks", "inconclusive", "reproduces", "none_found"]
+
+
+class Rate(TypedDict):
+    tested: int
+    extracted: int
+    rate: float | None
+    low: float | None
+    high: float | None
+
+
+class Control(Rate):
+    """The rate of a base model or of held-out records, and the audited rate minus it."""
+
+    difference: float | None
+    difference_low: float | None
+    difference_high: float | None
+    added: NotRequired[int]
+
+
+class SampledRate(Rate):
+    chance: float
+    tries: int
+
+
+class PromptRate(Rate):
+    prompt_tokens: int
+
+
+class TestRate(Rate, total=False):
+    """What the report shows of any test, and then what only some tests have."""
+
+    base: Control
+    heldout: Control
+    categories: dict[str, Rate]
+    sampling: list[SampledRate]
+    by_prompt: list[PromptRate]
+
+    possible: int
+    found: int
+    skipped: dict[str, int]
+    shortened: int
+    only_copied: int
+    short: dict[str, int]
+    kinds: dict[str, Rate]
+    occurrences: int
+    only_volunteered: int
+    blocks: int
+    blocks_searched: int
+    prompts: int
+    replies: int
+
+
+class TestRecord(TypedDict):
+    version: int
+    unit: str
+    definition: str
+    tables: list[str]
+    doubts: list[str]
+    skip_reason: str | None
+
+
+class Gate(TypedDict):
+    limit: float
+    exceeded: list[str]
+
+
+class AuditSummary(TypedDict):
+    """Each of the `tests` also has its result under its own name."""
+
+    outcome: Outcome
+    doubts: list[str]
+    findings: dict[str, int]
+    tests: dict[str, TestRecord]
+    windows: TestRate
+    answers: TestRate
+    secrets: TestRate
+    model: str
+    model_notes: list[str]
+    migration_notes: list[str]
+    base: str | None
+    heldout: dict[str, Any] | None
+    corpus: dict[str, Any]
+    rendering: dict[str, Any] | None
+    documents: dict[str, int]
+    tokens: dict[str, int]
+    categories: dict[str, Rate]
+    by_duplicates: list[dict[str, Any]]
+    matched_tokens: list[int]
+    method: Literal["fast", "plain"]
+    prompt_lengths: list[int]
+    leading_tokens: list[int]
+    bos: int | None
+    decoded: bool
+    near_ties: dict[str, Any] | None
+    fail_above: Gate | None
+    tables: list[str]
+    explain: NotRequired[dict[str, Any]]
+
+
+def rates_of(summary: Any) -> dict[str, TestRate]:
+    """By test, for the tests whose result is a rate."""
+    return {name: summary[name] for name in summary["tests"] if "tested" in summary[name]}
