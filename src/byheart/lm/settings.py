@@ -127,11 +127,7 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     def result_affecting(self) -> dict[str, Any]:
         return super().result_affecting() | {
             "stride": None if self.preset else self.stride_tokens,
-            "epochs": None if self.epochs == 1 else self.epochs,
-            "dtype": None if self.dtype == "float32" else self.dtype,
-            **self.training.result_affecting(),
-            "secrets": list(self.secrets) or ["none"],
-            "pattern": list(self.pattern) or None,
+            "chat_template": self.training.result_affecting()["chat_template"],
         }
 
 
