@@ -38,7 +38,7 @@ class Job(Protocol):
     def __call__(self, shard: int, advance: progress.Advance) -> pa.Table: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Described:
     """A job that pickles as its fields, without what it has loaded since."""
 
