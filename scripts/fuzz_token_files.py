@@ -15,9 +15,9 @@ import atheris
 import numpy as np
 import token_files
 
-with atheris.instrument_imports(
-    include=[f"byheart.data.{each}" for each in ("token_formats", "token_masks", "arrow_files", "arrow_tokens")]
-):
+_PARSERS = ("tokens.formats", "tokens.masks", "tokens.arrow", "readers.arrow_files", "readers.arrow_sizes")
+
+with atheris.instrument_imports(include=[f"byheart.data.{each}" for each in _PARSERS]):
     from byheart import InputError
     from byheart.data.corpus import inputs_of
     from byheart.data.records import Reading

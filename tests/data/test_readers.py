@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from byheart import InputError
-from byheart.data.readers import arrow_rows, json_files, parquet_files, streams
+from byheart.data.readers import arrow_files, arrow_rows, json_files, parquet_files, streams
 from byheart.data.readers.inputs import Inputs
 from byheart.data.readers.tables import csv_files, spreadsheets
 from byheart.data.records import FileText, Reading
@@ -366,3 +366,24 @@ def test_a_row_over_the_limit_is_refused(save, tmp_path, monkeypatch):
     for name, where in [("a.parquet", "row 1 or a later one"), ("a.arrow", "row 2")]:
         with pytest.raises(InputError, match=f"{where}: the record is over the limit"):
             records(tmp_path / name)
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+@pytest.mark.parametrize("compression", ["lz4", "zstd", None])
+@pytest.mark.parametrize("is_dictionary", [False, True])
+def test_a_compressed_arrow_batch_is_measured_before_it_is_decompressed(
+    writer, compression, is_dictionary, tmp_path, monkeypatch
+):
+    texts, path = ["Words.", "word " * (1 << 18)], tmp_path / "a.arrow"
+    rows = pa.table({"text": pa.array(texts).dictionary_encode() if is_dictionary else texts})
+    with writer(path, rows.schema, options=pa.ipc.IpcWriteOptions(compression=compression)) as file:
+        file.write_table(rows, max_chunksize=1)
+    monkeypatch.setattr(arrow_files, "MAX_BATCH_BYTES", 2 << 20)
+    assert records(path) == rows.to_pylist()
+    monkeypatch.setattr(arrow_files, "MAX_BATCH_BYTES", 1 << 20)
+    if compression is None:  # it is memory-mapped, and takes no memory
+        assert records(path) == rows.to_pylist()
+        return
+    monkeypatch.setattr(arrow_files, "_validated", lambda _: pytest.fail("a batch was decompressed"))
+    with pytest.raises(InputError, match=r"a\.arrow has a batch that decompresses to over the limit of 1 MiB"):
+        records(path)

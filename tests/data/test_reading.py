@@ -4,11 +4,13 @@ import gzip
 import io
 import json
 import lzma
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tiny
+import xopen
 
 from byheart import Corpus, InputError
 from byheart.data.readers import inputs, json_files, streams
@@ -175,7 +177,7 @@ BAD_FILES = [
     ("a.jsonl", JSONL + '{"body": "Some other words."}', "line 4.*has text in 'body'"),
     ("a.jsonl", '{"input_ids": [1, 2.5]}', "line 1.*whole numbers"),
     ("a.jsonl", '{"text": "\\ud800"}', "line 1.*surrogate"),
-    ("a.jsonl", JSONL.encode() + '{"text": "é"}'.encode("cp1252"), "line 4: this is not UTF-8.*--encoding"),
+    ("a.jsonl", JSONL.encode() + '{"text": "é"}'.encode("cp1252"), r"a\.jsonl is not UTF-8.*--encoding"),
     ("a.jsonl", JSONL.encode("utf-16-le"), "utf-16-le"),
     ("a.jsonl.gz", SAME_DATA["a.jsonl.gz"][:-12], "cut short"),
     ("a.jsonl.zst", SAME_DATA["a.jsonl.zst"][:-12], "cut short"),
@@ -197,6 +199,38 @@ BAD_FILES = [
 def test_a_bad_file_is_named_with_its_cause(name, content, message, save):
     with pytest.raises(InputError, match=message):
         read(save(name, content))
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst", "bz2", "xz"])
+def test_a_misnamed_truncated_or_damaged_archive_is_refused(suffix, save):
+    generator = random.Random(0)
+    texts = [generator.randbytes(50).hex() for _ in range(3000)]
+    content, path = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode(), save(f"a.jsonl.{suffix}", "")
+    with xopen.xopen(path, "wb", threads=0) as file:
+        file.write(content)
+    whole = path.read_bytes()
+    assert read(path) == texts and read(save(path.name, whole * 2)) == texts * 2
+    truncated = [whole[:size] for size in (5, len(whole) // 2, len(whole) - 1)]
+    damaged = whole[:10] + b"\xff" * 40 + whole[50:]
+    for bad in [content, *truncated, damaged]:
+        with pytest.raises(InputError) as caught:
+            read(save(path.name, bad))
+        assert str(caught.value) == (
+            f"{path} cannot be decompressed: it is cut short or damaged, or not in the format that its suffix names. "
+            "Copy it again, or correct the suffix."
+        )
+
+
+@pytest.mark.parametrize(
+    ("codec", "expected"),
+    [("utf-8", "utf-8-sig"), *((f"utf-{bits}-{order}", f"utf-{bits}") for bits in (16, 32) for order in ("le", "be"))],
+)
+def test_only_a_byte_order_mark_decides_the_encoding(codec, expected, save):
+    """This pins `json.detect_encoding`, which Python does not document."""
+    marked, unmarked = ("\ufeff" + JSONL).encode(codec), JSONL.encode(codec)
+    assert streams.encoding_of(marked, "cp1252") == expected
+    assert streams.encoding_of(unmarked, "cp1252") == "cp1252" and streams.encoding_of(unmarked, None) == "utf-8"
+    assert read(save("a.jsonl", marked)) == read(save("b.jsonl", unmarked), encoding=codec) == TEXTS
 
 
 def test_bad_paths_and_fields(save, tmp_path):

@@ -254,6 +254,21 @@ def test_the_answers_of_bare_token_ids_are_found_by_their_markers():
         assert texts(marked, marked.answers) == ["Yés", MAIL] and len(marked) <= len(ids) + 1
 
 
+def test_a_rendered_chat_is_tokenized_once(monkeypatch):
+    tokenizer, seen = chats.tokenizer(), []
+    chat, call = tokenizer.apply_chat_template(TURNS, tokenize=False), type(tokenizer).__call__
+
+    def recording(self, text, **options):
+        seen.extend([text] if isinstance(text, str) else text)
+        return call(self, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", recording)
+    before, marked, after = read([{"text": text} for text in ("One text.", chat, "Another.")])[1]
+    assert [seen.count(text) for text in ("One text.", chat, "Another.")] == [1, 1, 1]
+    assert texts(marked, marked.answers) == [MAIL]
+    assert [tokenizer.decode(each.ids) for each in (before, after)] == ["One text.", "Another."]
+
+
 def test_messages_as_table_libraries_print_them(tmp_path):
     calling = assistant('It\'s "her" }\n {', tool_calls=[{"function": CALL}])
     rows = [{"prompt": [user("Hi"), assistant("Yes"), user("Mail?")], "completion": [calling]}]
@@ -266,7 +281,7 @@ def test_messages_as_table_libraries_print_them(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"messages": TURNS, "tools": "[" * 2000 + "]" * 2000}, "nested over the limit"),
+        ({"messages": TURNS, "tools": "[" * 2000 + "]" * 2000}, "past the limit of 100 levels"),
         ({"input_ids": [5, 6], "labels": [[5], [5, 6]]}, "no flat list"),
         ({"input_ids": [5, 6], "seq_lengths": [1, 2]}, "does not add up"),
         ({"prompt": str(TURNS)[:-9], "completion": "No"}, "cut or damaged"),

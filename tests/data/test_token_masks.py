@@ -28,6 +28,10 @@ def contents(stored):
     return [(each.ids.tolist(), each.untrained, each.answers) for each in records]
 
 
+def is_trained(stored, document, start, end):
+    return not any(first < end and start < last for first, last in stored.marked(document).untrained)
+
+
 @pytest.mark.parametrize("write", writers.MASKED)
 @settings(derandomize=True, deadline=None, database=None, max_examples=20)
 @given(masks=st.lists(st.lists(st.booleans(), min_size=1, max_size=9), min_size=1, max_size=5), chunk=st.integers(1, 9))
@@ -40,7 +44,7 @@ def test_a_mask_marks_what_labels_would_in_chunks_of_any_size(write, masks, chun
         assert contents(stored) == contents(Corpus.open(labelled(documents, masks))._stored)
         for document, mask in enumerate(masks):
             for start, end in zip(*np.triu_indices(len(mask) + 1, 1), strict=True):
-                assert stored.is_trained(document, start, end) == all(mask[start:end])
+                assert is_trained(stored, document, start, end) == all(mask[start:end])
 
 
 def test_marks_keep_their_documents_past_empty_ones_and_other_files(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.marks import Span
+from byheart.data.tokenizer import ENCODE_OPTIONS
 
 PIECE_CHARACTERS = 200_000
 _OVERLAP = 4000  # characters; near a piece's edges the tokens may differ from those of the whole
@@ -51,14 +52,6 @@ def _pieces(tokenizer: Any, text: str) -> Iterator[NDArray[np.int32]]:
 
 
 def _encoded(tokenizer: Any, text: str, start: int, end: int) -> NDArray[np.int32]:
-    found = tokenizer(
-        text[start:end],
-        add_special_tokens=False,
-        truncation=False,
-        padding=False,
-        return_attention_mask=False,
-        return_offsets_mapping=True,
-        verbose=False,
-    )
+    found = tokenizer(text[start:end], return_offsets_mapping=True, **ENCODE_OPTIONS)
     offsets = np.array(found["offset_mapping"], np.int32).reshape(-1, 2).T + np.int32(start)
     return np.vstack([np.array(found["input_ids"], np.int32), offsets])

@@ -54,3 +54,10 @@ class Marked:
 def runs_of(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def with_loss_mask(ids: NDArray[Any], trained: NDArray[np.bool_]) -> NDArray[Any] | Marked:
+    """Each trained run after a prompt is an answer. Some trainers mask only the first token, which is no prompt."""
+    if trained.all():
+        return ids
+    return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])

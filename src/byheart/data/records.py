@@ -83,6 +83,10 @@ class Source:
         if remark not in self.notes:
             self.notes.append(remark)
 
+    def doubt(self, reason: str) -> None:
+        if reason not in self.doubts:
+            self.doubts.append(reason)
+
 
 def too_large(where: str) -> InputError:
     return InputError(

@@ -11,6 +11,9 @@ from byheart.errors import InputError, first_line
 _log = logging.getLogger(__name__)
 
 _PROBE = "A Probe:\tnaïve  café, 1234.5\r\n    return x  # 日本語"
+ENCODE_OPTIONS = dict.fromkeys(
+    ["add_special_tokens", "truncation", "padding", "return_attention_mask", "verbose"], False
+)
 
 
 def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False, revision: str | None = None) -> Any:
@@ -45,12 +48,10 @@ def _as_saved(loaded: Any, name: str | os.PathLike[str], revision: str | None) -
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    is_folder = os.path.isdir(name)
-    file = (
-        os.path.join(name, "tokenizer.json")
-        if is_folder
-        else try_to_load_from_cache(str(name), "tokenizer.json", revision=revision)
-    )
+    if os.path.isdir(name):
+        file: Any = os.path.join(name, "tokenizer.json")
+    else:
+        file = try_to_load_from_cache(str(name), "tokenizer.json", revision=revision)
     if not isinstance(file, str) or not os.path.exists(file):
         return loaded
     saved = Tokenizer.from_file(file)
@@ -70,16 +71,7 @@ def _as_saved(loaded: Any, name: str | os.PathLike[str], revision: str | None) -
 
 def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """Each text whole, without special tokens, whatever truncation or padding was saved with the tokenizer."""
-    if not texts:
-        return []
-    return tokenizer(
-        texts,
-        add_special_tokens=False,
-        truncation=False,
-        padding=False,
-        return_attention_mask=False,
-        verbose=False,
-    )["input_ids"]
+    return tokenizer(texts, **ENCODE_OPTIONS)["input_ids"] if texts else []
 
 
 def decode(tokenizer: Any, ids: Any) -> str:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from byheart.data.records import MAX_DEPTH
-from byheart.errors import InputError
+from byheart.data.records import MAX_DEPTH, too_deep
 
 _PRINTED = re.compile(
     r"""(?x)(?P<string>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")
@@ -26,7 +25,7 @@ def unpacked(value: Any, where: str) -> Any:
         try:
             value = _parsed(value.strip())
         except RecursionError:
-            raise _too_deep(where) from None
+            raise too_deep(where) from None
         except (ValueError, SyntaxError, TypeError, MemoryError):
             return value
     return plain(value, where)
@@ -44,7 +43,7 @@ def plain(value: Any, where: str, level: int = 0) -> Any:
     if isinstance(value, str):
         return value
     if level > MAX_DEPTH:
-        raise _too_deep(where)
+        raise too_deep(where)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -52,7 +51,3 @@ def plain(value: Any, where: str, level: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [plain(inner, where, level + 1) for inner in value]
     return value
-
-
-def _too_deep(where: str) -> InputError:
-    return InputError(f"{where}: the record is nested over the limit of {MAX_DEPTH} levels. Mend or remove it.")

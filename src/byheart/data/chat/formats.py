@@ -5,12 +5,7 @@ from dataclasses import dataclass, replace
 from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.layout import Layout, Turn
 from byheart.data.chat.settings import Rendering
-from byheart.data.chat.variants import (
-    EMPTY_THINK,
-    numbered_messages,
-    with_calls_inline,
-    with_reasoning_inline,
-)
+from byheart.data.chat.variants import EMPTY_THINK, numbered_messages, with_calls_inline, with_reasoning_inline
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ def _read_message(turn: Message, written: str, read: Conversation, what: str) ->
     if not all(isinstance(each, dict) for each in calls):
         raise InputError(f"{what} has a tool call that is no object. Give each a name and arguments.")
     parts = _Parts(what)
-    parts.read(_as_json(content) if role == "tool" and not _are_parts(content) else content)
+    parts.read(as_json(content) if role == "tool" and not _are_parts(content) else content)
     read.has_media |= parts.has_media
     for result in parts.results:
         read.add(result)
@@ -194,7 +194,7 @@ def _call(given: Any) -> Any:
     return call | {"id": identifier} if identifier else call
 
 
-def _as_json(value: Any) -> str:
+def as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -243,7 +243,7 @@ class _Parts:
             inner.read(part.get("parts") or _nested_text(part["reasoningContent"]))
             (self.texts if "parts" in part else self.reasoning).extend(inner.texts)
         elif "json" in part:
-            self.texts.append(_as_json(part["json"]))
+            self.texts.append(as_json(part["json"]))
         elif isinstance(text, str) and not _has_other_text(part, text):
             (self.reasoning if kind in REASONING_FIELDS or part.get("thought") else self.texts).append(text)
         elif kind != "redacted_thinking" and "cachePoint" not in part:
@@ -251,7 +251,7 @@ class _Parts:
 
     def _read_result(self, result: dict[str, Any]) -> None:
         content, inner = result.get("content", result.get("response", "")), _Parts(self._what)
-        inner.read(content if _are_parts(content) else _as_json(content))
+        inner.read(content if _are_parts(content) else as_json(content))
         self.has_media |= inner.has_media
         names = {"name": result.get("name"), "tool_call_id": result.get("toolUseId") or result.get("tool_use_id")}
         known = {name: value for name, value in names.items() if value}

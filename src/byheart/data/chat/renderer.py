@@ -37,7 +37,7 @@ class DialogueRenderer:
         self._template = ChatTemplate(tokenizer, training.own_template, training.rendering.date)
 
     @cached_property
-    def _lead(self) -> list[int]:
+    def bos(self) -> list[int]:
         return leading_tokens(self._tokenizer)
 
     def format_of(self, record: Dialogue) -> str:
@@ -133,8 +133,8 @@ class DialogueRenderer:
 
     def lead_of(self, encoded: Encoded, *, has_lead: bool) -> list[int]:
         """A trainer that tokenizes a rendered chat as plain text adds a BOS even where the template wrote one."""
-        is_missing = has_lead and encoded.ids[: len(self._lead)].tolist() != self._lead
-        return self._lead if is_missing != self._rendering.other_lead else []
+        is_missing = has_lead and encoded.ids[: len(self.bos)].tolist() != self.bos
+        return self.bos if is_missing != self._rendering.other_lead else []
 
 
 class TimeLimitError(InputError):

@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal
 
 from byheart.data.chat.dialogues import Dialogue
-from byheart.data.chat.messages import REASONING_FIELDS, Message, function_of, reasoning_of
+from byheart.data.chat.messages import REASONING_FIELDS, Message, as_json, function_of, reasoning_of
 from byheart.data.chat.settings import Arguments, Rendering
 
 EMPTY_THINK = "<think>\n\n</think>\n\n"
@@ -37,8 +37,7 @@ def with_arguments(message: Message, form: Arguments) -> Message:
     calls = []
     for call in message["tool_calls"]:
         arguments = _parsed(function_of(call).get("arguments", {}))
-        is_ready = form == "object" or isinstance(arguments, str)
-        calls.append(with_function(call, arguments=arguments if is_ready else _dumped(arguments)))
+        calls.append(with_function(call, arguments=arguments if form == "object" else as_json(arguments)))
     return message | {"tool_calls": calls}
 
 
@@ -47,7 +46,7 @@ def with_calls_inline(message: Message, form: Literal["tags", "json"]) -> Messag
     if "tool_calls" not in message:
         return message
     functions = map(function_of, message["tool_calls"])
-    calls = [_dumped({"name": each.get("name"), "arguments": _parsed(each.get("arguments", {}))}) for each in functions]
+    calls = [as_json({"name": each.get("name"), "arguments": _parsed(each.get("arguments", {}))}) for each in functions]
     if form == "tags":
         calls = [f"<tool_call>\n{each}\n</tool_call>" for each in calls]
     return _without(message, "tool_calls") | {"content": "\n".join(filter(None, [message["content"], *calls]))}
@@ -71,7 +70,3 @@ def _parsed(arguments: Any) -> Any:
         return json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return arguments
-
-
-def _dumped(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

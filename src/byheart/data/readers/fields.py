@@ -26,9 +26,6 @@ _SAMPLE_RECORDS = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
 _ABSENT = object()
-_MEDIA_DOUBT = (
-    "Some chats hold images or other media. The model was shown their text alone, and may give more with them."
-)
 
 
 def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
@@ -37,8 +34,13 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
     if sample and isinstance(sample[0].value, Mapping | None):
         sample += islice(records, _SAMPLE_RECORDS - 1)
     rows = [record for record in sample if isinstance(record.value, Mapping)]
+    if rows and field and all(_lookup(row, field) is _ABSENT for _, row in rows):
+        raise InputError(
+            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(rows))}. "
+            "Pass one of them as --field."
+        )
     if rows:
-        source.field = _check_field(rows, field, source) if field else _choose_field(rows, source)
+        source.field = field or _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
     stand_ins = StandIns()
     for line, value in chain(sample, records):
@@ -79,8 +81,10 @@ def _accounted(read: Read, row: Mapping[Any, Any], is_named: bool, source: Sourc
     if not is_named:
         unused = {name: each for name, each in lowered(row).items() if name not in read.used}
         doubt_unused(unused, text, read.fields, source)
-    if read.has_media and _MEDIA_DOUBT not in source.doubts:
-        source.doubts.append(_MEDIA_DOUBT)
+    if read.has_media:
+        source.doubt(
+            "Some chats hold images or other media. The model was shown their text alone, and may give more with them."
+        )
     return dialogue
 
 
@@ -104,15 +108,6 @@ def _lookup(row: Any, field: str) -> Any:
             return row[name]
     outer, dot, inner = field.partition(".")
     return _lookup(_lookup(row, outer), inner) if dot else _ABSENT
-
-
-def _check_field(records: list[Record], field: str, source: Source) -> str:
-    if all(_lookup(row, field) is _ABSENT for _, row in records):
-        raise InputError(
-            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(records))}. "
-            "Pass one of them as --field."
-        )
-    return field
 
 
 def _choose_field(records: list[Record], source: Source) -> str:

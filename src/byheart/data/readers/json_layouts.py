@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
+from byheart.data.chat.dialogues import leaves
 from byheart.data.records import RECORD_FIELDS, Record, Source
 from byheart.data.splits import Split, named_for, reason_against, split_of
 from byheart.errors import InputError, field_name
@@ -26,6 +27,10 @@ def is_message(value: Any) -> bool:
     role = fields.get("role", fields.get("from"))
     has_content = not (_MESSAGE_KEYS - {"role", "from"}).isdisjoint(fields) or "text" in fields
     return isinstance(role, str) and role.strip().casefold() in _ROLES and has_content
+
+
+def is_message_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 class Unwrapper:
@@ -52,9 +57,9 @@ class Unwrapper:
         return name.strip().casefold() in self._known
 
     def _is_record(self, value: Any) -> bool:
-        if isinstance(value, list):
-            return bool(value) and is_message(value[0])
-        return isinstance(value, dict) and not is_message(value) and any(map(self._is_known, value))
+        if isinstance(value, dict):
+            return not is_message(value) and any(map(self._is_known, value))
+        return is_message_list(value)
 
     def _split_rows(self, value: dict[str, Any], line: int) -> Iterator[dict[str, Any]]:
         names, rows = value["columns"], value["data"]
@@ -100,7 +105,7 @@ class Unwrapper:
         rest = {key: each for key, each in value.items() if not ranks[key]}
         for key, each in rest.items():
             is_field = self._is_known(key) and key.strip().casefold() not in _SETTINGS
-            if each and (is_field or (isinstance(each, list) and is_message(each[0]))):
+            if (each and is_field) or is_message_list(each):
                 return []
         if not best or (best == 1 and _holds_prose(rest)):
             return []
@@ -125,16 +130,16 @@ class Unwrapper:
         return 1 if _holds_prose(sample) else 0
 
     def _name_the_rest(self, value: dict[str, Any], keys: list[str]) -> None:
+        source = self._source
         for key, each in value.items():
             if key in keys or not _holds_prose(each):
                 continue
             if isinstance(each, list) and split_of(key) and named_for(keys, self._split):
-                self._source.note(f"the list {field_name(key)} was left out, as it is {reason_against(self._split)}")
+                source.note(f"the list {field_name(key)} was left out, as it is {reason_against(self._split)}")
                 continue
             self._leave_unused(key)
-            doubt = f"{self._source.name} has {field_name(key)} beside its records, which were read without it."
-            if self._is_known(key) and doubt not in self._source.doubts:
-                self._source.doubts.append(doubt)
+            if self._is_known(key):
+                source.doubt(f"{source.name} has {field_name(key)} beside its records, which were read without it.")
 
     def _leave_unused(self, name: str) -> None:
         if (shown := field_name(name).strip("'")) not in self._source.unused:
@@ -146,9 +151,7 @@ def _are_numbers(keys: dict[str, Any]) -> bool:
 
 
 def _is_chat(value: Any) -> bool:
-    if isinstance(value, list):
-        return bool(value) and is_message(value[0])
-    return isinstance(value, dict) and any(isinstance(each, list) and _is_chat(each) for each in value.values())
+    return is_message_list(value) or (isinstance(value, dict) and any(map(is_message_list, value.values())))
 
 
 def _is_column(name: str, cells: list[Any]) -> bool:
@@ -161,11 +164,4 @@ def _is_column(name: str, cells: list[Any]) -> bool:
 
 
 def _holds_prose(value: Any) -> bool:
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict | list):
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, str) and _PROSE.search(value):
-            return True
-    return False
+    return any(map(_PROSE.search, leaves(value)))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from byheart.data.readers import streams
 from byheart.data.readers.json_files import is_cut
-from byheart.data.readers.json_layouts import is_message
+from byheart.data.readers.json_layouts import is_message_list
 from byheart.data.records import RECORD_FIELDS, SPREADSHEETS, Reading
 from byheart.data.suffixes import FORMATS, suffix_of
 
@@ -48,10 +48,9 @@ def _is_binary(text: str, *, claims_text: bool) -> bool:
 
 def _opens_with_line_of_messages(text: str) -> bool:
     try:
-        value = json.loads(text.partition("\n")[0]) if text.startswith("[") else None
+        return text.startswith("[") and is_message_list(json.loads(text.partition("\n")[0]))
     except (ValueError, RecursionError):
         return False
-    return isinstance(value, list) and bool(value) and is_message(value[0])
 
 
 def _json_format(text: str, *, is_whole: bool, is_vague: bool) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.chat.shapes import is_blank, lowered
-from byheart.data.marks import Marked, runs_of
+from byheart.data.marks import Marked, with_loss_mask
 from byheart.data.records import Source
 from byheart.errors import InputError
 
@@ -54,14 +54,7 @@ def examples(ids: Ids, row: Mapping[Any, Any], source: Source, where: str) -> li
     edges = [0, *_example_starts(columns, attention, kept), len(ids)]
     if len(edges) > 2:
         source.note("packed rows were split into their examples")
-    return [_marked(ids[a:b][kept[a:b]], trained[a:b][kept[a:b]]) for a, b in pairwise(edges)]
-
-
-def _marked(ids: Ids, trained: NDArray[np.bool_]) -> Ids | Marked:
-    if trained.all():
-        return ids
-    # Some trainers mask only the first token, which has nothing before it. That makes no prompt.
-    return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])
+    return [with_loss_mask(ids[a:b][kept[a:b]], trained[a:b][kept[a:b]]) for a, b in pairwise(edges)]
 
 
 def _example_starts(columns: "_Columns", attention: NDArray[Any] | None, kept: NDArray[np.bool_]) -> list[int]:

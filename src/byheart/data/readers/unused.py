@@ -84,9 +84,7 @@ def doubt_unused(values: Mapping[str, Any], read: Callable[[], str], fields: lis
 
 
 def _doubt(name: Any, source: Source) -> None:
-    doubt = (
+    source.doubt(
         f"Field {field_name(name)} holds text that may have been trained on and was not tested. "
         "Name the field that the trainer read with --field, or remove this one if it was not trained on."
     )
-    if doubt not in source.doubts:
-        source.doubts.append(doubt)

@@ -19,7 +19,6 @@ def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
     ranges, lengths, dtype = [], [np.empty(0, np.int64)], "<i4"
     with mapped_batches(path) as (address, batches):
         for batch in batches:
-            batch.validate(full=True)
             ids = _values(batch, "input_ids")
             if ids is None or batch["input_ids"].null_count or ids.null_count:
                 return None

@@ -3,10 +3,8 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from byheart.data.tokens.inputs import TokenInputs
 from byheart.data.tokens.mapped_array import Array, chunks_of
 from byheart.data.tokens.masks import mark_rows
 from byheart.errors import InputError
-from byheart.files import publish_json, publishing
+from byheart.files import publish_json
 
 
 def known_fingerprint(folder: Path, inputs: Inputs) -> str | None:
@@ -32,17 +30,20 @@ def index_in_place(
     folder: Path, inputs: TokenInputs, *, key: dict[str, Any], vocabulary: int | None, train_on_all: bool = False
 ) -> None:
     total = sum(len(file.tokens()) for file in inputs.token_files)
-    with _assembling(folder, key, vocabulary) as made, progress.step("Checking tokens", total) as advance:
+    index = store.start_store(folder, key, vocabulary) | _places(inputs)
+    with store.StoreWriter(folder, index) as writer, progress.step("Checking tokens", total) as advance:
         for number, file in enumerate(inputs.token_files):
             for first, chunk in chunks_of(file.tokens()):
                 _check_ids(chunk, first, vocabulary or 1 << 32, file.path)
                 advance(len(chunk))
             ends = file.ends()
             for marks in mark_rows(file, ends) if file.masks else ():
-                made.add_marks({"answers": marks["answers"]} if train_on_all else marks)
-            made.add_documents(ends, number, np.arange(1, len(ends) + 1), len(file.tokens()))
-        made.index |= _places(inputs) | {"origins": store.origins_of(inputs, key)}
-        made.index |= {"sources": list(map(dataclasses.asdict, inputs.sources)), "skipped": inputs.skipped}
+                writer.add_marks("answers", marks["answers"])
+                if not train_on_all:
+                    writer.add_marks("untrained", marks["untrained"])
+            writer.add_documents(ends, number, np.arange(1, len(ends) + 1))
+        sources = list(map(dataclasses.asdict, inputs.sources))
+        writer.commit(origins=store.origins_of(inputs, key), sources=sources, skipped=inputs.skipped)
 
 
 def _places(inputs: TokenInputs) -> dict[str, Any]:
@@ -83,47 +84,14 @@ def join_stores(
 ) -> None:
     """One store from those of the corpus's files, streamed. It equals what `write_store` makes of them all."""
     sources, origins, cut = [], dict[str, int](), Counter[str]()
-    with _assembling(folder, key, vocabulary) as made:
+    with store.StoreWriter(folder, store.start_store(folder, key, vocabulary)) as writer:
         for number, part in enumerate(store.StoredCorpus(each, verify=False) for each in parts):
-            made.add_marks(part.marks)
+            for kind, rows in part.marks.items():
+                writer.add_marks(kind, rows)
             for _, chunk in chunks_of(part.tokens):
-                made.append(store.TOKENS, chunk)
-            made.add_documents(part.ends, number, part.lines, len(part.tokens))
+                writer.append(store.TOKENS, chunk)
+            writer.add_documents(part.ends, number, part.lines)
             sources.append(dataclasses.asdict(part.sources[0]) | {"name": inputs.sources[number].name})
             origins.update(zip(inputs.only(number).files, (part.origins or {}).values(), strict=False))
             cut.update(part.cut)
-        made.index |= {"sources": sources, "skipped": inputs.skipped, "cut": dict(cut), "origins": origins}
-
-
-class _Assembly:
-    """A store that is written source by source. A file exists only if something goes into it."""
-
-    def __init__(self, folder: Path, index: dict[str, Any], stack: ExitStack) -> None:
-        self.index, self._folder, self._stack = index, folder, stack
-        self._files: dict[str, BinaryIO] = {}
-
-    def append(self, name: str, values: Array) -> None:
-        if len(values) and name not in self._files:
-            self._files[name] = self._stack.enter_context(publishing(self._folder / name))
-        store.append(self._files, self.index, name, values)
-
-    def add_marks(self, marks: dict[str, Array]) -> None:
-        """Of the source whose documents come next, numbered as in it."""
-        for kind, rows in marks.items():
-            self.append(store.MARKS[kind], (rows + np.array([self.index["documents"], 0, 0])).astype("<i8"))
-            self.index[kind] = self.index.get(kind, 0) + len(rows)
-
-    def add_documents(self, ends: Array, source: int, lines: Array, tokens: int) -> None:
-        columns = ends + self.index["tokens"], np.full(len(ends), source), lines
-        for (name, dtype), column in zip(store.DOCUMENT_COLUMNS.items(), columns, strict=True):
-            self.append(name, column.astype(dtype))
-        self.index.update(documents=self.index["documents"] + len(ends), tokens=self.index["tokens"] + tokens)
-
-
-@contextmanager
-def _assembling(folder: Path, key: dict[str, Any], vocabulary: int | None) -> Iterator[_Assembly]:
-    """The index is published last."""
-    with ExitStack() as stack:
-        made = _Assembly(folder, store.start_store(folder, key, vocabulary), stack)
-        yield made
-    publish_json(folder / store.INDEX, made.index)
+        writer.commit(sources=sources, skipped=inputs.skipped, cut=dict(cut), origins=origins)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from byheart import progress
+from byheart.data.marks import with_loss_mask
 from byheart.data.paths import Exclude, Found, find_files, printable
 from byheart.data.readers.inputs import Document, Inputs
 from byheart.data.readers.streams import head
@@ -20,7 +21,7 @@ from byheart.data.tokens.arrow import arrow_tokens
 from byheart.data.tokens.checksums import blocks_of, checksum, stamp
 from byheart.data.tokens.formats import TokenFile
 from byheart.data.tokens.mapped_array import chunks_of
-from byheart.data.tokens.masks import Trained, masks_beside, open_with_masks, tokens_path, with_marks
+from byheart.data.tokens.masks import Trained, masks_beside, open_with_masks, tokens_path
 from byheart.errors import InputError
 
 _SUFFIXES = (".bin", ".idx", ".npy", ".ds")
@@ -31,15 +32,9 @@ class TokenInputs(Inputs):
     def __init__(self, files: list[TokenFile], skipped: dict[str, str], reading: Reading) -> None:
         super().__init__([], reading)
         self.token_files, self.skipped = files, {printable(name): reason for name, reason in skipped.items()}
-        self.sources = [
-            Source(
-                printable(each.path),
-                each.format,
-                None,
-                ["the loss mask beside the tokens was applied"] if each.masks else [],
-            )
-            for each in files
-        ]
+        for file in files:
+            notes = ["the loss mask beside the tokens was applied"] if file.masks else []
+            self.sources.append(Source(printable(file.path), file.format, notes=notes))
         self._paths = [each.path for each in files]
         read = [name for each in files for name, _, _ in each.ranges]
         read += [str(path) for each in files for path in each.companions]
@@ -60,9 +55,8 @@ class TokenInputs(Inputs):
         return False
 
     def fingerprint(self) -> str:
-        digest, self._checksums = hash_token_files(
-            [(each.format, each.dtype) for each in self.token_files], self.stamps
-        )
+        kinds = [(each.format, each.dtype) for each in self.token_files]
+        digest, self._checksums = hash_token_files(kinds, self.stamps)
         return digest
 
     def checksums(self) -> dict[str, int]:
@@ -74,7 +68,7 @@ class TokenInputs(Inputs):
             tokens, trained, start = file.tokens(), Trained(file.masks), 0
             for row, end in enumerate(file.ends(), 1):
                 ids = tokens[start:end].astype(np.int64)
-                yield Document(number, row, with_marks(ids, trained[start:end]) if file.masks else ids)
+                yield Document(number, row, with_loss_mask(ids, trained[start:end]) if file.masks else ids)
                 start = end
         for path, before in self.stamps.items():
             if not os.path.isfile(path) or stamp(path)[:2] != before[:2]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from byheart.data.marks import Marked, runs_of
 from byheart.data.records import Reading
 from byheart.data.tokens.formats import Mask, TokenFile, is_numpy, load_numpy, open_token_file
 from byheart.data.tokens.mapped_array import Array, chunks_of
@@ -113,15 +112,8 @@ class Trained:
         return np.logical_and.reduce(flags)
 
 
-def with_marks(ids: Array, trained: Array) -> Array | Marked:
-    """One document. Some trainers mask only its first token, which has nothing before it: that makes no prompt."""
-    if trained.all():
-        return ids
-    return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])
-
-
 def mark_rows(file: TokenFile, ends: Array) -> Iterator[dict[str, Array]]:
-    """What `with_marks` gives for all of a file's documents, a chunk at a time, as rows of document, start and end."""
+    """The spans that `with_loss_mask` gives for a whole file, chunk by chunk, as rows of document, start and end."""
     trained, begun = Trained(file.masks), 0  # the stretch that the last chunk left open
     for first, chunk in chunks_of(file.tokens()):
         last = first + len(chunk)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from byheart import progress
 from byheart.data.chat.settings import Training
@@ -102,11 +102,6 @@ class StoredCorpus:
             ranges = {kind: list(map(tuple, _spans_of(marks, document).tolist())) for kind, marks in self.marks.items()}
             last = self._last_marked = document, Marked(self.document(document).astype(np.int64), **ranges)
         return last[1]
-
-    def is_trained(self, document: int, start: int, end: int) -> bool:
-        gaps = _spans_of(self.untrained, document)
-        first = np.searchsorted(gaps[:, 1], start, "right")
-        return bool(first == len(gaps) or gaps[first, 0] >= end)
 
     def place(self, document: int) -> str:
         return self.sources[self.source_numbers[document]].at(int(self.lines[document]))
@@ -199,10 +194,41 @@ def start_store(folder: Path, key: dict[str, Any], vocabulary: int | None) -> di
     return index
 
 
-def append(files: dict[str, BinaryIO], index: dict[str, Any], name: str, values: NDArray[Any]) -> None:
-    if data := values.tobytes():
-        files[name].write(data)
-        index["checksums"][name] = zlib.crc32(data, index["checksums"].get(name, 0))
+class StoreWriter(ExitStack):
+    """Appends to a store's files, from the sizes that `index` records. Use it in a `with` statement."""
+
+    def __init__(self, folder: Path, index: dict[str, Any]) -> None:
+        super().__init__()
+        self.index, self._folder, self._files = index, folder, dict[str, BinaryIO]()
+        for name, size in _file_sizes(index).items():
+            self._files[name] = self.enter_context(open(folder / name, "ab", opener=private_opener))  # noqa: SIM115
+            self._files[name].truncate(size)
+
+    def append(self, name: str, values: NDArray[Any]) -> None:
+        if data := values.tobytes():
+            self._files[name].write(data)
+            self.index["checksums"][name] = zlib.crc32(data, self.index["checksums"].get(name, 0))
+
+    def add_marks(self, kind: str, rows: ArrayLike) -> None:
+        """Rows for the documents that are added next, which are numbered from 0."""
+        rows = np.asarray(rows, np.int64).reshape(-1, 3) + np.array([self.index["documents"], 0, 0])
+        self.append(MARKS[kind], rows.astype("<i8"))
+        self.index[kind] = self.index.get(kind, 0) + len(rows)
+
+    def add_documents(self, ends: NDArray[Any], sources: ArrayLike, lines: ArrayLike) -> None:
+        """`ends` count from the first of these documents, and `sources` may be one number for all."""
+        columns = ends + self.index["tokens"], np.broadcast_to(sources, len(ends)), lines
+        for (name, dtype), column in zip(DOCUMENT_COLUMNS.items(), columns, strict=True):
+            self.append(name, np.asarray(column, dtype))
+        self.index["documents"] += len(ends)
+        self.index["tokens"] += int(ends.max(initial=0))
+
+    def commit(self, **entries: Any) -> None:
+        """Flush the files, then publish the index. The entry `sources` marks the store as finished."""
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        publish_json(self._folder / INDEX, self.index | entries)
 
 
 def origins_of(inputs: Inputs, key: dict[str, Any]) -> dict[str, int]:
@@ -228,43 +254,25 @@ def write_store(
     if index is None or "sources" in index or _damaged(folder, index):
         index = start_store(folder, key, vocabulary)
     origins = origins_of(inputs, key)  # before the reading, which ends by making sure that the files stood still
-    with ExitStack() as stack:
-        files: dict[str, BinaryIO] = {}
-        for name, size in _file_sizes(index).items():
-            files[name] = stack.enter_context(open(folder / name, "ab", opener=private_opener))
-            files[name].truncate(size)
-
-        def checkpoint(**finished: Any) -> None:
-            for file in files.values():
-                file.flush()
-                os.fsync(file.fileno())
-            publish_json(folder / INDEX, index | finished)
-
-        advance = stack.enter_context(progress.step("Tokenizing documents", done=index["documents"]))
-        saved, renderer = index["tokens"], Renderer(tokenizer, training or Training())
-        renderer.counts.update(index.get("cut", {}))
+    saved, renderer = index["tokens"], Renderer(tokenizer, training or Training())
+    renderer.counts.update(index.get("cut", {}))
+    with (
+        StoreWriter(folder, index) as writer,
+        progress.step("Tokenizing documents", done=index["documents"]) as advance,
+    ):
         for batch in _batches(islice(_noting_padding(inputs, tokenizer), index["documents"], None)):
             records = _checked(batch, inputs, renderer, vocabulary)
-            ids = [each.ids for each in records]
-            for kind, name in MARKS.items():
-                rows = [
-                    (number, *span)
-                    for number, each in enumerate(records, index["documents"])
-                    for span in getattr(each, kind)
-                ]
-                append(files, index, name, np.array(rows, "<i8"))
-                index[kind] = index.get(kind, 0) + len(rows)
-            ends = index["tokens"] + np.cumsum([len(each) for each in ids])
-            append(files, index, TOKENS, np.concatenate(ids).astype(index["dtype"]))
-            columns = ends, [each.source for each in batch], [each.line for each in batch]
-            for (name, dtype), column in zip(DOCUMENT_COLUMNS.items(), columns, strict=True):
-                append(files, index, name, np.asarray(column, dtype))
-            index.update(documents=index["documents"] + len(batch), tokens=int(ends[-1]), cut=dict(renderer.counts))
+            for kind in MARKS:
+                writer.add_marks(kind, [(at, *span) for at, each in enumerate(records) for span in getattr(each, kind)])
+            writer.append(TOKENS, np.concatenate([each.ids for each in records]).astype(index["dtype"]))
+            ends = np.cumsum([len(each) for each in records])
+            writer.add_documents(ends, [each.source for each in batch], [each.line for each in batch])
+            index["cut"] = dict(renderer.counts)
             advance(len(batch))
             if index["tokens"] - saved >= _CHECKPOINT_TOKENS:
-                checkpoint()
+                writer.commit()
                 saved = index["tokens"]
-        checkpoint(sources=list(map(dataclasses.asdict, inputs.sources)), skipped=inputs.skipped, origins=origins)
+        writer.commit(sources=list(map(dataclasses.asdict, inputs.sources)), skipped=inputs.skipped, origins=origins)
 
 
 def share_store(source: Path, folder: Path, *, key: dict[str, Any], vocabulary: int | None) -> bool:

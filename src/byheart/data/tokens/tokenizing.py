@@ -2,19 +2,19 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.renderer import DialogueRenderer
 from byheart.data.chat.settings import Training
 from byheart.data.chat.token_chats import ChatFinder
 from byheart.data.long_text import PIECE_CHARACTERS, encode_long, encode_with_places
-from byheart.data.marks import Marked
+from byheart.data.marks import Marked, Span
 from byheart.data.records import FileText
-from byheart.data.tokenizer import encode, leading_tokens
+from byheart.data.tokenizer import encode
 from byheart.data.tokens.padding import unpadded
 from byheart.errors import InputError
 
@@ -26,11 +26,8 @@ class Renderer:
         self._tokenizer, self._training = tokenizer, training
         self._dialogues = DialogueRenderer(tokenizer, training)
         self._chats = ChatFinder(tokenizer, training.own_template)
+        self._is_fast = getattr(tokenizer, "is_fast", False)
         self.counts: Counter[str] = Counter()
-
-    @cached_property
-    def _lead(self) -> list[int]:
-        return leading_tokens(self._tokenizer)
 
     def __call__(self, contents: list[Any], places: list[str]) -> list[Marked]:
         """`places` name the records in errors."""
@@ -41,13 +38,18 @@ class Renderer:
                     "with --tokenizer (tokenizer= in Python), or give records with input_ids."
                 )
         contents = [self._with_line_ends(each) if isinstance(each, FileText) else each for each in contents]
-        encoded = iter(encode(self._tokenizer, [each for each in contents if _is_short_text(each)]))
+        answers = [self._chats.in_text(each) if isinstance(each, str) and self._is_fast else [] for each in contents]
+        batched = {at: each for at, each in enumerate(contents) if self._is_batched(each) and not answers[at]}
+        encoded = dict(zip(batched, encode(self._tokenizer, list(batched.values())), strict=True))
         results = []
-        for content, where in zip(contents, places, strict=True):
+        for at, (content, where) in enumerate(zip(contents, places, strict=True)):
             if not len(content):
                 marked = Marked(np.empty(0, np.int64))
+            elif answers[at]:
+                marked = self._rendered_chat(content, answers[at])
             elif isinstance(content, str):
-                marked = self._text(content, next(encoded) if _is_short_text(content) else None)
+                ids = np.array(encoded[at], np.int64) if at in encoded else encode_long(self._tokenizer, content)
+                marked = self._text(ids)
             elif isinstance(content, Dialogue):
                 marked = self._dialogue(content, where)
             else:
@@ -63,19 +65,21 @@ class Renderer:
             return text
         return text.replace("\r\n", "\n").replace("\r", "\n")
 
-    def _text(self, text: str, known: list[int] | None) -> Marked:
-        room, is_fast = self._training.max_length, getattr(self._tokenizer, "is_fast", False)
-        if is_fast and (answers := self._chats.in_text(text)):
-            encoded = encode_with_places(self._tokenizer, text)
-            lead = self._dialogues.lead_of(encoded, has_lead=True)
-            spans = [(len(lead) + first, len(lead) + last) for first, last in map(encoded.tokens, answers)]
-            return self._cut(Marked(np.concatenate([np.array(lead, np.int32), encoded.ids]), answers=spans), room)
-        if known is None and is_fast:
-            ids = encode_long(self._tokenizer, text)
-        else:
-            ids = np.array(encode(self._tokenizer, [text])[0] if known is None else known, np.int64)
-        if room and ids[: len(self._lead)].tolist() != self._lead:  # the trainer's BOS took a place
-            room = max(room - len(self._lead), 0)
+    def _is_batched(self, content: Any) -> bool:
+        """A long text is tokenized in pieces instead, which takes the offsets of a fast tokenizer."""
+        return isinstance(content, str) and bool(content) and (len(content) <= PIECE_CHARACTERS or not self._is_fast)
+
+    def _rendered_chat(self, text: str, answers: list[Span]) -> Marked:
+        encoded = encode_with_places(self._tokenizer, text)
+        lead = self._dialogues.lead_of(encoded, has_lead=True)
+        spans = [(len(lead) + first, len(lead) + last) for first, last in map(encoded.tokens, answers)]
+        ids = np.concatenate([np.array(lead, np.int32), encoded.ids])
+        return self._cut(Marked(ids, answers=spans), self._training.max_length)
+
+    def _text(self, ids: NDArray[Any]) -> Marked:
+        room = self._training.max_length
+        if room and ids[: len(lead := self._dialogues.bos)].tolist() != lead:  # the trainer's BOS took a position
+            room = max(room - len(lead), 0)
         return self._cut(Marked(ids), room)
 
     def _ids(self, record: Marked) -> Marked:
@@ -113,7 +117,3 @@ class Renderer:
         self.counts.update(documents=1, tokens=len(record) - room, answers=len(record.answers) - len(kept.answers))
         self.counts["shortened"] += sum(start < room < end for start, end in record.answers)
         return kept
-
-
-def _is_short_text(content: Any) -> bool:
-    return isinstance(content, str) and 0 < len(content) <= PIECE_CHARACTERS

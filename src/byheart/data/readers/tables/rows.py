@@ -20,9 +20,8 @@ def table_records(rows: Iterator[Row], header: Header, source: Source, field: st
         )
     if header.number:
         source.note("the lines above the header were passed over")
-    doubt = f"What stands above the header at {source.at(line)} was taken for a title, and may be records."
-    if header.hides_rows and doubt not in source.doubts:
-        source.doubts.append(doubt)
+    if header.hides_rows:
+        source.doubt(f"What stands above the header at {source.at(line)} was taken for a title, and may be records.")
     names, least = column_names(titles, field), len(trimmed(titles))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
