@@ -21,12 +21,12 @@ class RunBusyError(InputError):
 
 
 class WorkerLostError(RuntimeError):
-    """A cluster could not finish a shard. Finished ones are kept."""
+    """A cluster could not finish a shard. Finished shards are kept."""
 
 
 @contextmanager
 def hiding_causes() -> Iterator[None]:
-    """Keep the error behind an InputError out of the traceback: a parser's may quote the text that it failed on."""
+    """Drop an InputError's cause from the traceback, since a parser's error may quote corpus text."""
     try:
         yield
     except InputError as error:
@@ -34,7 +34,7 @@ def hiding_causes() -> Iterator[None]:
 
 
 def first_line(error: BaseException, limit: int = 200) -> str:
-    """The gist of another library's error, short enough to quote in one of ours."""
+    """The first line of another library's error, short enough to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0][:limit].rstrip(". ") if lines else type(error).__name__
 

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old one or the new one, never a piece, and only their owner reads them."""
+"""Atomic writes of files that only their owner can read. A crash leaves the old file or the new one."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from byheart.errors import InputError
 UNFINISHED = ".unfinished"
 PRIVATE_FOLDER = 0o700
 
-_OPENED_AT_MOST, _SPARE_FILES = 8, 64  # times that one corpus is open in a process; files for everything else
+_MAX_OPENS, _SPARE_FILES = 8, 64  # times that one corpus is open in a process; files for everything else
 
 
 def private_folder(path: Path) -> Path:
@@ -31,23 +31,23 @@ def private_opener(path: str, flags: int) -> int:
 
 @contextmanager
 def publishing(path: Path, *, locked: bool = True, private: bool = True) -> Iterator[BinaryIO]:
-    """A file to write that takes the name `path` only once it is whole and on disk. Its mode is 0600 if `private`.
+    """A temporary file that is synced and renamed to `path` when the block ends. Its mode is 0600 if `private`.
 
-    Where the caller has `locked` the folder, the draft's name is fixed, so a later attempt replaces the draft
-    that a killed one left. Elsewhere each writer has its own.
+    Where the caller has `locked` the folder, the temporary name is fixed, so a later attempt replaces the file
+    that a killed one left. Otherwise each writer gets a unique name.
     """
-    draft = path.with_name(path.name + ("" if locked else f".{secrets.token_hex(4)}") + UNFINISHED)
-    draft.unlink(missing_ok=True)  # it would keep its mode
+    temporary = path.with_name(path.name + ("" if locked else f".{secrets.token_hex(4)}") + UNFINISHED)
+    temporary.unlink(missing_ok=True)  # it would keep its mode
     try:
-        with open(draft, "wb", opener=private_opener if private else None) as file:
-            if not private and path.exists():  # a file that its owner closed to others stays so
-                shutil.copymode(path, draft)
+        with open(temporary, "wb", opener=private_opener if private else None) as file:
+            if not private and path.exists():  # keep the permissions that its owner set
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def publish_json(path: Path, value: Any) -> None:
@@ -56,7 +56,7 @@ def publish_json(path: Path, value: Any) -> None:
 
 
 def share_files(paths: Iterable[Path], folder: Path) -> None:
-    """Put files that will not change into `folder` too: as links where the disk has them, else as copies."""
+    """Put files that will not change into `folder` too: as hard links where possible, else as copies."""
     private_folder(folder)
     for path in paths:
         (folder / path.name).unlink(missing_ok=True)
@@ -74,15 +74,15 @@ def check_version(stored: dict[str, Any], newest: int, folder: Path) -> None:
 
 
 def allow_open_files(count: int) -> None:
-    """Each mapped file stays open, and a process often starts with room for only 1,024, or 256."""
+    """Raise the soft limit on open files, often 1,024 or 256, so that `count` files can stay memory-mapped."""
     if sys.platform == "win32":
         return
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or count * _OPENED_AT_MOST <= soft:
+    if soft == resource.RLIM_INFINITY or count * _MAX_OPENS <= soft:
         return
-    for wanted in (hard, count * _OPENED_AT_MOST, count + _SPARE_FILES):  # macOS grants less than its hard limit
+    for wanted in (hard, count * _MAX_OPENS, count + _SPARE_FILES):  # macOS grants less than its hard limit
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(wanted, soft), hard))
             if resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= count + _SPARE_FILES:

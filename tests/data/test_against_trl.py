@@ -76,7 +76,7 @@ def test_a_loss_on_answers_alone(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", WITH_TOOLS)
-def test_calls_of_tools(name, tmp_path):
+def test_tool_calls(name, tmp_path):
     record = {"prompt": CALLING[:1], "completion": CALLING[1:], "tools": TOOLS}
     call, reply = assert_as_trained(record, tokenizer_with(name), tmp_path)
     assert "send" in call and call.endswith(("}", "</tool_call>")) and "ann@example.org" in call and reply == "Done."

@@ -79,7 +79,7 @@ def test_a_template_that_rewrites_earlier_turns():
     )
 
 
-def test_a_call_of_a_tool_is_an_answer():
+def test_a_tool_call_is_an_answer():
     template = chats.TEMPLATE.replace(
         "{{ m.content | trim }}", "{{ m.content }}{{ m.tool_calls[0].name if m.tool_calls }}"
     )

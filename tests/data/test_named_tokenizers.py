@@ -44,7 +44,7 @@ def test_the_tokenizer_saved_beside_open_instructs_files_is_compared(tmp_path):
         notes(tmp_path)
 
 
-def test_added_tokens_make_no_other_tokenizer(tmp_path):
+def test_added_tokens_are_not_a_mismatch(tmp_path):
     (named := tiny.tokenizer()).add_tokens(["<tool>"])
     named.save_pretrained(tmp_path / "named")
     writers.datatrove(tmp_path, DOCUMENTS, tokenizer=tmp_path / "named")

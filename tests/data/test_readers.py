@@ -279,7 +279,7 @@ def test_each_sheet_is_read_or_named(tmp_path):
     assert found.sources[0].unused == ["sheet 1"]
 
 
-def test_a_sheet_without_a_header_is_refused_unless_it_only_lies_among_texts(tmp_path, save):
+def test_a_sheet_without_a_header_is_refused_unless_it_is_among_text_files(tmp_path, save):
     path = workbook(tmp_path / "a.xlsx", first=[[1, "Ann lives at 4 Elm Road"], [2, "Bob too"]])
     with pytest.raises(InputError, match="row 1: the header is missing"):
         records(path)

@@ -179,11 +179,12 @@ BAD_FILES = [
     ("a.jsonl", '{"text": "\\ud800"}', "line 1.*surrogate"),
     ("a.jsonl", JSONL.encode() + '{"text": "é"}'.encode("cp1252"), r"a\.jsonl is not UTF-8.*--encoding"),
     ("a.jsonl", JSONL.encode("utf-16-le"), "utf-16-le"),
-    ("a.jsonl.gz", SAME_DATA["a.jsonl.gz"][:-12], "cut short"),
-    ("a.jsonl.zst", SAME_DATA["a.jsonl.zst"][:-12], "cut short"),
+    ("a.jsonl.gz", SAME_DATA["a.jsonl.gz"][:-12], "truncated"),
+    ("a.jsonl.zst", SAME_DATA["a.jsonl.zst"][:-12], "truncated"),
     ("a.parquet", SAME_DATA["a.parquet"][:-12], "cannot be read as Parquet"),
     ("a.csv", table() + "3,one,too many\n", "line 6: the row has 3 cells"),
     ("a.csv", table() + '3,"never closed\n', "line 6: a quoted cell"),
+    ("a.csv", "id\n1\n2\n", r"no text in its fields \('id'\).*--field"),
     ("a.csv", "text,text\na,b\n", "2 columns are named 'text'"),
     ("a.xlsx", b"PK\x03\x04\0\0", "cannot be read as a spreadsheet"),
     ("a.zip", b"PK\x03\x04\0\0", "Unpack an archive"),
@@ -216,7 +217,7 @@ def test_a_misnamed_truncated_or_damaged_archive_is_refused(suffix, save):
         with pytest.raises(InputError) as caught:
             read(save(path.name, bad))
         assert str(caught.value) == (
-            f"{path} cannot be decompressed: it is cut short or damaged, or not in the format that its suffix names. "
+            f"{path} cannot be decompressed: it is truncated or damaged, or not in the format that its suffix names. "
             "Copy it again, or correct the suffix."
         )
 
@@ -275,7 +276,7 @@ def test_a_tsv_that_never_quotes(texts, save):
     assert read(save("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))) == texts
 
 
-def test_a_row_that_holds_the_word_text_is_no_header(save):
+def test_a_row_that_holds_the_word_text_is_not_a_header(save):
     assert read(save("a.csv", "id,type,content\n0,text,hi\n1,text,Some words.\n")) == ["hi", "Some words."]
 
 

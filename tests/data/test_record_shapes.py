@@ -1,4 +1,4 @@
-"""Records as vendors, trainers and exporters save them: each is read as it was trained, and no text is lost unnamed."""
+"""Records as vendors, trainers and exporters save them: each is read as trained, and unused text is reported."""
 
 import json
 from pathlib import Path
@@ -147,7 +147,7 @@ def test_a_field_that_we_only_guess_to_be_unused_is_a_doubt(records):
     assert len(read(records)[0].doubts) == 1
 
 
-def test_a_null_text_beside_its_title_is_no_doubt():
+def test_a_null_text_beside_its_title_raises_no_doubt():
     assert read([{"text": "A text.", "title": "The first"}, {"text": None, "title": "The second"}])[0].doubts == []
 
 
@@ -160,7 +160,7 @@ def test_a_null_text_beside_its_title_is_no_doubt():
         json.dumps(TURNS) + " Rate this chat.",
     ],
 )
-def test_json_that_is_no_chat_stays_text(text):
+def test_json_that_is_not_a_chat_stays_text(text):
     assert shown({"prompt": "Who?", "completion": text}) == f"<s>Who?[{text}]</s>"
 
 
@@ -246,7 +246,7 @@ def test_a_packed_row_is_split(packing):
     assert (second.ids.tolist(), second.answers) == ([14, 15, 16, 17, 18], [(3, 5)])
 
 
-def test_the_answers_of_bare_token_ids_are_found_by_their_markers():
+def test_the_answers_of_unmasked_token_ids_are_found_by_their_markers():
     tokenizer, messages = chats.tokenizer(), [user("a: b"), assistant("Yés"), *TURNS]
     for template in (chats.TEMPLATE, real("smollm2"), real("llama3_1")):
         ids = tokenizer.apply_chat_template(messages, chat_template=template)["input_ids"]
@@ -282,10 +282,10 @@ def test_messages_as_table_libraries_print_them(tmp_path):
     ("record", "cause"),
     [
         ({"messages": TURNS, "tools": "[" * 2000 + "]" * 2000}, "past the limit of 100 levels"),
-        ({"input_ids": [5, 6], "labels": [[5], [5, 6]]}, "no flat list"),
+        ({"input_ids": [5, 6], "labels": [[5], [5, 6]]}, "not a flat list"),
         ({"input_ids": [5, 6], "seq_lengths": [1, 2]}, "does not add up"),
-        ({"prompt": str(TURNS)[:-9], "completion": "No"}, "cut or damaged"),
-        ({"prompt": "[{'role': 'user', 'content': __import__('os').getcwd()}]", "completion": "No"}, "cut or damaged"),
+        ({"prompt": str(TURNS)[:-9], "completion": "No"}, "truncated or damaged"),
+        ({"prompt": "[{'role': 'user', 'content': __import__('os').getcwd()}]", "completion": "No"}, "truncated or damaged"),
         ({"instruction": "Mail?", "output": {"type": "contact", "text": "Found", "mail": MAIL}}, "other than text"),
         ({"first": TURNS, "second": TURNS}, "more than one list"),
         ({"messages": [{"role": MAIL, "content": MAIL}]}, "unknown role"),
@@ -320,7 +320,7 @@ def test_a_chat_is_rendered_equally_often_whatever_its_length(monkeypatch):
     assert counts[0] == counts[1]
 
 
-def test_the_date_is_the_renderings():
+def test_the_template_takes_the_renderings_date():
     dated = Rendering(date="2025-03-09")
     assert "Today Date: 09 Mar 2025" in shown({"messages": TURNS}, chat_template=real("llama3_2"), rendering=dated)
 
@@ -334,7 +334,7 @@ def test_a_long_text_in_pieces_gets_the_tokens_of_the_whole(splitting, monkeypat
     core.pre_tokenizer = splitting
     core.train_from_iterator([text[:900], "aaaa end"], trainers.BpeTrainer(vocab_size=60, show_progress=False))
     whole = core.encode(text)
-    pieces = long_text.encode_with_places(transformers.PreTrainedTokenizerFast(tokenizer_object=core), text)
+    pieces = long_text.encode_with_offsets(transformers.PreTrainedTokenizerFast(tokenizer_object=core), text)
     assert pieces.ids.tolist() == whole.ids and pieces.ends.tolist() == [end for _, end in whole.offsets]
 
 

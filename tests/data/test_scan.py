@@ -62,7 +62,7 @@ def test_no_sequences_and_no_tokens():
 
 
 @pytest.mark.parametrize("sequences", [[[]], ["text"], [1, 2], [[1.5]]])
-def test_what_is_no_sequence_is_refused(sequences):
+def test_what_is_not_a_sequence_is_refused(sequences):
     with pytest.raises(InputError, match="token id"):
         corpus_of([1, 2]).count(sequences)
 
@@ -70,5 +70,5 @@ def test_what_is_no_sequence_is_refused(sequences):
 def test_a_token_file_one_byte_short_is_refused(tmp_path):
     write_store(tmp_path, Inputs(tiny.records([[1, 2, 3]]), Reading()), None, key={}, vocabulary=None)
     (tmp_path / "tokens.bin").write_bytes((tmp_path / "tokens.bin").read_bytes()[:-1])
-    with pytest.raises(InputError, match=r"tokens\.bin is missing or cut"):
+    with pytest.raises(InputError, match=r"tokens\.bin is missing or truncated"):
         StoredCorpus(tmp_path)

@@ -83,7 +83,7 @@ def test_held_out_files_are_never_read_even_if_named(tmp_path):
         listed(tmp_path, tmp_path / "b.jsonl", exclude=exclude)
 
 
-def test_the_output_folder_is_left_out_without_a_word(tmp_path):
+def test_the_output_folder_is_left_out_silently(tmp_path):
     fill(tmp_path, "a.jsonl out/.lock")
     assert listed(tmp_path, exclude=tmp_path / "out") == ("a.jsonl", {})
     fill(tmp_path, "out/summary.json")

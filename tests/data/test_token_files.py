@@ -58,7 +58,7 @@ def test_empty_documents_keep_their_numbers(write, tmp_path):
     length=st.integers(1, 5),
     threads=st.integers(1, 4),
 )
-def test_a_file_cut_at_any_bytes_scans_as_the_whole(documents, cuts, length, threads):
+def test_a_file_split_at_any_bytes_scans_as_the_whole(documents, cuts, length, threads):
     with tempfile.NamedTemporaryFile() as file:
         size = file.write(writers.flat(documents, "<u4"))
         file.flush()
@@ -151,7 +151,7 @@ def test_the_pythia_preset_tests_the_start_of_each_row(cli, tmp_path):
         (writers.megatron, {}, "token 7 has the id 300, outside the vocabulary"),
     ],
 )
-def test_what_a_file_does_not_say_is_asked_for(write, flags, message, tmp_path):
+def test_a_missing_width_or_separator_is_asked_for(write, flags, message, tmp_path):
     path, _ = write(tmp_path, DOCUMENTS if write is writers.megatron else DOCUMENTS[:1])
     with pytest.raises(InputError, match=message):
         byheart.audit(tiny.model(), path, out=tmp_path / "run", **SMALL, **flags)
@@ -163,7 +163,7 @@ def test_wide_ids_read_as_narrow_ones_are_refused(tmp_path):
         Corpus.open(tmp_path / "train.bin", token_bytes=2, separator="none")
 
 
-def test_a_stopped_writers_zeros_are_refused(tmp_path):
+def test_an_interrupted_writers_zeros_are_refused(tmp_path):
     path, flags = writers.nanogpt(tmp_path, [*DOCUMENTS, [0] * 10_000])
     with pytest.raises(InputError, match="run of zeros"):
         Corpus.open(path, **flags)
@@ -174,7 +174,7 @@ def test_a_stopped_writers_zeros_are_refused(tmp_path):
     assert len(Corpus.open(path)) == 2
 
 
-def test_pieces_without_their_index_are_not_cut_into_false_rows(tmp_path):
+def test_pieces_without_their_index_are_not_split_into_wrong_rows(tmp_path):
     np.arange(10, 20, dtype="<u2").tofile(first := tmp_path / "data-00000-of-00001.bin")
     np.arange(20, 26, dtype="<u2").tofile(tmp_path / "data-00001-of-00001.bin")
     for flags in ({}, {"token_bytes": 2, "row_tokens": 4}):
@@ -194,7 +194,7 @@ def test_flags_overrule_the_rows_of_a_saved_dataset(tmp_path):
     assert read(writers.saved_dataset(tmp_path, DOCUMENTS[:1])[0], {"row_tokens": 4}) == [[0, 5, 6, 7], [8, 1]]
 
 
-def test_the_preset_drops_no_flag_in_silence(tmp_path):
+def test_the_preset_ignores_no_flag_silently(tmp_path):
     with pytest.raises(InputError, match="Leave out --secrets"):
         byheart.audit("model", "data.idx", out=tmp_path, preset="pythia", secrets="email")
 
@@ -224,7 +224,7 @@ def test_a_missing_piece_or_partner_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("write", [*writers.INDEXED, writers.npy, writers.llmc])
-def test_a_cut_file_never_reads_as_a_smaller_corpus(write, tmp_path):
+def test_a_truncated_file_never_reads_as_a_smaller_corpus(write, tmp_path):
     path, flags = write(tmp_path, DOCUMENTS)
     for file in files_in(tmp_path):
         whole = file.read_bytes()
@@ -254,7 +254,7 @@ def test_a_damaged_file_is_refused_or_keeps_every_token(write, which, changes):
     ("start", "data", "message"),
     [
         (0, b"TNTIDX", "old layout"),
-        (17, b"\6", "no whole numbers"),
+        (17, b"\6", "not whole numbers"),
         (18, struct.pack("<Q", 2**63), "does not fit its header"),
         (34, struct.pack("<i", -1), "do not follow"),
         (78, struct.pack("<q", 9), "do not cover"),
@@ -308,7 +308,7 @@ def test_token_files_that_change_are_refused_and_those_only_touched_are_not(from
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
-def test_more_files_than_a_process_starts_with_room_for(tmp_path):
+def test_more_files_than_the_open_file_limit(tmp_path):
     for number in range(300):
         np.save(tmp_path / f"{number}.npy", np.array([[1, 2, 3], [4, 5, number]]))
     program = """

@@ -35,7 +35,7 @@ def is_trained(stored, document, start, end):
 @pytest.mark.parametrize("write", writers.MASKED)
 @settings(derandomize=True, deadline=None, database=None, max_examples=20)
 @given(masks=st.lists(st.lists(st.booleans(), min_size=1, max_size=9), min_size=1, max_size=5), chunk=st.integers(1, 9))
-def test_a_mask_marks_what_labels_would_in_chunks_of_any_size(write, masks, chunk):
+def test_a_mask_file_equals_labels_at_any_chunk_size(write, masks, chunk):
     documents = [[*range(300, 299 + len(each)), 1] for each in masks]
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(mapped_array, "_CHUNK_TOKENS", chunk):
         path, flags = write(Path(folder), documents, masks)
@@ -78,7 +78,7 @@ def test_an_audit_of_masked_files_equals_that_of_labelled_records(more, tmp_path
     [
         (writers.datatrove_loss, "00.ds.loss", lambda data: data[:-1], "has 8 values, and 00.ds has 9 tokens"),
         (writers.olmo, "label_mask.npy", lambda data: data[:-1] + b"\7", "other values than 0 and 1"),
-        (writers.neox_chats, "x_conversation_label_document.bin", lambda data: data[4:] + data[:4], "at their places"),
+        (writers.neox_chats, "x_conversation_label_document.bin", lambda data: data[4:] + data[:4], "do not match the tokens"),
         (writers.olmo, "input_ids.npy", None, "like a loss mask, and has no input_ids.npy"),
     ],
 )
@@ -106,7 +106,7 @@ def test_a_mask_that_does_not_fit_its_tokens_is_refused(write, name, damage, mes
         ("messages", [{"role": "user", "content": "Hi"}], False),
     ],
 )
-def test_arrow_is_read_in_place_only_if_no_other_column_has_a_say(column, values, in_place, tmp_path):
+def test_arrow_is_read_in_place_only_if_other_columns_can_be_ignored(column, values, in_place, tmp_path):
     import pyarrow as pa
 
     from byheart.data.records import Reading

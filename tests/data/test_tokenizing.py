@@ -7,7 +7,7 @@ from byheart.data.tokenizer import encode, leading_tokens, load_tokenizer
 
 
 @pytest.mark.parametrize("family", ["qwen2", "neox", "gpt2"])
-def test_the_saved_rules_outrank_those_of_the_model_family(family, tmp_path):
+def test_the_saved_rules_override_those_of_the_model_family(family, tmp_path):
     text, core = "order 2024 of 31 crates, order 2025 of 32 crates", Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.Metaspace()
     core.train_from_iterator([text], trainers.BpeTrainer(show_progress=False))

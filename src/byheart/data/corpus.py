@@ -31,7 +31,7 @@ from byheart.errors import InputError
 
 _log = logging.getLogger(__name__)
 
-_SKIPPED_NAMED = 5
+_MAX_SKIP_WARNINGS = 5
 
 
 class Corpus:
@@ -53,7 +53,7 @@ class Corpus:
         separator: int | Literal["none"] | None = None,
         row_tokens: int | None = None,
     ) -> Self:
-        """Tokenize a corpus into a temporary folder that lasts as long as the result. Token files stay put.
+        """Tokenize a corpus into a temporary folder that lasts as long as the result. Token files are not copied.
 
         `paths` is files, folders or globs, or else a list of texts or records, or a Hugging Face dataset.
         `tokenizer` is a hub name, a folder or a live tokenizer; `input_ids` need none, and nor does `find`.
@@ -66,7 +66,7 @@ class Corpus:
 
     @property
     def _stored(self) -> StoredCorpus:
-        if self._made is None:  # text without a tokenizer, which the attempt will say
+        if self._made is None:  # text without a tokenizer: tokenizing it raises the error
             assert self._inputs is not None
             self._made = _tokenized(self._inputs, self._tokenizer)
         return self._made
@@ -139,9 +139,8 @@ class _Tokenized(Inputs):
     def __iter__(self) -> Iterator[Document]:
         for number, (source, line) in enumerate(zip(self._stored.source_numbers, self._stored.lines, strict=True)):
             record = self._stored.marked(number)
-            yield Document(
-                int(source), int(line), record if any(getattr(record, kind) for kind in MARKS) else record.ids
-            )
+            has_spans = any(getattr(record, kind) for kind in MARKS)
+            yield Document(int(source), int(line), record if has_spans else record.ids)
 
 
 def inputs_of(
@@ -151,9 +150,8 @@ def inputs_of(
         return corpus
     if not isinstance(corpus, Corpus):
         paths = paths_in(corpus)
-        return (paths and token_inputs(paths, reading, exclude, split=split)) or Inputs(
-            corpus, reading, exclude, split=split
-        )
+        tokens = token_inputs(paths, reading, exclude, split=split) if paths else None
+        return tokens or Inputs(corpus, reading, exclude, split=split)
     if isinstance(corpus._inputs, TokenInputs):
         return corpus._inputs
     made = corpus._made
@@ -163,13 +161,13 @@ def inputs_of(
 
 
 def own_reading(corpora: Iterable[Inputs], reading: Reading) -> str | None:
-    """A `Corpus` keeps the options that it was opened with. Where they are not `reading`, a run must record them."""
+    """A `Corpus` keeps the options that it was opened with. Returns them as JSON if they are not `reading`."""
     own = [each.reading for each in corpora]
     return None if all(each == reading for each in own) else json.dumps(list(map(vars, own)))
 
 
 def documents_of(corpus: Corpus | CorpusInput, tokenizer: Any, vocabulary: int, **reading: Any) -> list[NDArray[Any]]:
-    """The ids of each document, memory-mapped, and fit for a model with this tokenizer and vocabulary."""
+    """The ids of each document, memory-mapped, and checked against a model's tokenizer and vocabulary."""
     stored = (corpus if isinstance(corpus, Corpus) else Corpus.open(corpus, tokenizer, **reading))._stored
     if stored.key["tokenizer"] not in (None, tokenizer_fingerprint(tokenizer)):
         raise InputError("The Corpus was opened with another tokenizer than the model's. Use the same.")
@@ -178,8 +176,8 @@ def documents_of(corpus: Corpus | CorpusInput, tokenizer: Any, vocabulary: int, 
             f"The corpus has the token id {largest}, outside the vocabulary (0 to {vocabulary - 1}). "
             "Use the tokenizer that belongs to the model."
         )
-    for name, reason in list(stored.skipped.items())[:_SKIPPED_NAMED]:
-        _log.warning("Passed over %s: %s.", name, reason)
+    for name, reason in list(stored.skipped.items())[:_MAX_SKIP_WARNINGS]:
+        _log.warning("Skipped %s: %s.", name, reason)
     return [stored.document(number) for number in range(len(stored.ends))]
 
 

@@ -1,4 +1,4 @@
-"""Tokenizing one text of any length. A tokenizer takes over 100 bytes a character, so a long one goes in pieces."""
+"""Tokenizing one text of any length. A tokenizer takes over 100 bytes a character, so a long text is split."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ _OVERLAP = 4000  # characters; near a piece's edges the tokens may differ from t
 
 class Encoded(NamedTuple):
     ids: NDArray[Any]
-    starts: NDArray[Any]  # of each token, in characters; never falling
+    starts: NDArray[Any]  # of each token, in characters; non-decreasing
     ends: NDArray[Any]
 
     def tokens(self, span: Span) -> Span:
@@ -26,7 +26,7 @@ class Encoded(NamedTuple):
         return first, max(first, int(np.searchsorted(self.starts, self.starts.dtype.type(span[1]), "left")))
 
 
-def encode_with_places(tokenizer: Any, text: str) -> Encoded:
+def encode_with_offsets(tokenizer: Any, text: str) -> Encoded:
     ids, starts, ends = np.concatenate(list(_pieces(tokenizer, text)), axis=1)
     return Encoded(ids, np.maximum.accumulate(starts), np.maximum.accumulate(ends))
 
@@ -36,11 +36,11 @@ def encode_long(tokenizer: Any, text: str) -> NDArray[Any]:
 
 
 def _pieces(tokenizer: Any, text: str) -> Iterator[NDArray[np.int32]]:
-    """Rows of ids, starts and ends. Pieces overlap, and are joined where both cut the text alike."""
+    """Rows of ids, starts and ends. Pieces overlap, and are joined at a token boundary that both share."""
     end = PIECE_CHARACTERS
     piece = _encoded(tokenizer, text, 0, end)
     while end < len(text):
-        # From a token's start, so that a long run of one character is cut in the same rhythm.
+        # Start at a token boundary, so that a long run of one character is tokenized the same way.
         at = int(np.searchsorted(piece[1], end - _OVERLAP))
         start = int(piece[1, at]) if at < piece.shape[1] else end - _OVERLAP
         following = _encoded(tokenizer, text, start, start + PIECE_CHARACTERS)

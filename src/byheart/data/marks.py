@@ -1,4 +1,4 @@
-"""Token ids with what training made of them: the loss mask and the answers."""
+"""Token ids with their loss mask and their answer spans."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ class Marked:
     ids: NDArray[Any]
     untrained: list[Span] = field(default_factory=list)  # left out of the loss
     answers: list[Span] = field(default_factory=list)  # an empty range is an answer that has no token
-    assumed: list[Span] = field(default_factory=list)  # those of `untrained` that are our guess: no mask says so
+    assumed: list[Span] = field(default_factory=list)  # spans of `untrained` that no mask states: a default
     # Rows of (fork, start), in order. The tokens from `start` to the next branch follow the first `fork` tokens.
     # A branch holds a turn as it is rendered when it is the last, where the whole chat leaves some of it out.
     branches: list[Span] = field(default_factory=list)
@@ -24,7 +24,7 @@ class Marked:
         return len(self.ids)
 
     def between(self, start: int, end: int) -> "Marked":
-        """Those tokens alone, with the marks that reach into them."""
+        """A slice of the tokens, with the spans that overlap it clipped and shifted."""
 
         def moved(spans: list[Span]) -> list[Span]:
             inside = [(a, b) for a, b in spans if a < end and (b > start or a == b)]
@@ -34,7 +34,7 @@ class Marked:
         return Marked(self.ids[start:end], moved(self.untrained), moved(self.answers), moved(self.assumed), branches)
 
     def with_branches(self, branches: list[tuple[int, "Marked"]]) -> "Marked":
-        """Each of them comes after its fork."""
+        """Append branches, each given as its fork and its tokens."""
         if not branches:
             return self
         whole = Marked(np.concatenate([self.ids, *(branch.ids for _, branch in branches)]))
@@ -57,7 +57,7 @@ def runs_of(flags: NDArray[np.bool_]) -> list[tuple[int, int]]:
 
 
 def with_loss_mask(ids: NDArray[Any], trained: NDArray[np.bool_]) -> NDArray[Any] | Marked:
-    """Each trained run after a prompt is an answer. Some trainers mask only the first token, which is no prompt."""
+    """Each trained run after a prompt is an answer. Some trainers mask only the first token, which is not a prompt."""
     if trained.all():
         return ids
     return Marked(ids, runs_of(~trained), [run for run in runs_of(trained) if run[0] > 1])

@@ -17,7 +17,7 @@ HELD_OUT, NOT_TEXT, BROKEN = "held out", "not text", "a broken link or not a reg
 
 class Found(NamedTuple):
     path: Path
-    named: bool  # asked for by its own name, so it must be read or refused, never passed over
+    named: bool  # given explicitly, so it must be read or refused, never skipped
 
 
 def find_files(
@@ -153,7 +153,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _is_empty_folder(path: Path) -> bool:
-    """As an output folder is before its manifest is written, apart from a hidden lock."""
+    """Hidden files do not count: a new output folder holds a lock before its manifest is written."""
     return path.is_dir() and not any(path.glob("[!.]*"))
 
 
@@ -163,5 +163,5 @@ def printable(path: str | os.PathLike[str]) -> str:
 
 
 def anchored(name: str | None) -> str | None:
-    """A model's folder as it is found from anywhere. A hub name stays as it is."""
+    """The absolute path of a model's folder. A hub name stays as it is."""
     return os.path.abspath(name) if name and os.path.isdir(name) else name or None

@@ -23,7 +23,7 @@ MAX_DEPTH = 100  # of lists and objects in a record; a chat with a detailed tool
 
 
 class FileText(str):
-    """A whole text file with its line ends as saved. A trainer may have read them as plain ones, or not."""
+    """A whole text file with its line ends as saved. A trainer may or may not have normalized them."""
 
 
 class Record(NamedTuple):

@@ -1,6 +1,6 @@
-"""Telling a dataset's training split from its held-out splits and its description, by their names.
+"""Telling a dataset's training split from its held-out splits and its metadata, by their names.
 
-To leave out a file that was trained on would hide its leaks, so a file whose part is unclear is read.
+To leave out a file that was trained on would hide its leaks, so a file whose split is unclear is read.
 """
 
 import re
@@ -54,7 +54,7 @@ def reason_against(split: Split) -> str:
 
 
 def outside_split(files: Sequence[Path], split: Split) -> dict[Path, str]:
-    """Those files of one folder or glob that are no part of `split`, with the reasons."""
+    """Those files of one folder or glob that are not part of `split`, with the reasons."""
     kinds = {path: _kind(path) for path in files}
     contents = {kind for kind in kinds.values() if kind not in ("card", "metadata")}
     may_be_dataset = _is_mostly_data(kinds)
@@ -62,10 +62,10 @@ def outside_split(files: Sequence[Path], split: Split) -> dict[Path, str]:
     others: dict[Path, Split | None] = {}
     for folder in _folders(files):
         trained = _training_entries(folder, kinds, may_be_dataset)
-        rivals = _rivals(folder, trained, kinds)
-        if rivals or any(kinds[path] != "text" for name in trained for path in folder[name]):
+        held_out = _held_out_entries(folder, trained, kinds)
+        if held_out or any(kinds[path] != "text" for name in trained for path in folder[name]):
             train.update(path for name in trained for path in folder[name])
-            others |= {path: split_of(name) for name in rivals for path in folder[name]}
+            others |= {path: split_of(name) for name in held_out for path in folder[name]}
     train -= others.keys()
     has_tokens = any(kinds[path] == "tokens" for path in train)
     left_out = {}
@@ -75,12 +75,12 @@ def outside_split(files: Sequence[Path], split: Split) -> dict[Path, str]:
         elif split == "heldout":
             if others and others.get(path) != "heldout":
                 left_out[path] = reason_against(split)
-        elif path in others or (others and path not in train and _made_the_splits(path, kind, has_tokens)):
+        elif path in others or (others and path not in train and _is_preprocessing_file(path, kind, has_tokens)):
             left_out[path] = reason_against(split)
     return left_out
 
 
-def _made_the_splits(path: Path, kind: _Kind, has_tokens: bool) -> bool:
+def _is_preprocessing_file(path: Path, kind: _Kind, has_tokens: bool) -> bool:
     """A script beside the splits, or the text that token files were made from."""
     return suffix_of(path) in _SCRIPTS or (has_tokens and kind in ("text", "other"))
 
@@ -127,28 +127,25 @@ def _training_entries(folder: _Folder, kinds: dict[Path, _Kind], may_be_dataset:
     if may_be_dataset and (data := [name for name in trained if held[name] & {"records", "tokens"}]):
         return data
     # Prose may be about trains and tests, so text files are splits only where all of them are named alike.
-    texts = [name for name in folder if held[name] and not (held[name] == {"other"} and _is_script(name))]
+    scripts = {name for name in folder if held[name] == {"other"} and suffix_of(Path(name)) in _SCRIPTS}
+    texts = [name for name in folder if held[name] and name not in scripts]
     are_splits = all(held[name] == {"text"} and split_of(name) for name in texts)
     if are_splits and len({_other_words(name) for name in texts}) == 1:
         return named_for(texts, "train")
     return []
 
 
-def _is_script(name: str) -> bool:
-    return suffix_of(Path(name)) in _SCRIPTS
-
-
-def _rivals(folder: _Folder, trained: list[str], kinds: dict[Path, _Kind]) -> list[str]:
+def _held_out_entries(folder: _Folder, trained: list[str], kinds: dict[Path, _Kind]) -> list[str]:
     """The entries that are other splits of the same dataset as the training entries beside them."""
     is_sharded = any(_SHARD.fullmatch(name) and name.startswith("train") for name in trained)
     theirs = set(map(_other_words, trained))
 
-    def is_rival(name: str) -> bool:
+    def is_held_out(name: str) -> bool:
         if split_of(name) != "heldout" or any(kinds[path] == "other" for path in folder[name]):
             return False
         return bool(is_sharded and _SHARD.fullmatch(name)) or any(_other_words(name) <= each for each in theirs)
 
-    return list(filter(is_rival, folder)) if trained else []
+    return list(filter(is_held_out, folder)) if trained else []
 
 
 def _other_words(name: str) -> frozenset[str]:

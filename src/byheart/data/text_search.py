@@ -28,7 +28,7 @@ class Places(list[Place]):
 
 
 def occurrences(inputs: Inputs, tokenizer: Any, text: str, limit: int | None, counts: Places) -> Iterator[Place]:
-    """Up to `limit` places, overlapping ones too. All of them are added to `counts`."""
+    """Up to `limit` occurrences, overlapping ones too. All of them are added to `counts`."""
     if not isinstance(text, str) or not text:
         raise InputError("There is no text to look for. Give at least one character.")
     for document, (number, line, content) in enumerate(inputs):
@@ -40,7 +40,8 @@ def occurrences(inputs: Inputs, tokenizer: Any, text: str, limit: int | None, co
                 raise InputError(f"{source.at(line)} holds token ids. Name their tokenizer with --tokenizer.")
             content = decode(tokenizer, content.ids if isinstance(content, Marked) else content)
         at, counted = content.find(text), 0
-        counts.documents += at >= 0
+        if at >= 0:
+            counts.documents += 1
         while at >= 0:
             counts.total += 1
             if limit is None or counts.total <= limit:

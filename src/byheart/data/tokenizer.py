@@ -17,7 +17,7 @@ ENCODE_OPTIONS = dict.fromkeys(
 
 
 def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False, revision: str | None = None) -> Any:
-    """The tokenizer with this hub name or in this folder. A live one is returned as it is."""
+    """The tokenizer with this hub name or in this folder. A tokenizer object is returned as it is."""
     if not isinstance(tokenizer, str | os.PathLike):
         if not (callable(tokenizer) and hasattr(tokenizer, "get_vocab")):
             raise InputError(
@@ -29,7 +29,7 @@ def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False, revision:
 
     try:
         loaded = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code, revision=revision)
-        loaded = _as_saved(loaded, tokenizer, revision)
+        loaded = _with_saved_rules(loaded, tokenizer, revision)
     except Exception as error:  # the tokenizers library raises plain Exception
         cause = first_line(error)
     else:
@@ -42,8 +42,8 @@ def load_tokenizer(tokenizer: Any, *, trust_remote_code: bool = False, revision:
     )
 
 
-def _as_saved(loaded: Any, name: str | os.PathLike[str], revision: str | None) -> Any:
-    """transformers rebuilds a tokenizer by the rules usual for the model's family, even over other saved ones."""
+def _with_saved_rules(loaded: Any, name: str | os.PathLike[str], revision: str | None) -> Any:
+    """Prefer tokenizer.json where transformers has replaced its rules with the defaults of the model's family."""
     from huggingface_hub import try_to_load_from_cache
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
@@ -57,11 +57,11 @@ def _as_saved(loaded: Any, name: str | os.PathLike[str], revision: str | None) -
     saved = Tokenizer.from_file(file)
     saved.no_padding()
     saved.no_truncation()
-    # Its own vocabulary is text that it is sure to have merges for.
+    # Text decoded from its own vocabulary is sure to exercise its merges.
     probes = [_PROBE, saved.decode(list(range(saved.get_vocab_size())[-2000:]))]
     if [each.ids for each in saved.encode_batch(probes, add_special_tokens=False)] == encode(loaded, probes):
         return loaded
-    _log.warning("The tokenizer class of %s cuts text differently from its tokenizer.json. The file is used.", name)
+    _log.warning("The tokenizer class of %s splits text differently from its tokenizer.json. The file is used.", name)
     vocabulary = saved.get_vocab()  # a special token that the file lacks is the class's own guess
     special = {role: token for role, token in loaded.special_tokens_map.items() if str(token) in vocabulary}
     return PreTrainedTokenizerFast(
@@ -90,7 +90,7 @@ def leading_tokens(tokenizer: Any) -> list[int]:
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str | None:
-    """A hash of the vocabulary and of how a probe is cut, which holds across releases of the library."""
+    """A hash of the vocabulary and of a probe text's tokens, which is stable across releases of the library."""
     if tokenizer is None:
         return None
     leading = leading_tokens(tokenizer)

@@ -19,8 +19,8 @@ _PRINTED = re.compile(
 _REPLACEMENTS = {"comma": ",", "none": "None", None: ""}
 
 
-def unpacked(value: Any, where: str) -> Any:
-    """The list or object that `value` spells, in plain Python types. Any other text stays as it is."""
+def parse_cell(value: Any, where: str) -> Any:
+    """The list or object that `value` encodes, in plain Python types. Any other text stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             value = _parsed(value.strip())
@@ -28,7 +28,7 @@ def unpacked(value: Any, where: str) -> Any:
             raise too_deep(where) from None
         except (ValueError, SyntaxError, TypeError, MemoryError):
             return value
-    return plain(value, where)
+    return to_builtin(value, where)
 
 
 def _parsed(text: str) -> Any:
@@ -38,8 +38,8 @@ def _parsed(text: str) -> Any:
         return ast.literal_eval(_PRINTED.sub(lambda found: found["string"] or _REPLACEMENTS[found.lastgroup], text))
 
 
-def plain(value: Any, where: str, level: int = 0) -> Any:
-    """With lists for arrays and tuples, and no deeper than a template can follow."""
+def to_builtin(value: Any, where: str, level: int = 0) -> Any:
+    """`value` with lists in place of arrays and tuples. Nesting past the limit is refused."""
     if isinstance(value, str):
         return value
     if level > MAX_DEPTH:
@@ -47,7 +47,7 @@ def plain(value: Any, where: str, level: int = 0) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {name: plain(inner, where, level + 1) for name, inner in value.items()}
+        return {name: to_builtin(inner, where, level + 1) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(inner, where, level + 1) for inner in value]
+        return [to_builtin(inner, where, level + 1) for inner in value]
     return value

@@ -1,4 +1,4 @@
-"""The one form of every record that has answers, whatever shape it was saved in."""
+"""The common form of every record that has answers, whatever shape it was saved in."""
 
 import json
 import re
@@ -21,7 +21,7 @@ class Dialogue:
     shape: Shape
     first_answer: int = 0  # earlier messages are all prompt
     tools: Any = None
-    alpaca: tuple[str, str] = ("", "")  # the instruction and the input, apart
+    alpaca: tuple[str, str] = ("", "")  # the instruction and the input
     options: dict[str, Any] = field(default_factory=dict)  # variables for the template
     stored: str = ""  # the text that a trainer made of it, where the record has that too
     is_text: bool = False  # its prompt is a document in its own right
@@ -64,14 +64,14 @@ def leaves(value: Any) -> Iterator[str]:
             yield str(value)
 
 
-def sign_of(message: Message) -> str:
+def visible_text(message: Message) -> str:
     """What any rendering shows of a message: its text without reasoning, or else the name of its first call."""
     call: dict[str, Any] = next(iter(message.get("tool_calls", [])), {})
     return message["content"].rpartition("</think>")[2].strip() or str(function_of(call).get("name", ""))
 
 
 def find_in_order(text: str, pieces: list[str]) -> list[Span | None]:
-    """Where each piece stands in `text`, after the one before it and without its outer white space."""
+    """The span of each piece in `text`, after the one before it and without its outer white space."""
     spans: list[Span | None] = []
     at = 0
     for piece in map(str.strip, pieces):
@@ -80,5 +80,6 @@ def find_in_order(text: str, pieces: list[str]) -> list[Span | None]:
             alone = re.compile(rf"(?<![^\W_]){re.escape(piece)}(?![^\W_])").search(text, at, at + _NEAR_CHARACTERS)
             start = alone.start() if alone else start
         spans.append((start, start + len(piece)) if start >= 0 else None)
-        at = max(at, start + len(piece)) if start >= 0 else at
+        if start >= 0:
+            at = start + len(piece)
     return spans

@@ -1,4 +1,4 @@
-"""The prompt formats that trainers use in place of a tokenizer's chat template. A model must see them to the letter."""
+"""The prompt formats that trainers use in place of a tokenizer's chat template. They must match exactly."""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ class Format:
     system: str = "{}\n\n"
     default_system: str = ""
     tool: str | None = None  # by default, a tool's result is written as a user's message
-    has_lead: bool = True  # the tokenizer's BOS comes first
+    has_bos: bool = True  # the tokenizer's BOS comes first
     system_in_user: bool = False
     thinks: bool = False  # every answer opens with a think block
     alpaca: tuple[str, str] | None = None  # the prompt without an input, and with one
@@ -39,7 +39,7 @@ _CHATML = Format(
     "<|im_end|>\n",
     "<|im_start|>system\n{}<|im_end|>\n",
     tool="<|im_start|>user\n<tool_response>\n{}\n</tool_response><|im_end|>\n",
-    has_lead=False,
+    has_bos=False,
 )
 _LLAMA_3 = "<|start_header_id|>%s<|end_header_id|>\n\n"
 _VICUNA = Format(
@@ -48,7 +48,7 @@ _VICUNA = Format(
     system="{}",
     default_system="A chat between a curious user and an artificial intelligence assistant. The assistant gives "
     "helpful, detailed, and polite answers to the user's questions.",
-    has_lead=False,
+    has_bos=False,
 )
 
 JOINED, ALPACA = "joined", "Alpaca"
@@ -90,19 +90,19 @@ CHAT_FORMATS = {
     "Gemma": Format(
         "<start_of_turn>user\n{}<end_of_turn>\n", "<start_of_turn>model\n", "<end_of_turn>\n", system_in_user=True
     ),
-    "Phi": Format("<|user|>\n{}<|end|>\n", "<|assistant|>\n", "<|end|>\n", "<|system|>\n{}<|end|>\n", has_lead=False),
+    "Phi": Format("<|user|>\n{}<|end|>\n", "<|assistant|>\n", "<|end|>\n", "<|system|>\n{}<|end|>\n", has_bos=False),
     "Zephyr": Format("<|user|>\n{}{eos}\n", "<|assistant|>\n", "{eos}\n", "<|system|>\n{}{eos}\n"),
-    "Human and Assistant": Format("Human: {}{eos}\n", "Assistant:", "{eos}\n", "System: {}{eos}\n", has_lead=False),
+    "Human and Assistant": Format("Human: {}{eos}\n", "Assistant:", "{eos}\n", "System: {}{eos}\n", has_bos=False),
     "User and Assistant": Format("User: {}\n", "Assistant: ", "{eos}\n", "System: {}\n"),
     "Guanaco": Format("### Human: {}", "### Assistant: ", system="{}\n"),
     "Vicuna": _VICUNA,
-    "Vicuna with spaces": replace(_VICUNA, header="ASSISTANT: ", system="{} ", has_lead=True),
+    "Vicuna with spaces": replace(_VICUNA, header="ASSISTANT: ", system="{} ", has_bos=True),
     "Alpaca for chats": Format(
-        _ALPACA.user, "### Response:\n", "{eos}\n\n", "{}", default_system=_TASK.format(""), has_lead=False
+        _ALPACA.user, "### Response:\n", "{eos}\n\n", "{}", default_system=_TASK.format(""), has_bos=False
     ),
 }
 FORMATS = PAIR_FORMATS | CHAT_FORMATS
-SEGMENTS = Format("{}", "", "", has_lead=False)  # their writer puts in the special tokens
+SEGMENTS = Format("{}", "", "", has_bos=False)  # their writer puts in the special tokens
 
 
 def format_layout(form: Format, record: Dialogue, rendering: Rendering, end_token: str) -> Layout:
@@ -137,4 +137,4 @@ def format_layout(form: Format, record: Dialogue, rendering: Rendering, end_toke
             end = write("{}", content.removesuffix(end_token) if form.end == "{eos}" else content)
             start = opening + len(EMPTY_THINK) if content.startswith(EMPTY_THINK) else opening
             turns.append(Turn(number, opening, (opening, write(form.end)), (start, end)))
-    return Layout("".join(pieces), turns, form.has_lead, drops_text=bool(waiting), drops_tools=bool(record.tools))
+    return Layout("".join(pieces), turns, form.has_bos, drops_text=bool(waiting), drops_tools=bool(record.tools))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from byheart.data.chat.cells import unpacked
+from byheart.data.chat.cells import parse_cell
 from byheart.errors import InputError
 
 Message = dict[str, Any]
@@ -65,27 +65,24 @@ def as_turns(value: Any, where: str, *, any_role: bool = False) -> list[Any] | N
     """
     if isinstance(value, str) and not any(name in value for name in _ROLE_FIELDS):
         return None
-    found = unpacked(value, where) if isinstance(value, str) or _may_hold_messages(value) else None
+    found = parse_cell(value, where) if isinstance(value, str) or _may_hold_messages(value) else None
     is_whole = isinstance(found, str) and "}]" in found and not found.rstrip().endswith("]")  # with prose after it
     if isinstance(found, str) and not is_whole and _LIKE_MESSAGES.match(found):
-        raise InputError(f"{where}: a cell begins like a list of messages, and is cut or damaged. Save it as JSON.")
+        raise InputError(
+            f"{where}: a cell begins like a list of messages, and is truncated or damaged. Save it as JSON."
+        )
     turns = [found] if isinstance(found, Mapping) and not isinstance(value, str) else found
     if not (isinstance(turns, list) and turns and isinstance(turns[0], Mapping)):
         return None
-    if any_role and {"role", "from", "speaker"} & set(turns[0]):
-        return turns
     first, role = turns[0], _role_of(turns[0]).strip().lower()
-    # Much else has a type, so that counts only as LangChain writes it.
-    has_role = (
-        role in _ROLES if {"role", "from", "speaker"} & set(first) else role in ("human", "ai") and "content" in first
-    )
-    return (
-        turns if has_role and any(name in first for name in (*_CONTENT_FIELDS, "tool_calls", "function_call")) else None
-    )
+    if {"role", "from", "speaker"}.isdisjoint(first):  # much else has a type, so it counts only as LangChain writes it
+        return turns if role in ("human", "ai") and "content" in first else None
+    has_content = any(name in first for name in (*_CONTENT_FIELDS, "tool_calls", "function_call"))
+    return turns if any_role or (role in _ROLES and has_content) else None
 
 
 def _may_hold_messages(value: Any) -> bool:
-    """Spares a long list of numbers the walk through it."""
+    """A quick check that avoids converting a long list of numbers."""
     if isinstance(value, Mapping):
         return any(name in value for name in _ROLE_FIELDS)
     return hasattr(value, "__len__") and getattr(value, "ndim", 1) == 1 and isinstance(next(iter(value), 0), Mapping)
@@ -109,13 +106,12 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def reasoning_of(message: Message) -> str:
-    return next((each for name in REASONING_FIELDS if isinstance(each := message.get(name), str) and each), "").strip(
-        "\n"
-    )
+    values = map(message.get, REASONING_FIELDS)
+    return next((each for each in values if isinstance(each, str) and each), "").strip("\n")
 
 
 def other_fields(message: Message) -> dict[str, Any]:
-    """Those that templates are not known to show."""
+    """The fields that templates are not known to render."""
     reasoning = reasoning_of(message)
     return {
         name: value
@@ -139,11 +135,11 @@ def read_messages(turns: list[Any], where: str) -> Conversation:
     return read
 
 
-def said(role: str, content: Any, where: str) -> Conversation:
+def field_as_message(role: str, content: Any, where: str) -> Conversation:
     """One message from a field of a record, in any form that a message's content can have."""
     read = Conversation()
     if isinstance(content, str) and re.match(r"""\s*\[\s*\{\s*['"](text|type)['"]""", content) and role == "system":
-        content = unpacked(content, where)
+        content = parse_cell(content, where)
     _read_message({"content": "" if content is None else content}, role, read, f"{where}: the {role}'s text")
     return read
 
@@ -151,14 +147,14 @@ def said(role: str, content: Any, where: str) -> Conversation:
 def _read_message(turn: Message, written: str, read: Conversation, what: str) -> None:
     kind = written.strip().lower()
     role, name = _ROLES[kind], next((name for name in _CONTENT_FIELDS if turn.get(name, "") != ""), "content")
-    content, calls = turn.pop(name, ""), _listed(unpacked(turn.pop("tool_calls", []), what))
-    calls += map(_call, _listed(unpacked(turn.pop("function_call", []), what)))
+    content, calls = turn.pop(name, ""), _listed(parse_cell(turn.pop("tool_calls", []), what))
+    calls += map(_call, _listed(parse_cell(turn.pop("function_call", []), what)))
     if kind in _CALLING_ROLES:
-        given = _listed(unpacked(content, what)) if content else [turn]
+        given = _listed(parse_cell(content, what)) if content else [turn]
         if all(isinstance(each, dict) and "name" in each for each in given):
             calls, turn, content = [*calls, *map(_call, given)], turn if content else {}, ""
     if not all(isinstance(each, dict) for each in calls):
-        raise InputError(f"{what} has a tool call that is no object. Give each a name and arguments.")
+        raise InputError(f"{what} has a tool call that is not an object. Give each a name and arguments.")
     parts = _Parts(what)
     parts.read(as_json(content) if role == "tool" and not _are_parts(content) else content)
     read.has_media |= parts.has_media

@@ -1,4 +1,4 @@
-"""Finding a chat's text in what a template made of it, by rendering it once more with a marker around each part."""
+"""Locating each message in a rendered chat, by rendering it again with markers around each part."""
 
 import re
 from collections.abc import Callable
@@ -56,9 +56,8 @@ def _marked(message: Message, wrap: Callable[[Kind, str], str]) -> Message:
     if reasoning_of(message):
         names = [name for name in REASONING_FIELDS if isinstance(message.get(name), str)]
         marked |= dict.fromkeys(names, wrap("reasoning", message[names[0]]))
-    if message["role"] == "assistant" and (
-        think := "</think" in message["content"] and _THINK.match(message["content"])
-    ):
+    has_think = message["role"] == "assistant" and "</think" in message["content"]
+    if has_think and (think := _THINK.match(message["content"])):
         marked["content"] = think[1] + wrap("reasoning", think[2]) + think[3] + wrap("content", think[4])
     else:
         marked["content"] = wrap("content", message["content"])

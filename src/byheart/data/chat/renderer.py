@@ -21,7 +21,7 @@ from byheart.data.chat.template import (
     time_limit,
 )
 from byheart.data.chat.templated import template_layout
-from byheart.data.long_text import Encoded, encode_with_places
+from byheart.data.long_text import Encoded, encode_with_offsets
 from byheart.data.marks import Marked, Span, runs_of
 from byheart.data.records import MAX_RECORD_CHARACTERS, too_large
 from byheart.data.tokenizer import leading_tokens
@@ -75,30 +75,30 @@ class DialogueRenderer:
                 layout = template_layout(self._template, record, self._rendering)
         except TemplateFailedError as error:
             raise InputError(
-                f"{where}: the chat template fails on it ({error}). Mend the record, or give {way}."
+                f"{where}: the chat template fails on it ({error}). Fix the record, or give {way}."
             ) from None
         except TemplateTimeoutError:
             raise TimeLimitError(
-                f"{where}: the chat template ran over its limit of {seconds:.0f} seconds. Mend it, or give {way}."
+                f"{where}: the chat template ran over its limit of {seconds:.0f} seconds. Fix it, or give {way}."
             ) from None
         if len(layout.text) > 2 * MAX_RECORD_CHARACTERS:
             raise too_large(where)
         return layout
 
     def marked(self, record: Dialogue, layout: Layout, where: str) -> tuple[Marked, list[tuple[int, Marked]]]:
-        """The whole text, tokenized once and split by token; and each branch, after the tokens that it follows."""
+        """The tokens and spans of the whole chat, and each branch with the number of tokens that it follows."""
         if not getattr(self._tokenizer, "is_fast", False):
             raise InputError(
                 f"{where}: this tokenizer cannot say where an answer begins. Give one with a tokenizer.json."
             )
-        encoded = encode_with_places(self._tokenizer, layout.text)
-        lead = self.lead_of(encoded, has_lead=layout.has_lead)
+        encoded = encode_with_offsets(self._tokenizer, layout.text)
+        bos = self.bos_to_add(encoded, has_bos=layout.has_bos)
 
         def tokens(span: Span) -> Span:
             first, last = encoded.tokens(span)
-            return len(lead) + first, len(lead) + last
+            return len(bos) + first, len(bos) + last
 
-        ids = np.concatenate([np.array(lead, np.int32), encoded.ids])
+        ids = np.concatenate([np.array(bos, np.int32), encoded.ids])
         turns = [turn for turn in layout.turns if turn.message >= record.first_answer]
         is_auto = self._training.train_on == "auto"
         is_whole = record.shape == "chat" or record.is_text or self.format_of(record) == STORED
@@ -124,18 +124,18 @@ class DialogueRenderer:
                 continue
             at = encoded.tokens((fork, fork))[0]
             before = layout.text[encoded.starts[at] : fork] if at < len(encoded.ids) else ""  # of a token across it
-            own = encode_with_places(self._tokenizer, before + text)
+            own = encode_with_offsets(self._tokenizer, before + text)
             branch = Marked(own.ids, answers=[own.tokens((len(before) + answer[0], len(before) + answer[1]))])
             if fork not in tested:  # a turn of the prompt
                 branch = replace(branch, answers=[], untrained=[(0, len(own.ids))], assumed=[(0, len(own.ids))])
-            branches.append((len(lead) + at, branch))
+            branches.append((len(bos) + at, branch))
         return whole, branches
 
-    def lead_of(self, encoded: Encoded, *, has_lead: bool) -> list[int]:
+    def bos_to_add(self, encoded: Encoded, *, has_bos: bool) -> list[int]:
         """A trainer that tokenizes a rendered chat as plain text adds a BOS even where the template wrote one."""
-        is_missing = has_lead and encoded.ids[: len(self.bos)].tolist() != self.bos
+        is_missing = has_bos and encoded.ids[: len(self.bos)].tolist() != self.bos
         return self.bos if is_missing != self._rendering.other_lead else []
 
 
 class TimeLimitError(InputError):
-    """Trying the record in another way would only take as long again."""
+    """The chat template timed out. Other renderings of the record are not tried, as they would time out too."""

@@ -1,13 +1,13 @@
-"""Reading a record of a fine-tuning set as a dialogue, and keeping count of the fields that this used."""
+"""Reading a record of a fine-tuning set as a dialogue, and tracking which fields were used."""
 
 import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from byheart.data.chat.cells import plain, unpacked
-from byheart.data.chat.dialogues import Dialogue, Shape, find_in_order, sign_of
-from byheart.data.chat.messages import Conversation, as_turns, read_messages, said
+from byheart.data.chat.cells import parse_cell, to_builtin
+from byheart.data.chat.dialogues import Dialogue, Shape, find_in_order, visible_text
+from byheart.data.chat.messages import Conversation, as_turns, field_as_message, read_messages
 from byheart.errors import InputError, field_name
 
 # In each list, the first that a record has counts.
@@ -24,14 +24,14 @@ _SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction", "system_instru
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 
 
-class Read(NamedTuple):
+class ParsedRecord(NamedTuple):
     dialogue: Dialogue
     fields: list[str]  # the main ones
     used: set[str]  # all, in lower case
     has_media: bool
 
 
-def lowered(row: Mapping[Any, Any]) -> dict[str, Any]:
+def lowercase_keys(row: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(name).strip().casefold(): value for name, value in row.items()}
 
 
@@ -41,17 +41,17 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def read_dialogue(row: Mapping[Any, Any], where: str, chat_field: str | None = None) -> Read | None:
-    """None for a record that is no dialogue. `chat_field` is the user's word on which list of messages counts."""
+def read_dialogue(row: Mapping[Any, Any], where: str, chat_field: str | None = None) -> ParsedRecord | None:
+    """None for a record that is not a dialogue. `chat_field` is the list of messages that the user chose."""
     return _Record(row, where).read(chat_field and chat_field.casefold())
 
 
 class _Record:
     def __init__(self, row: Mapping[Any, Any], where: str) -> None:
-        self._where, self._names, self._used = where, lowered(row), set[str]()
+        self._where, self._names, self._used = where, lowercase_keys(row), set[str]()
         self._values = {name: value for name, value in self._names.items() if not is_blank(value)}
 
-    def read(self, chat_field: str | None) -> Read | None:
+    def read(self, chat_field: str | None) -> ParsedRecord | None:
         if "input_ids" in self._values and not chat_field:
             return None
         if chat_field or (chat_field := self._first(CHAT_FIELDS)):
@@ -65,7 +65,7 @@ class _Record:
             return None
         return read if read and (read.dialogue.stored or read.dialogue.is_text) else None
 
-    def _by_other_fields(self) -> Read | None:
+    def _by_other_fields(self) -> ParsedRecord | None:
         if "segments" in self._values and (read := self._segments()):
             return read
         answer = self._first(ANSWER_FIELDS) or next((each for each in ANSWER_FIELDS if each in self._names), None)
@@ -107,76 +107,78 @@ class _Record:
             value = value[inner]
         return as_turns(value, self._where, any_role=any_role)
 
-    def _side(self, name: str, role: str) -> tuple[Conversation, bool]:
+    def _prompt_or_answer(self, name: str, role: str) -> tuple[Conversation, bool]:
         """A prompt or an answer, and whether it was saved as messages."""
         turns, value = self._turns(name), self._take(name)
         if turns:
             return read_messages(turns, self._where), True
-        if isinstance(value, Mapping | list) and not isinstance(value := plain(value, self._where), str):
+        if isinstance(value, Mapping | list) and not isinstance(value := to_builtin(value, self._where), str):
             items = value if isinstance(value, list) else [value]
             if not all(isinstance(each, dict) and {"type", "text", "parts"} & set(each) for each in items):
                 raise InputError(
                     f"{self._where}: field {field_name(name)} holds neither text nor messages. Give it as a string, "
                     "or name the text to test with --field."
                 )
-        return said(role, value, self._where), False
+        return field_as_message(role, value, self._where), False
 
-    def _chat(self, name: str) -> Read:
+    def _chat(self, name: str) -> ParsedRecord:
         turns = self._turns(name, any_role=True)
-        if turns is None and unpacked(self._take(name), self._where) == []:
-            return self._finished(Conversation(), "chat", [name])
+        if turns is None and parse_cell(self._take(name), self._where) == []:
+            return self._build(Conversation(), "chat", [name])
         if turns is None:
             raise InputError(
-                f"{self._where}: {field_name(name)} is no list of messages. Give each a role and a content, as JSON."
+                f"{self._where}: {field_name(name)} is not a list of messages. Give each a role and a content, as JSON."
             )
         self._take(name)
         chat, answer = read_messages(turns, self._where), self._first(ANSWER_FIELDS)
         if answer in (None, name) or not chat.messages or chat.messages[-1]["role"] == "assistant":
             if name in _PREFERRED_FIELDS:
-                return self._finished(chat, "completion", [name], len(chat.messages) - 1)
-            return self._finished(chat, "chat", [name])
+                return self._build(chat, "completion", [name], len(chat.messages) - 1)
+            return self._build(chat, "chat", [name])
         assert answer is not None
-        whole = _continued(chat, self._side(answer, "assistant")[0])
+        whole = _continued(chat, self._prompt_or_answer(answer, "assistant")[0])
         if answer in _PREFERRED_FIELDS:
-            return self._finished(whole, "completion", [name, answer], len(chat.messages))
-        return self._finished(whole, "chat", [name, answer])
+            return self._build(whole, "completion", [name, answer], len(chat.messages))
+        return self._build(whole, "chat", [name, answer])
 
-    def _pair(self, prompt_field: str, answer_field: str) -> Read:
-        prompt, is_chat = self._side(prompt_field, "user")
-        answer, is_reply = self._side(answer_field, "assistant")
+    def _pair(self, prompt_field: str, answer_field: str) -> ParsedRecord:
+        prompt, is_chat = self._prompt_or_answer(prompt_field, "user")
+        answer, is_reply = self._prompt_or_answer(answer_field, "assistant")
         fields = [prompt_field, answer_field]
         if is_chat or is_reply:
             whole = _continued(prompt, answer)
-            return self._finished(whole, "completion", fields, min(len(prompt.messages), len(whole.messages) - 1))
+            return self._build(whole, "completion", fields, min(len(prompt.messages), len(whole.messages) - 1))
         question, given = prompt.messages[0]["content"], ""
         if prompt_field in ("instruction", "question", "query", "problem"):
             extra = self._first(("input", "context"))
-            given = said("user", plain(self._take(extra), self._where), self._where).messages[0]["content"]
+            given = field_as_message("user", to_builtin(self._take(extra), self._where), self._where).messages[0][
+                "content"
+            ]
             prompt.messages[0]["content"] = "\n".join(filter(None, [question, given]))
         whole = self._history() + prompt + answer
         if prompt_field == "instruction":
-            return self._finished(whole, "alpaca", fields, alpaca=(question, given))
+            return self._build(whole, "alpaca", fields, alpaca=(question, given))
         first_answer = 1  # the answers of a history were trained on too
-        return self._finished(whole, "strings", fields, first_answer, is_text=prompt_field == "text")
+        return self._build(whole, "strings", fields, first_answer, is_text=prompt_field == "text")
 
     def _history(self) -> Conversation:
         if turns := self._turns("history"):
             self._take("history")
             return read_messages(turns, self._where)
-        history, read = unpacked(self._values.get("history"), self._where), Conversation()
+        history, read = parse_cell(self._values.get("history"), self._where), Conversation()
         if not isinstance(history, list):
             return read
         self._take("history")
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise InputError(f"{self._where}: history is no list of [instruction, output] pairs. Mend or remove it.")
+            raise InputError(f"{self._where}: history is not a list of [instruction, output] pairs. Fix or remove it.")
         for pair in history:
             for role, text in zip(("user", "assistant"), pair, strict=True):
-                read.add(said(role, text, self._where).messages[0])
+                read.add(field_as_message(role, text, self._where).messages[0])
         return read
 
-    def _segments(self) -> Read | None:
-        """As axolotl's records without a template: pieces of text, each with a label that says if it is trained on."""
-        segments, read = unpacked(self._values["segments"], self._where), Conversation()
+    def _segments(self) -> ParsedRecord | None:
+        """axolotl's template-free records: pieces of text, each with a label that says if it is trained on."""
+        segments, read = parse_cell(self._values["segments"], self._where), Conversation()
         if not isinstance(segments, list) or not all(_is_segment(each) for each in segments):
             return None
         self._take("segments")
@@ -186,18 +188,18 @@ class _Record:
                 read.messages[-1]["content"] += segment["text"]
             else:
                 read.add({"role": role, "content": segment["text"]})
-        return Read(Dialogue(read.messages, "segments"), ["segments"], self._used, False)
+        return ParsedRecord(Dialogue(read.messages, "segments"), ["segments"], self._used, False)
 
-    def _finished(
+    def _build(
         self, chat: Conversation, shape: Shape, fields: list[str], first_answer: int = 0, **rest: Any
-    ) -> Read:
-        """With the fields that any shape may have beside its own."""
+    ) -> ParsedRecord:
+        """Build the dialogue, adding the fields that any shape may have: system prompt, tools and template options."""
         system = self._first(_SYSTEM_FIELDS)
         has_system_field = False
         if system and chat.messages and chat.messages[0]["role"] != "system":
             with suppress(InputError):  # it may say which computer the chat is about
-                chat = said("system", plain(self._values[system], self._where), self._where) + chat
-                first_answer, has_system_field = first_answer + (first_answer > 0), True
+                chat = field_as_message("system", to_builtin(self._values[system], self._where), self._where) + chat
+                first_answer, has_system_field = first_answer + 1 if first_answer else 0, True
                 self._take(system)
         if self._is_undesirable():
             for message in chat.messages[first_answer or -1 :]:
@@ -216,10 +218,10 @@ class _Record:
             dialogue = dataclasses.replace(dialogue, stored=self._take("text"))
         media = [name for name in _MEDIA_FIELDS if not isinstance(self._values.get(name, 0), int)]
         has_media = chat.has_media or (shape in ("chat", "completion") and bool(media))
-        return Read(dialogue, fields, self._used, has_media)
+        return ParsedRecord(dialogue, fields, self._used, has_media)
 
     def _is_undesirable(self) -> bool:
-        """As KTO labels an answer that training steers away from. A number may be a class, and says nothing."""
+        """Whether a KTO label marks the answer as undesirable. A numeric label may be a class, and is ignored."""
         name = self._first(("label", "kto_tag"))
         if name and str(self._values[name]).strip().lower() in ("true", "false"):
             return str(self._take(name)).strip().lower() == "false"
@@ -227,7 +229,7 @@ class _Record:
 
     def _tools(self) -> Any:
         name = self._first(("tools", "functions", "toolconfig"))
-        tools = unpacked(self._values.get(name or ""), self._where)
+        tools = parse_cell(self._values.get(name or ""), self._where)
         tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
         if not isinstance(tools, list) or not all(isinstance(each, dict) for each in tools):
             return None
@@ -237,9 +239,9 @@ class _Record:
         return [tool for each in tools for tool in _declared(each)] or None
 
     def _options(self) -> dict[str, Any]:
-        given = unpacked(self._take("chat_template_kwargs"), self._where) or {}
+        given = parse_cell(self._take("chat_template_kwargs"), self._where) or {}
         if not isinstance(given, dict):
-            raise InputError(f"{self._where}: chat_template_kwargs is no object. Give it as JSON, or remove it.")
+            raise InputError(f"{self._where}: chat_template_kwargs is not an object. Give it as JSON, or remove it.")
         return {str(name): value for name, value in given.items() if value is not None}
 
 
@@ -273,8 +275,8 @@ def _is_rendered(dialogue: Dialogue, text: Any) -> bool:
     """Whether `text` is what a trainer made of the dialogue: it has every answer, and a prompt before the last."""
     if not isinstance(text, str):
         return False
-    spoken = [each for each in dialogue.messages if each["role"] in ("user", "assistant") and sign_of(each)]
-    pieces = list(map(sign_of, spoken))
+    spoken = [each for each in dialogue.messages if each["role"] in ("user", "assistant") and visible_text(each)]
+    pieces = list(map(visible_text, spoken))
     if dialogue.shape == "alpaca" and len(pieces) > 1:
         pieces[-2] = dialogue.alpaca[0] or dialogue.alpaca[1]
     spans = find_in_order(text, pieces)

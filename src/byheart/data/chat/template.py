@@ -24,7 +24,7 @@ class TemplateFailedError(Exception):
 
 
 class TemplateTimeoutError(BaseException):
-    """No `Exception`, which Jinja and transformers would catch."""
+    """Not an `Exception`, which Jinja and transformers would catch."""
 
 
 class Markers(NamedTuple):
@@ -39,12 +39,12 @@ class Markers(NamedTuple):
 
 
 def template_source(tokenizer: Any, given: str | None = None) -> str:
-    """All of it, where a tokenizer has several by name."""
+    """The Jinja source. Where a tokenizer has several named templates, it includes them all."""
     return str(given or getattr(tokenizer, "chat_template", None) or "")
 
 
 def is_dated(source: str) -> bool:
-    """Whether it writes today's date, where the trainer wrote its own."""
+    """Whether the template writes today's date, which differs from the date of training."""
     return bool(_DATE.search(source))
 
 
@@ -66,9 +66,9 @@ class ChatTemplate:
                 messages, chat_template=source, tokenize=False, add_generation_prompt=prompt, **options
             )
         except Exception as error:  # a template raises what it likes
-            said = str(error).strip()[:160]
-            is_own_text = said and said in template_source(self._tokenizer, self._source)
-            raise TemplateFailedError(said.rstrip(".") if is_own_text else type(error).__name__) from None
+            message = str(error).strip()[:160]
+            is_own_text = message and message in template_source(self._tokenizer, self._source)
+            raise TemplateFailedError(message.rstrip(".") if is_own_text else type(error).__name__) from None
 
     def markers(self, options: dict[str, Any]) -> Markers:
         options = {name: value for name, value in options.items() if isinstance(value, bool)}  # as enable_thinking
@@ -90,7 +90,7 @@ class ChatTemplate:
         beginning, between, after_answer, _, last_end = pieces(4)
         asked = pieces(1, prompt=True)[1]
         user_end = shared_start(pieces(1)[1], asked)
-        # Two tags that differ still begin alike, and that beginning is no part of the header.
+        # Two tags that differ still begin alike, and that beginning is not part of the header.
         header = re.sub(r"<[^<>\s]*\Z", "", shared_start(asked, between))[len(user_end) :]
         if not header:  # as Mistral's, whose answers follow the end of the user's turn
             return Markers(beginning, "", user_end, "", shared_start(after_answer, last_end), last_end)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from byheart.data.chat.dialogues import Dialogue, leaves
-from byheart.data.chat.layout import Branch, Layout, Turn, shared_start, silent_turn
+from byheart.data.chat.layout import Branch, Layout, Turn, empty_turn, shared_start
 from byheart.data.chat.messages import Message, function_of
 from byheart.data.chat.parts import Part, rendered_parts
 from byheart.data.chat.settings import Arguments, Rendering
@@ -23,12 +23,12 @@ _KEPT_TAG = "thinkByheartKept>"  # a template does not know this tag, so it leav
 _END_TOKEN = re.compile(r"<[^<>\s]+>\s*")
 _LAST_TOKEN = re.compile(r"<\|[^<>\s]+\|>\s*$")
 _WORD = re.compile(r"[A-Za-z]{3,}")
-_STUB = {"role": "user", "content": "Go on."}
+_PLACEHOLDER = {"role": "user", "content": "Go on."}
 _ARGUMENTS: list[Arguments] = ["written", "object", "string"]
 
 
 def template_layout(template: ChatTemplate, record: Dialogue, rendering: Rendering) -> Layout:
-    """Calls of tools take the first form that the template accepts and shows."""
+    """Tool calls take the first form that the template accepts and shows."""
     renderings = [rendering]
     if any("tool_calls" in each for each in record.messages) and rendering.calls in ("auto", "template"):
         renderings += [replace(rendering, arguments=each) for each in _ARGUMENTS if each != rendering.arguments]
@@ -65,17 +65,13 @@ class _Attempt:
     def layout(self) -> Layout:
         hidden = {number for number, parts in self._parts.items() if not all(part.is_whole for part in parts)}
         branches = [self._branch(turn) for turn in self.turns if turn.message in hidden and turn.opening]
-        unshown = [
-            number
-            for number in hidden
-            if any(part.kind == "content" and part.span is None for part in self._parts[number])
-        ]
-        is_branched = {turn.message for turn in self.turns if turn.opening}
+        unbranched = hidden - {turn.message for turn in self.turns if turn.opening}
+        dropped = (part.kind == "content" and part.span is None for at in unbranched for part in self._parts[at])
         return Layout(
             self.text,
             self.turns,
             branches=[each for each in branches if each],
-            drops_text=self.hides_calls or bool(set(unshown) - is_branched) or not all(branches),
+            drops_text=self.hides_calls or any(dropped) or not all(branches),
             drops_tools=bool(self._record.tools) and not (self._rendering.tools and self._template.shows_tools),
         )
 
@@ -99,22 +95,23 @@ class _Attempt:
         for number, parts in self._parts.items():
             spans = [part.span for part in parts if part.span]
             if number in self._answers:
-                turns.append(self._turn(number, parts, at) if spans else self._wordless(number, at))
+                turns.append(self._turn(number, parts, at) if spans else self._hidden_turn(number, at))
                 at = max(at, turns[-1].loss[1])
             elif spans:
                 at = max(at, *(end for _, end in spans))
         return turns
 
-    def _wordless(self, number: int, after: int) -> Turn:
-        """A turn of which nothing is shown may still have a branch."""
+    def _hidden_turn(self, number: int, after: int) -> Turn:
+        """A turn that the template leaves out entirely. It may still have a branch."""
         header = self._markers.header
         found = self.text.find(header, after) if header and self._parts[number] else -1
-        return Turn(number, found + len(header), (0, 0), (0, 0)) if found >= 0 else silent_turn(number)
+        return Turn(number, found + len(header), (0, 0), (0, 0)) if found >= 0 else empty_turn(number)
 
     def _turn(self, number: int, parts: list[Part], after: int) -> Turn:
         text, markers, content = self.text, self._markers, self._messages[number]["content"]
         shown = [part for part in parts if part.span]
-        start, end = min(part.span[0] for part in shown if part.span), max(part.span[1] for part in shown if part.span)
+        spans = [part.span for part in parts if part.span]
+        start, end = min(first for first, _ in spans), max(last for _, last in spans)
         found = text.rfind(markers.header, min(after, start), start) if markers.header else -1
         opening = prompt_end = found + len(markers.header) if found >= 0 else start
         if text.startswith(markers.prefill, opening, start + 1):
@@ -124,18 +121,17 @@ class _Attempt:
         elif text.endswith(space := content[: len(content) - len(content.lstrip())], prompt_end, start):
             start -= len(space)
         if any(part.kind == "call" for part in shown):
-            end += _shared(text, end, self._after_calls(number))
+            expected = self._after_calls(number)
+            end += len(shared_start(text[end : end + len(expected)], expected))
         elif text.startswith(space := content[len(content.rstrip()) :], end):
             end += len(space)
-        is_last = number == len(self._record.messages) - 1
-        return Turn(
-            number, opening, (prompt_end, len(text) if is_last else _turn_end(text, end, markers)), (start, end)
-        )
+        loss_end = len(text) if number == len(self._record.messages) - 1 else _turn_end(text, end, markers)
+        return Turn(number, opening, (prompt_end, loss_end), (start, end))
 
     def _after_calls(self, number: int) -> str:
         """What follows the last name of a call, up to the end of the turn: seen where that turn is the last."""
         with suppress(TemplateFailedError):
-            text, parts = rendered_parts({-1: _STUB, number: self._messages[number]}, self._render)
+            text, parts = rendered_parts({-1: _PLACEHOLDER, number: self._messages[number]}, self._render)
             rest = text[max((part.span[1] for part in parts[number] if part.span), default=len(text)) :]
             last_end = self._markers.last_end
             return rest.removesuffix(last_end) if rest.endswith(last_end) else _LAST_TOKEN.sub("", rest)
@@ -155,8 +151,8 @@ class _Attempt:
         return False
 
     def _branch(self, turn: Turn) -> Branch | None:
-        """As the template writes it last; or, if it leaves reasoning out even there, in a think block."""
-        alone = Dialogue([_STUB, self._record.messages[turn.message]], "chat", options=self._record.options)
+        """The turn rendered as the last one, or with a think block if the template drops its reasoning even there."""
+        alone = Dialogue([_PLACEHOLDER, self._record.messages[turn.message]], "chat", options=self._record.options)
         for rendering in (self._rendering, replace(self._rendering, think="written", calls="tags")):
             with suppress(TemplateFailedError):
                 last = _Attempt(self._template, alone, rendering)
@@ -164,10 +160,6 @@ class _Attempt:
                     _, opening, (_, end), answer = last.turns[0]
                     return Branch(turn.opening, last.text[opening:end], (answer[0] - opening, answer[1] - opening))
         return None
-
-
-def _shared(text: str, at: int, expected: str) -> int:
-    return len(shared_start(text[at : at + len(expected)], expected))
 
 
 def _turn_end(text: str, at: int, markers: Markers) -> int:

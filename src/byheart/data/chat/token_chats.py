@@ -14,7 +14,7 @@ from byheart.data.marks import Span
 from byheart.data.tokenizer import decode
 
 _PROBED_TOKENS = 8192  # a chat's first answer begins within them
-_LEAST_MARKER = 3  # characters; a shorter one is in any text
+_MIN_MARKER = 3  # characters; a shorter one is in any text
 _LIKE_A_CHAT = re.compile(r"(?i)[<\[|｜▁_#]\s?(assistant|/inst|im_start|start_of_turn|response:)|\n(assistant|gpt)\s?:")  # noqa: RUF001
 
 
@@ -24,7 +24,7 @@ class ChatFinder:
 
     @cached_property
     def _known(self) -> list[Markers]:
-        """The tokenizer's own first, and then those of other formats that no prose has."""
+        """The markers of the tokenizer's template, then those of other formats that cannot occur in prose."""
         known, end_token = [], self._tokenizer.eos_token or ""
         if template_source(self._tokenizer, self._template):
             try:
@@ -32,7 +32,7 @@ class ChatFinder:
                     own = ChatTemplate(self._tokenizer, self._template).markers({})
             except TemplateTimeoutError:
                 own = Markers()
-            if len((own.user_end + own.header).strip()) >= _LEAST_MARKER:
+            if len((own.user_end + own.header).strip()) >= _MIN_MARKER:
                 known.append(own)
         for form in CHAT_FORMATS.values():
             if form.header.startswith(("<", "[")):
@@ -44,7 +44,7 @@ class ChatFinder:
     def in_text(self, text: str) -> list[Span]:
         """Only in a text that also begins as a chat does: a document may quote one."""
         for markers in self._known:
-            opening = markers.beginning.removeprefix(self._tokenizer.bos_token or "")[:_LEAST_MARKER]
+            opening = markers.beginning.removeprefix(self._tokenizer.bos_token or "")[:_MIN_MARKER]
             begins = text.startswith((opening, (self._tokenizer.bos_token or "") + opening))
             if begins and markers.user_end + markers.header in text:
                 return _answers(text, markers)
@@ -52,18 +52,18 @@ class ChatFinder:
 
     def in_ids(self, ids: NDArray[Any]) -> list[Span] | None:
         """None for ids that look like a chat whose markers are unknown."""
-        start = "".join(self._spelled(ids[:_PROBED_TOKENS]))
+        start = "".join(self._token_texts(ids[:_PROBED_TOKENS]))
         markers = next((each for each in self._known if each.user_end + each.header in start), None)
         if markers is None:
             return None if _LIKE_A_CHAT.search(start) else []
-        pieces = self._spelled(ids)
+        pieces = self._token_texts(ids)
         ends = np.cumsum([len(each) for each in pieces])
         return [
             (int(np.searchsorted(ends, first, "right")), int(np.searchsorted(ends, last, "left")) + 1)
             for first, last in _answers("".join(pieces), markers)
         ]
 
-    def _spelled(self, ids: NDArray[Any]) -> list[str]:
+    def _token_texts(self, ids: NDArray[Any]) -> list[str]:
         """Each token's text. Alone, a token would lose the space before it."""
         tokens = ids.tolist()
         for token in set(tokens) - self._pieces.keys():
@@ -71,7 +71,7 @@ class ChatFinder:
                 once, twice = (decode(self._tokenizer, np.array([token] * count)) for count in (1, 2))
                 self._pieces[token] = twice[len(once) :] or once
             else:
-                self._pieces[token] = "?"  # the store refuses it, with its place
+                self._pieces[token] = "?"  # the store refuses it, and names the record
         return [self._pieces[token] for token in tokens]
 
     @cached_property
@@ -90,8 +90,8 @@ def _answers(text: str, markers: Markers) -> list[Span]:
         end = found.start() if (found := ending.search(text, start)) else len(text)
         if end > start:
             spans.append((start, end))
-        # A header as short as "a: " is in any prompt, unless the end of a turn stands before it.
-        is_short = len(markers.header.strip()) < _LEAST_MARKER
+        # A header as short as "a: " is in any prompt, unless the end of a turn precedes it.
+        is_short = len(markers.header.strip()) < _MIN_MARKER
         at = text.find(markers.user_end + markers.header if is_short else markers.header, end)
         at += len(markers.user_end) if is_short and at >= 0 else 0
     return spans

@@ -13,7 +13,7 @@ ANY_EMPTY_THINK = re.compile(r"<think>\s*</think>\s*")
 
 
 def numbered_messages(record: Dialogue, rendering: Rendering) -> dict[int, Message]:
-    """By their numbers in the record."""
+    """The messages to render, keyed by their index in the record."""
     messages = {}
     for number, message in enumerate(record.messages):
         if number == 0 and record.has_system_field and not rendering.system_field:
@@ -42,7 +42,7 @@ def with_arguments(message: Message, form: Arguments) -> Message:
 
 
 def with_calls_inline(message: Message, form: Literal["tags", "json"]) -> Message:
-    """In its content: between the tags of Qwen and Hermes, or as bare JSON."""
+    """Move tool calls into the content: between the tags of Qwen and Hermes, or as bare JSON."""
     if "tool_calls" not in message:
         return message
     functions = map(function_of, message["tool_calls"])

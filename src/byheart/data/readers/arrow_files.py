@@ -25,7 +25,7 @@ def mapped_batches(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
             reader = pa.ipc.open_file(whole)
             messages, batches = file_messages(whole), map(reader.get_batch, range(reader.num_record_batches))
         elif whole[max(0, whole.size - 8) :].to_pybytes() != b"\xff\xff\xff\xff\0\0\0\0":
-            raise ValueError("its end is missing")  # a stream that is cut between two batches would read as whole
+            raise ValueError("its end is missing")  # a stream truncated between batches would seem complete
         else:
             messages, batches = pa.ipc.MessageReader.open_stream(whole), pa.ipc.open_stream(whole)
         if max(map(decompressed_bytes, messages), default=0) > MAX_BATCH_BYTES:
@@ -38,7 +38,7 @@ def mapped_batches(path: Path) -> Iterator[tuple[int, Iterator[Any]]]:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError, EOFError, struct.error) as error:
         raise InputError(
-            f"{path} cannot be read as Arrow ({first_line(error)}). If it was cut short, copy it again."
+            f"{path} cannot be read as Arrow ({first_line(error)}). If it is truncated, copy it again."
         ) from error
 
 

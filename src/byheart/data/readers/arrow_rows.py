@@ -1,4 +1,4 @@
-"""Arrow's rows as the records that were written: a typed column gives every row the fields of all the others."""
+"""Arrow rows as the records that were written, without the null fields that a shared schema adds."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator

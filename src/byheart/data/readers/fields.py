@@ -11,10 +11,17 @@ from numpy.typing import NDArray
 
 from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.messages import as_turns, other_fields
-from byheart.data.chat.shapes import ANSWER_FIELDS, REJECTED_FIELDS, Read, is_blank, lowered, read_dialogue
+from byheart.data.chat.shapes import (
+    ANSWER_FIELDS,
+    REJECTED_FIELDS,
+    ParsedRecord,
+    is_blank,
+    lowercase_keys,
+    read_dialogue,
+)
 from byheart.data.marks import Marked
-from byheart.data.readers.token_rows import TOKEN_FIELDS, examples, token_ids, written_ids
-from byheart.data.readers.unused import StandIns, doubt_unused, name_unused, strings
+from byheart.data.readers.token_rows import TOKEN_FIELDS, parse_ids, split_examples, token_ids
+from byheart.data.readers.unused import IDENTIFIER, FallbackFields, doubt_unused, report_unused, strings
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
 from byheart.errors import InputError, field_name
 
@@ -42,7 +49,7 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
     if rows:
         source.field = field or _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
-    stand_ins = StandIns()
+    fallbacks = FallbackFields()
     for line, value in chain(sample, records):
         where = source.at(line)
         if not field and isinstance(value, list) and as_turns(value, where, any_role=True):
@@ -50,36 +57,38 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
         if not isinstance(value, Mapping):
             yield line, _content(value, where, "the record")
         elif read := _dialogue(value, field, where):
-            stand_ins.see(value, is_empty=False)
-            yield line, _accounted(read, value, bool(field), source, where)
+            fallbacks.see(value, is_empty=False)
+            yield line, _checked_dialogue(read, value, bool(field), source, where)
         else:
             found = _from_fields(value, tried, source, where)
-            stand_ins.see(value, is_empty=not len(found[0]))
+            fallbacks.see(value, is_empty=not len(found[0]))
             yield from ((line, content) for content in found)
     if not field:
-        stand_ins.doubt(source)
+        fallbacks.doubt(source)
 
 
-def _dialogue(row: Mapping[Any, Any], field: str | None, where: str) -> Read | None:
+def _dialogue(row: Mapping[Any, Any], field: str | None, where: str) -> ParsedRecord | None:
     if not field:
         return read_dialogue(row, where)
     if as_turns(value := _lookup(row, field), where, any_role=isinstance(value, list)):
-        others = {name: each for name, each in lowered(row).items() if name != "text"}
+        others = {name: each for name, each in lowercase_keys(row).items() if name != "text"}
         return read_dialogue(others | {field: value}, where, field)
     return None
 
 
-def _accounted(read: Read, row: Mapping[Any, Any], is_named: bool, source: Source, where: str) -> Dialogue:
-    """The dialogue, once the rest of its record is accounted for."""
+def _checked_dialogue(
+    read: ParsedRecord, row: Mapping[Any, Any], is_named: bool, source: Source, where: str
+) -> Dialogue:
+    """The dialogue, after checking its text and reporting the record's unused fields."""
     dialogue, text = read.dialogue, functools.cache(read.dialogue.text)
     _check_text(text(), where)
-    name_unused(row, read.used, text, source)
+    report_unused(row, read.used, text, source)
     for message in dialogue.messages:
         if len(message) > 2:
             others = {f"{read.fields[0]}.{name}": each for name, each in other_fields(message).items()}
-            name_unused(others, (), str, source)
+            report_unused(others, (), str, source)
     if not is_named:
-        unused = {name: each for name, each in lowered(row).items() if name not in read.used}
+        unused = {name: each for name, each in lowercase_keys(row).items() if name not in read.used}
         doubt_unused(unused, text, read.fields, source)
     if read.has_media:
         source.doubt(
@@ -121,17 +130,17 @@ def _choose_field(records: list[Record], source: Source) -> str:
     texts = [(name, text) for row in rows for name, text in strings(row) if name.casefold() not in REJECTED_FIELDS]
     prose = list(dict.fromkeys(name for name, text in texts if _is_text(name, text)))
     candidates = prose or list(dict.fromkeys(name for name, _ in texts))
+    if not prose and all(map(IDENTIFIER.search, candidates)):  # as when an export lost its text column
+        raise InputError(
+            f"{source.name} has no text in its fields ({_listed(_names(records))}). "
+            "If one of them holds the text or token ids to test, pass it as --field."
+        )
     if len(candidates) == 1 and "[]" not in candidates[0]:
         return candidates[0]
     if any("[]" in name for name in candidates):
         raise InputError(
             f"{source.name} keeps text inside lists ({_listed(candidates)}). Name a list of messages with --field, "
             "or write one record a document, with the text that the model was trained on under 'text'."
-        )
-    if not candidates:
-        raise InputError(
-            f"{source.name} has no text in its fields ({_listed(_names(records))}). "
-            "If one of them holds token ids, pass it as --field."
         )
     raise InputError(
         f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with "
@@ -142,22 +151,24 @@ def _choose_field(records: list[Record], source: Source) -> str:
 def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Sequence[Content]:
     values = {name: _lookup(row, name) for name in tried}
     if name := next((name for name, value in values.items() if not _is_blank(value)), None):
-        value = written_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
+        value = parse_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
         content = _content(value, where, f"field {field_name(name)}")
-        name_unused(row, {name.casefold(), *TOKEN_FIELDS}, lambda: content if isinstance(content, str) else "", source)
+        report_unused(
+            row, {name.casefold(), *TOKEN_FIELDS}, lambda: content if isinstance(content, str) else "", source
+        )
         if isinstance(content, str) and len(tried) > 1 and len(row) > 1:
-            unused = {other: each for other, each in lowered(row).items() if other != name.casefold()}
+            unused = {other: each for other, each in lowercase_keys(row).items() if other != name.casefold()}
             doubt_unused(unused, lambda: content, ["text"], source)
-        return [content] if isinstance(content, str) else examples(content, row, source, where)
+        return [content] if isinstance(content, str) else split_examples(content, row, source, where)
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
-        # Counting this record as empty would leave its text untested, on the strength of our own guess.
+        # Counting this record as empty would leave its text untested, and the field was only a guess.
         others = list(dict.fromkeys(name for name, text in strings(row) if _is_text(name, text)))
         if others:
             raise InputError(
-                f"{where}: the record has no field {field_name(source.field or 'text')}, but has text in "
-                f"{_listed(others)}. Give all records one shape, or name the field to test with --field."
+                f"{where}: the other records are read from {field_name(source.field or 'text')}, but this one only has "
+                f"text in {_listed(others)}. Give all records one shape, or name the field to test with --field."
             )
-    name_unused(row, (), str, source)
+    report_unused(row, (), str, source)
     return [""]
 
 
@@ -191,7 +202,7 @@ def _check_text(text: str, where: str) -> None:
 
 def _kind(value: Any) -> str:
     if isinstance(value, list):
-        return "a list of other things than whole numbers"
+        return "a list of things other than whole numbers"
     return "a number" if isinstance(value, int | float) else f"a value of type {type(value).__name__}"
 
 

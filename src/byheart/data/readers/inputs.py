@@ -36,7 +36,7 @@ class Document(NamedTuple):
 
 
 class Inputs:
-    """Finds the files at once, so that a wrong path fails early, and reads them on demand."""
+    """Lists the files immediately, so that a wrong path fails early, and reads them on demand."""
 
     def __init__(
         self, corpus: CorpusInput, reading: Reading, exclude: Exclude = None, *, split: Split = "train"
@@ -128,7 +128,7 @@ class Inputs:
         self._sheets.append(sheet)
 
     def _add_workbook(self, path: Path, kind: str, *, needed: bool) -> None:
-        """Sheets go by their numbers, since their names may be personal."""
+        """Sheets are identified by number, since their names may be personal."""
         reasons = choose_sheets(path, self.reading.field, self._split, needed=needed)
         unused = [f"sheet {sheet}" for sheet, reason in reasons.items() if reason == NO_RECORDS]
         if not reasons and needed:

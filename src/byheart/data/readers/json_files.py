@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from byheart.data.readers.json_layouts import Unwrapper, is_message
-from byheart.data.readers.streams import Blanks, bounded_lines
+from byheart.data.readers.streams import BlankLimit, bounded_lines
 from byheart.data.records import MAX_DEPTH, MAX_RECORD_CHARACTERS, Record, Source, check_depth, too_deep, too_large
 from byheart.data.splits import Split
 from byheart.errors import InputError
@@ -85,7 +85,7 @@ def _first_object(cursor: "_Cursor", source: Source) -> tuple[Record, dict[str, 
     line, start, count = cursor.line, cursor.offset, 0
     value: dict[str, Any] = {}
     lines: dict[str, list[int]] = {}
-    too_much = InputError(
+    size_error = InputError(
         f"{source.at(line)}: the object is over the limit of {MAX_OBJECT_CHARACTERS:,} characters or "
         f'{MAX_OBJECT_ITEMS:,} items. Save its records as JSON Lines (in pandas: orient="records", lines=True).'
     )
@@ -94,7 +94,7 @@ def _first_object(cursor: "_Cursor", source: Source) -> tuple[Record, dict[str, 
         nonlocal count
         count += 1
         if cursor.offset - start > MAX_OBJECT_CHARACTERS or count > MAX_OBJECT_ITEMS:
-            raise too_much
+            raise size_error
 
     for key in cursor.keys():  # noqa: SIM118
         if cursor.peek() == "[":
@@ -104,7 +104,7 @@ def _first_object(cursor: "_Cursor", source: Source) -> tuple[Record, dict[str, 
                 lines[key].append(item.line)
                 check_size()
         else:  # it may be a whole column
-            value[key] = cursor.record(too_much if cursor.peek() == "{" else None).value
+            value[key] = cursor.record(size_error if cursor.peek() == "{" else None).value
         check_size()
     return Record(line, value), lines
 
@@ -113,7 +113,7 @@ class _Cursor:
     """A position in a JSON text that is held in memory only a block at a time."""
 
     def __init__(self, text: TextIO, source: Source) -> None:
-        self._text, self._source, self._blanks = text, source, Blanks(source)
+        self._text, self._source, self._blanks = text, source, BlankLimit(source)
         self._buffer, self._at, self._passed = "", 0, 0
         self.line = 1
 
@@ -147,13 +147,13 @@ class _Cursor:
                 raise self._expecting("':'", "object")
             yield key
 
-    def record(self, too_much: InputError | None = None) -> Record:
-        """The value at the cursor. With `too_much` it may be as large as an object, and that is raised past it."""
+    def record(self, size_error: InputError | None = None) -> Record:
+        """The value at the cursor. With `size_error`, the object limit applies, and that is raised past it."""
         self.peek()
-        line, limit = self.line, MAX_OBJECT_CHARACTERS if too_much else MAX_RECORD_CHARACTERS
+        line, limit = self.line, MAX_OBJECT_CHARACTERS if size_error else MAX_RECORD_CHARACTERS
         decoded = self._decode(limit)
         if decoded is None or decoded[1] - self._at > limit:
-            raise too_much or too_large(self._source.at(line))
+            raise size_error or too_large(self._source.at(line))
         value, end = decoded
         if self._buffer.count("[", self._at, end) + self._buffer.count("{", self._at, end) > MAX_DEPTH:
             check_depth(value, self._source.at(line))
@@ -177,8 +177,8 @@ class _Cursor:
         return _malformed(self._source, self.line, ValueError(cause))
 
     def _take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
+        if found := self.peek() == mark:
+            self._at += 1
         return found
 
     def _decode(self, limit: int) -> tuple[Any, int] | None:
@@ -187,10 +187,10 @@ class _Cursor:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                if is_cut(error) and len(self._buffer) - self._at > limit:
+                if is_truncated(error) and len(self._buffer) - self._at > limit:
                     return None
                 line = self.line + self._buffer.count("\n", self._at, error.pos)
-                if not (is_cut(error) and self._read_more(limit)):
+                if not (is_truncated(error) and self._read_more(limit)):
                     raise _malformed(self._source, line, error) from None
             except (ValueError, RecursionError) as error:
                 raise _malformed(self._source, self.line, error) from None
@@ -215,8 +215,8 @@ class _Cursor:
         return bool(more)
 
 
-def is_cut(error: json.JSONDecodeError) -> bool:
-    """An error at the very end of a text, or inside an open string, may only be the edge of what was read."""
+def is_truncated(error: json.JSONDecodeError) -> bool:
+    """An error at the very end of a text, or inside an open string, may only mean that the text is incomplete."""
     return error.pos > len(error.doc) - 16 or error.msg.startswith("Unterminated string")
 
 

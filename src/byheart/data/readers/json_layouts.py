@@ -50,7 +50,7 @@ class Unwrapper:
             return (Record(whole.line, row) for row in rows)
         if not (keys := self._wrapping_keys(value)):
             return None
-        self._name_the_rest(value, keys)
+        self._report_other_keys(value, keys)
         return (each for key in keys for each in map(Record, lines.get(key) or repeat(whole.line), value[key]))
 
     def _is_known(self, name: str) -> bool:
@@ -97,7 +97,7 @@ class Unwrapper:
 
     def _check_index(self, index: Any) -> None:
         if isinstance(index, list) and any(isinstance(key, str) and _PROSE.search(key) for key in index):
-            self._leave_unused("index")
+            self._report_unused("index")
 
     def _wrapping_keys(self, value: dict[str, Any]) -> list[str]:
         ranks = {key: self._rank(key, each) for key, each in value.items()}
@@ -115,7 +115,7 @@ class Unwrapper:
         return keys
 
     def _rank(self, key: str, items: Any) -> int:
-        """How surely `items` are the file's records: 3 by their fields, 2 by the key, 1 by their prose, or 0."""
+        """How likely `items` are to be the file's records: 3 by their fields, 2 by the key, 1 by their prose, or 0."""
         if not isinstance(items, list) or not items or is_message(items[0]):
             return 0
         name, sample = key.strip().casefold(), items[:_SAMPLE]
@@ -129,7 +129,7 @@ class Unwrapper:
             return 2
         return 1 if _holds_prose(sample) else 0
 
-    def _name_the_rest(self, value: dict[str, Any], keys: list[str]) -> None:
+    def _report_other_keys(self, value: dict[str, Any], keys: list[str]) -> None:
         source = self._source
         for key, each in value.items():
             if key in keys or not _holds_prose(each):
@@ -137,11 +137,11 @@ class Unwrapper:
             if isinstance(each, list) and split_of(key) and named_for(keys, self._split):
                 source.note(f"the list {field_name(key)} was left out, as it is {reason_against(self._split)}")
                 continue
-            self._leave_unused(key)
+            self._report_unused(key)
             if self._is_known(key):
                 source.doubt(f"{source.name} has {field_name(key)} beside its records, which were read without it.")
 
-    def _leave_unused(self, name: str) -> None:
+    def _report_unused(self, name: str) -> None:
         if (shown := field_name(name).strip("'")) not in self._source.unused:
             self._source.unused.append(shown)
 

@@ -22,13 +22,13 @@ def read_parquet(path: Path, source: Source) -> Iterator[Record]:
         raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
-            f"{source.name} cannot be read as Parquet ({first_line(error)}). If it was cut short, "
+            f"{source.name} cannot be read as Parquet ({first_line(error)}). If it is truncated, "
             "copy it again; if it is compressed as a whole, unpack it first."
         ) from error
 
 
 def _batches(table: Any, source: Source) -> Iterator[Any]:
-    """A small file can unpack to any size, so the sizes that it states are checked first."""
+    """A small file can decompress to any size, so the sizes that it states are checked first."""
     columns, first = readable_columns(table.schema_arrow), 1
     for number in range(table.num_row_groups):
         group = table.metadata.row_group(number)
@@ -37,7 +37,7 @@ def _batches(table: Any, source: Source) -> Iterator[Any]:
         values = max((each.num_values for each in chunks), default=0)
         if group.num_rows and max(size / MAX_ROW_BYTES, values / MAX_RECORD_CHARACTERS) > group.num_rows:
             raise too_large(source.at(first) + (" or a later one" if group.num_rows > 1 else ""))
-        # One stored value may stand in every row, so each row may be as large as all that is stored.
+        # With dictionary encoding, each row may be as large as the whole column chunk.
         rows = min(max(_BATCH_BYTES // max(size, 8 * values // max(group.num_rows, 1), 1), 1), BATCH_ROWS)
         yield from table.iter_batches(rows, row_groups=[number], columns=columns, use_threads=False)
         first += group.num_rows

@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 
 from byheart.data.readers import streams
-from byheart.data.readers.json_files import is_cut
+from byheart.data.readers.json_files import is_truncated
 from byheart.data.readers.json_layouts import is_message_list
 from byheart.data.records import RECORD_FIELDS, SPREADSHEETS, Reading
 from byheart.data.suffixes import FORMATS, suffix_of
 
 TEXT_SUFFIXES = (".txt", ".md")
 
-_VAGUE_SUFFIXES = ("", ".txt", ".text", ".dat", ".data")  # any other names a kind of text, such as a notebook
+_GENERIC_SUFFIXES = ("", ".txt", ".text", ".dat", ".data")  # any other names a kind of text, such as a notebook
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _OBJECT = re.compile(r'[\s\[]*\{\s*"([^"\n]*)"\s*:')
 _DECODER = json.JSONDecoder()
@@ -36,11 +36,13 @@ def format_of(path: Path, reading: Reading) -> str | None:
     if kind:
         return "json" if re.match(r"\[\s*[\[{\"]|\{\s*\n", text) else kind  # an array or indented records
     # Tested as plain text, JSON's escapes would hide what the model knows.
-    return _json_format(text, is_whole=len(start) < streams.HEAD_BYTES, is_vague=suffix in _VAGUE_SUFFIXES) or "text"
+    return (
+        _json_format(text, is_whole=len(start) < streams.HEAD_BYTES, is_generic=suffix in _GENERIC_SUFFIXES) or "text"
+    )
 
 
 def _is_binary(text: str, *, claims_text: bool) -> bool:
-    """A stray NUL does not make text binary. UTF-16 without a mark has many, or other control characters."""
+    """A stray NUL does not make text binary. UTF-16 without a BOM has many, or other control characters."""
     if "\0" not in text:
         return False
     return not claims_text or "\ufffd" in text[:-1] or 5 * len(_CONTROL.findall(text)) > len(text)
@@ -53,19 +55,19 @@ def _opens_with_line_of_messages(text: str) -> bool:
         return False
 
 
-def _json_format(text: str, *, is_whole: bool, is_vague: bool) -> str | None:
-    """The format of text that is JSON under another name. Prose that only begins like JSON has none."""
+def _json_format(text: str, *, is_whole: bool, is_generic: bool) -> str | None:
+    """The format of text that is JSON under another suffix. Prose that only begins like JSON has none."""
     opening = _OBJECT.match(text)
-    if not opening and not (is_vague and re.match(r'\[\s*"', text)):
+    if not opening and not (is_generic and re.match(r'\[\s*"', text)):
         return None
     has_field = opening is not None and opening[1].casefold() in RECORD_FIELDS | {"role", "from"}
     try:
         end = _DECODER.raw_decode(text)[1]
     except json.JSONDecodeError as error:
         # Damaged records are refused by their reader, and must not pass as text.
-        if not (has_field or (is_cut(error) and not is_whole)):
+        if not (has_field or (is_truncated(error) and not is_whole)):
             return None
-        end = len(text) if is_cut(error) or text.startswith("[") else error.pos
+        end = len(text) if is_truncated(error) or text.startswith("[") else error.pos
     except (ValueError, RecursionError):
         return "json" if has_field else None
     else:
@@ -74,4 +76,4 @@ def _json_format(text: str, *, is_whole: bool, is_vague: bool) -> str | None:
     if text.startswith("{") and "\n" not in text[:end]:
         return "jsonl"
     is_followed_by_prose = text[end:].lstrip()[:1] not in ("", "{", "[")
-    return "json" if (is_vague or has_field) and (has_field or not is_followed_by_prose) else None
+    return "json" if (is_generic or has_field) and (has_field or not is_followed_by_prose) else None

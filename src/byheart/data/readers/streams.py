@@ -35,7 +35,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
         if getattr(error, "errno", None):
             raise InputError(f"Cannot read {path}: {first_line(error)}. Check its permissions.") from error
         raise InputError(  # without the decompressor's message, which may quote the file
-            f"{path} cannot be decompressed: it is cut short or damaged, or not in the format that its suffix names. "
+            f"{path} cannot be decompressed: it is truncated or damaged, or not in the format that its suffix names. "
             "Copy it again, or correct the suffix."
         ) from None
 
@@ -64,8 +64,8 @@ def open_text(path: Path, encoding: str | None, newline: str | None = None) -> I
         ) from error
 
 
-class Blanks:
-    """Counts what holds no record. A small compressed file can hold hours of it, with no progress to show."""
+class BlankLimit:
+    """Limits blank lines and white space. A small compressed file can hold hours of them."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -81,14 +81,14 @@ class Blanks:
             )
 
     def allow_more(self) -> None:
-        """After a record. It does not end the run, or one record in a million lines would lift the limit."""
+        """Call after a record. A full reset would let one record in a million lines defeat the limit."""
         if self._lines or self._characters:
             self._lines, self._characters = max(self._lines - 100, 0), max(self._characters - 10_000, 0)
 
 
 def bounded_lines(text: TextIO, source: Source) -> Iterator[str]:
     """The lines of `text`, refusing one that is over the record limit before reading all of it, and endless blanks."""
-    blanks = Blanks(source)
+    blanks = BlankLimit(source)
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARACTERS:
             raise too_large(source.at(number))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from byheart.data.chat.shapes import is_blank, lowered
+from byheart.data.chat.shapes import is_blank, lowercase_keys
 from byheart.data.marks import Marked, with_loss_mask
 from byheart.data.records import Source
 from byheart.errors import InputError
@@ -16,7 +16,7 @@ from byheart.errors import InputError
 Ids = NDArray[np.int64]
 
 _MASKS = {"labels": -100, "completion_mask": 0, "assistant_masks": 0, "loss_mask": 0}  # -> the value that masks
-_WRITTEN_IDS = re.compile(r"[\[(]?[-\d\s,]*[\])]?", re.ASCII)
+_IDS_AS_TEXT = re.compile(r"[\[(]?[-\d\s,]*[\])]?", re.ASCII)
 
 TOKEN_FIELDS = {"input_ids", "attention_mask", "position_ids", "seq_lengths", *_MASKS}
 
@@ -30,17 +30,17 @@ def token_ids(value: Any) -> Ids | None:
     return ids.astype(np.int64) if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size) else None
 
 
-def written_ids(value: Any, name: str, where: str) -> Any:
+def parse_ids(value: Any, name: str, where: str) -> Any:
     """A table's cell holds a list as text: "[1, 2]" or "[1 2]"."""
     if not isinstance(value, str):
         return value
     value = value.replace("True", "1").replace("False", "0").replace("true", "1").replace("false", "0")
-    if not _WRITTEN_IDS.fullmatch(value.strip()):
+    if not _IDS_AS_TEXT.fullmatch(value.strip()):
         raise InputError(f"{where}: {name} holds text, not token ids. Write them as [1, 2, 3].")
     return [int(number) for number in re.findall(r"-?\d{1,30}", value)]
 
 
-def examples(ids: Ids, row: Mapping[Any, Any], source: Source, where: str) -> list[Ids | Marked]:
+def split_examples(ids: Ids, row: Mapping[Any, Any], source: Source, where: str) -> list[Ids | Marked]:
     """Padding was never trained on, and a run of it would pass for memorized text."""
     columns = _Columns(row, len(ids), where)
     trained = np.ones(len(ids), bool)
@@ -74,13 +74,13 @@ def _example_starts(columns: "_Columns", attention: NDArray[Any] | None, kept: N
 
 class _Columns:
     def __init__(self, row: Mapping[Any, Any], tokens: int, where: str) -> None:
-        self._values, self._tokens, self.where = lowered(row), tokens, where
+        self._values, self._tokens, self.where = lowercase_keys(row), tokens, where
 
     def numbers(self, name: str) -> NDArray[Any] | None:
-        """None if the field is absent, or holds a class."""
+        """None if the field is absent, or holds a class label."""
         value: Any = self._values.get(name)
         if isinstance(value, str) and (name != "labels" or value.lstrip().startswith("[")):
-            value = written_ids(value, name, self.where)
+            value = parse_ids(value, name, self.where)
         if is_blank(value) or isinstance(value, str | int | float | np.generic):
             return None
         try:
@@ -88,7 +88,7 @@ class _Columns:
         except (ValueError, TypeError):
             numbers = np.asarray(None)
         if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
-            raise InputError(f"{self.where}: {name} is no flat list of numbers. Fix or remove {name}.")
+            raise InputError(f"{self.where}: {name} is not a flat list of numbers. Fix or remove {name}.")
         return numbers
 
     def per_token(self, name: str) -> NDArray[Any] | None:

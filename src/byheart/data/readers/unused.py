@@ -1,4 +1,4 @@
-"""Naming the text of a record that is neither tested nor used as a prompt, so that none is dropped in silence."""
+"""Reporting the fields whose text is neither tested nor used as a prompt, so that none is silently dropped."""
 
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -10,43 +10,43 @@ from byheart.data.chat.shapes import ANSWER_FIELDS, ANSWERS_TO_TEXT, CHAT_FIELDS
 from byheart.data.records import Source
 from byheart.errors import field_name
 
-_MOST_NAMES = 32
-_MOST_ITEMS, _MOST_LEVELS = 64, 8
-_IDENTIFIER = re.compile(r"(?i)(^|[._ ])(id|idx|uuid|index|role|from|type)$|^column 1$|^unnamed: 0$")
+_MAX_NAMES = 32
+_MAX_ITEMS, _MAX_LEVELS = 64, 8
+IDENTIFIER = re.compile(r"(?i)(^|[._ ])(id|idx|uuid|index|role|from|type)$|^column 1$|^unnamed: 0$")
 _REASONING = re.compile(r"reasoning|rationale|think|thought|generation|(^|[_ ])cot$")
 _NUMBER = re.compile(r"[-+]?\d{0,6}(\.\d*)?")
-_LEAST_REPEATED = 8  # characters; shorter text is in what was read by accident
+_MIN_REPEATED = 8  # characters; shorter text is in what was read by accident
 
 
 def strings(value: Any, path: str = "", level: int = 0) -> Iterator[tuple[str, str]]:
     """Each string inside `value`, with its path."""
     if isinstance(value, str):
         yield path, value
-    elif isinstance(value, Mapping) and level < _MOST_LEVELS:
+    elif isinstance(value, Mapping) and level < _MAX_LEVELS:
         for name, inner in value.items():
             yield from strings(inner, f"{path}.{name}" if path else str(name), level + 1)
-    elif isinstance(value, list) and level < _MOST_LEVELS:
-        for inner in value[:_MOST_ITEMS]:
+    elif isinstance(value, list) and level < _MAX_LEVELS:
+        for inner in value[:_MAX_ITEMS]:
             yield from strings(inner, f"{path}[]", level + 1)
 
 
-def name_unused(row: Mapping[Any, Any], used: Container[str], read: Callable[[], str], source: Source) -> None:
+def report_unused(row: Mapping[Any, Any], used: Container[str], read: Callable[[], str], source: Source) -> None:
     """`used` has the names of the fields that were read, in lower case, and `read` gives their text."""
 
     def is_unused(path: str, text: str) -> bool:
-        if path.casefold() in used or (_IDENTIFIER.search(path) and "@" not in text) or _NUMBER.fullmatch(text.strip()):
+        if path.casefold() in used or (IDENTIFIER.search(path) and "@" not in text) or _NUMBER.fullmatch(text.strip()):
             return False
-        return len(text) < _LEAST_REPEATED or text.strip() not in read()
+        return len(text) < _MIN_REPEATED or text.strip() not in read()
 
     for name, value in row.items():
-        if str(name).strip().casefold() in used or len(source.unused) >= _MOST_NAMES:
+        if str(name).strip().casefold() in used or len(source.unused) >= _MAX_NAMES:
             continue
         shown = field_name(name).strip("'")  # never the keys inside it, which may be data
         if shown not in source.unused and any(is_unused(*each) for each in strings(value, str(name))):
             source.unused.append(shown)
 
 
-class StandIns:
+class FallbackFields:
     """Fields that hold prose only where the field that is read is null, as in a table merged from two sources."""
 
     def __init__(self) -> None:
@@ -65,17 +65,17 @@ class StandIns:
 
 
 def doubt_unused(values: Mapping[str, Any], read: Callable[[], str], fields: list[str], source: Source) -> None:
-    """Some unused `values` may be what the trainer took, where we guessed that it took `fields`.
+    """Add a doubt for each of the unused `values` that the trainer may have read instead of `fields`.
 
-    Trainers agree on `messages`, and on a `prompt` with its `completion`, so an answer beside those is none of them.
+    Trainers agree on `messages`, and on a `prompt` with its `completion`, so an extra answer beside those raises none.
     """
     is_standard = fields[0] in CHAT_FIELDS or fields == ["prompt", "completion"]
     answers = ANSWERS_TO_TEXT if fields == ["text"] else ANSWER_FIELDS
     for name, value in values.items():
         is_answer = not is_standard and (name in answers or (fields != ["text"] and _REASONING.search(name)))
         if name not in REJECTED_FIELDS and (turns := as_turns(value, source.name)):
-            texts = [text for turn in turns for text in leaves(turn) if len(text) >= 2 * _LEAST_REPEATED]
-        elif isinstance(value, str) and (name == "text" or (is_answer and len(value) >= _LEAST_REPEATED)):
+            texts = [text for turn in turns for text in leaves(turn) if len(text) >= 2 * _MIN_REPEATED]
+        elif isinstance(value, str) and (name == "text" or (is_answer and len(value) >= _MIN_REPEATED)):
             texts = [value]
         else:
             continue

@@ -1,4 +1,4 @@
-"""The token ids in the shards of a Hugging Face dataset, found where they lie."""
+"""The token ids in the shards of a Hugging Face dataset, located for memory mapping."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from byheart.data.readers.arrow_files import mapped_batches
 from byheart.data.records import Reading
-from byheart.data.tokens.formats import TokenFile, ends_by
+from byheart.data.tokens.formats import TokenFile, ends_finder
 
 _PROSE = "[^!-~]"  # no id, tag or address has such a character
 
@@ -19,12 +19,8 @@ def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
     ranges, lengths, dtype = [], [np.empty(0, np.int64)], "<i4"
     with mapped_batches(path) as (address, batches):
         for batch in batches:
-            ids = _values(batch, "input_ids")
-            if ids is None or batch["input_ids"].null_count or ids.null_count:
-                return None
-            if not all(
-                _says_nothing(name, column) for name, column in zip(batch.schema.names, batch.columns, strict=True)
-            ):
+            ids = _input_ids(batch)
+            if ids is None or not all(map(_can_be_ignored, batch.schema.names, batch.columns)):
                 return None
             lengths.append(pc.list_value_length(batch["input_ids"]).to_numpy())
             if len(ids):
@@ -34,10 +30,10 @@ def arrow_tokens(path: Path, reading: Reading) -> TokenFile | None:
                     return None
                 ranges.append((str(path), offset, flat.nbytes))
     ends = np.cumsum(np.concatenate(lengths))
-    return TokenFile(path, "arrow", dtype, ranges, ends_by(path, reading, lambda _: ends))
+    return TokenFile(path, "arrow", dtype, ranges, ends_finder(path, reading, lambda _: ends))
 
 
-def _says_nothing(name: str, column: Any) -> bool:
+def _can_be_ignored(name: str, column: Any) -> bool:
     """Text, masks and the boundaries in a packed row are for the reader of records."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary
@@ -45,7 +41,7 @@ def _says_nothing(name: str, column: Any) -> bool:
         return not pc.any(pc.match_substring_regex(column, _PROSE)).as_py()
     if name in ("input_ids", "token_type_ids", "special_tokens_mask") or not pa.types.is_nested(column.type):
         return True
-    if not hasattr(column.type, "value_type") or not pa.types.is_integer(column.type.value_type):
+    if not _holds_integer_lists(column):
         return False
     values = column.flatten().to_numpy(zero_copy_only=False)
     if name == "labels":
@@ -53,8 +49,14 @@ def _says_nothing(name: str, column: Any) -> bool:
     return "mask" in name and bool((values == 1).all())
 
 
-def _values(batch: Any, name: str) -> Any:
-    """All the numbers of a column of lists of integers, or None if it is not one."""
-    if batch.schema.get_field_index(name) < 0 or not hasattr(kind := batch[name].type, "value_type"):
+def _input_ids(batch: Any) -> Any:
+    """The flattened column `input_ids`, or None unless it holds lists of integers without nulls."""
+    if batch.schema.get_field_index("input_ids") < 0 or not _holds_integer_lists(column := batch["input_ids"]):
         return None
-    return batch[name].flatten() if pa.types.is_nested(kind) and pa.types.is_integer(kind.value_type) else None
+    ids = column.flatten()
+    return None if column.null_count or ids.null_count else ids
+
+
+def _holds_integer_lists(column: Any) -> bool:
+    kind = column.type
+    return pa.types.is_nested(kind) and hasattr(kind, "value_type") and pa.types.is_integer(kind.value_type)

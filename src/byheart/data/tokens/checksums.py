@@ -1,4 +1,4 @@
-"""Telling whether a file is as it was: at once by its stamp, or surely by its checksum."""
+"""Detecting a changed file: quickly by its stamp (size, times and inode), or reliably by its checksum."""
 
 import os
 import zlib
@@ -22,7 +22,7 @@ def blocks_of(path: str | Path, size: int | None = None) -> Iterator[bytes]:
 
 
 def checksum(path: str | Path, size: int | None = None) -> int:
-    """The CRC-32, which a writer that was stopped can carry on from."""
+    """The CRC-32, which an interrupted writer can extend."""
     value = 0
     for block in blocks_of(path, size):
         value = zlib.crc32(block, value)

@@ -1,4 +1,4 @@
-"""Which token files are copied document by document, because they cannot be tested as they lie."""
+"""Which token files are copied document by document, because they cannot be tested in place."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from byheart.data.chat.token_chats import holds_chats
 from byheart.data.tokens.formats import TokenFile
 from byheart.data.tokens.inputs import TokenInputs
 from byheart.data.tokens.mapped_array import Array, Tokens
-from byheart.data.tokens.masks import Trained
+from byheart.data.tokens.masks import LossMask
 from byheart.data.tokens.padding import padding_ids, unpadded
 
 _FINE_TUNE_TOKENS = 1 << 28
@@ -20,7 +20,7 @@ _CHAT_TOKENS, _CHAT_PROBES = 8192, 4
 
 
 def needs_copy(inputs: TokenInputs, tokenizer: Any, training: Training) -> bool:
-    """Whether the renderer must see each document: to cut it, to take its padding off, or to find its answers."""
+    """Whether the renderer must see each document: to truncate it, to remove its padding, or to find its answers."""
     if training.max_length is not None or is_padded(inputs, tokenizer):
         return True
     if not training.own_template and not any(_has_unmasked_chats(file, tokenizer) for file in _probed(inputs)):
@@ -41,7 +41,7 @@ def _probed(inputs: TokenInputs) -> list[TokenFile]:
 
 def _has_unmasked_chats(file: TokenFile, tokenizer: Any) -> bool:
     start = file.tokens()[: _CHAT_PROBES * _CHAT_TOKENS]
-    if file.masks and not Trained(file.masks)[: len(start)].all():
+    if file.masks and not LossMask(file.masks)[: len(start)].all():
         return False
     return any(holds_chats(start[at : at + _CHAT_TOKENS], tokenizer) for at in range(0, len(start), _CHAT_TOKENS))
 
@@ -61,8 +61,8 @@ def _paddings(file: TokenFile, tokens: Tokens, tokenizer: Any) -> Iterator[int]:
     spans = np.column_stack([ends - np.diff(ends, prepend=0), ends])
     spans = spans[spans[:, 1] - spans[:, 0] > 1]
 
-    def is_run(places: Array) -> Array:
-        return np.isin(tokens[places], list(padding_ids(tokenizer))) & (tokens[places] == tokens[places + 1])
+    def is_run(positions: Array) -> Array:
+        return np.isin(tokens[positions], list(padding_ids(tokenizer))) & (tokens[positions] == tokens[positions + 1])
 
     for start, end in spans[is_run(spans[:, 0]) | is_run(spans[:, 1] - 2)]:
         kept = unpadded(tokens[start:end], tokenizer)

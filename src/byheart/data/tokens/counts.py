@@ -13,9 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.compiling import compiled
-from byheart.data.tokens.mapped_array import Joined, Tokens, pieces_of
-
-Array = NDArray[Any]
+from byheart.data.tokens.mapped_array import Array, Concatenated, Tokens, pieces_of
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)  # odd, so that no token is ever multiplied away
 _FILTER_BITS_PER_SLOT = 4  # as a power of two
@@ -36,7 +34,7 @@ def count_sequences(
 
     def scan(thread: int) -> Array:
         counts = np.zeros(len(starts), np.int64)
-        for _, text, own_ends, width in _stretches(tokens, ends, length):
+        for _, text, own_ends, width in _segments(tokens, ends, length):
             low, high = width * thread // threads, width * (thread + 1) // threads
             _scan(text, own_ends, low, high, pool, starts, length, table, hashes, bits, slot_bits, counts)
         return counts
@@ -51,7 +49,7 @@ def documents_holding(tokens: Tokens, ends: Array, starts: Array, length: int) -
     (pool, starts), slot_bits = _gathered(tokens, starts, length), max(10, (2 * len(starts)).bit_length())
     table, hashes, _, _ = _index(pool, starts, length, slot_bits)
     holders: dict[int, dict[int, None]] = {}
-    for first, text, own_ends, _ in _stretches(tokens, ends, length):
+    for first, text, own_ends, _ in _segments(tokens, ends, length):
         for query, document in _holders(text, own_ends, pool, starts, length, table, hashes, slot_bits):
             holders.setdefault(query, {})[first + document] = None
     return list(map(list, holders.values()))
@@ -59,7 +57,7 @@ def documents_holding(tokens: Tokens, ends: Array, starts: Array, length: int) -
 
 def _gathered(pool: Tokens, starts: Array, length: int) -> tuple[Array, Array]:
     """The sequences in one plain array, and where they start in it."""
-    if not isinstance(pool, Joined):
+    if not isinstance(pool, Concatenated):
         return pool, starts
     rows = [
         pool[some[:, None] + np.arange(length)] for some in np.split(starts, range(_GATHERED, len(starts), _GATHERED))
@@ -67,16 +65,16 @@ def _gathered(pool: Tokens, starts: Array, length: int) -> tuple[Array, Array]:
     return np.concatenate(rows).ravel(), np.arange(len(starts)) * length
 
 
-def _stretches(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, Array, Array, int]]:
-    """Each piece, and each seam that a document crosses: its first document, tokens, ends, and places to start at."""
-    if not isinstance(tokens, Joined):
+def _segments(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, Array, Array, int]]:
+    """Each piece, and each join that a document crosses: its first document, tokens, ends and number of starts."""
+    if not isinstance(tokens, Concatenated):
         yield 0, tokens, ends, len(tokens)
         return
     for start, piece in pieces_of(tokens):
-        end, stretches = start + len(piece), [(start, piece, len(piece))]
-        if ends[np.searchsorted(ends, end)] != end and (seam := max(start, end - length + 1)) < end:
-            stretches.append((seam, tokens[seam : end + length - 1], end - seam))
-        for at, text, width in stretches:
+        end, segments = start + len(piece), [(start, piece, len(piece))]
+        if ends[np.searchsorted(ends, end)] != end and (overlap := max(start, end - length + 1)) < end:
+            segments.append((overlap, tokens[overlap : end + length - 1], end - overlap))
+        for at, text, width in segments:
             first, last = np.searchsorted(ends, at, "right"), np.searchsorted(ends, at + len(text))
             yield int(first), text, np.minimum(ends[first : last + 1] - at, len(text)), width
 
@@ -176,7 +174,8 @@ def _scan(
 def _holders(
     tokens: Array, ends: Array, pool: Array, starts: Array, length: int, table: Array, hashes: Array, slot_bits: int
 ) -> list[tuple[int, int]]:
-    pairs, last, oldest = [(0, 0)][:0], np.full(len(starts), -1), np.uint64(1)
+    pairs = [(0, 0)][:0]  # an empty list whose type numba can infer
+    last, oldest = np.full(len(starts), -1), np.uint64(1)
     for _ in range(length):
         oldest *= _BASE
     for document in range(len(ends)):

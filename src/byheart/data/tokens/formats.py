@@ -1,4 +1,4 @@
-"""The binary formats that pre-training reads: where a file's tokens lie, how wide they are, where documents end.
+"""The binary formats that pre-training reads: where a file's tokens are, how wide they are, where documents end.
 
 What a file does not say is asked for, never guessed. docs/scale.md lists the formats.
 """
@@ -30,7 +30,7 @@ _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_EVALUATION, _LLMC_HEADER = 20240522, 1024
-_LEAST_PROBED, _PROBED, _UPPER_HALF = 16, 1 << 16, 7  # the last allows for half a million ids
+_MIN_PROBED, _PROBED, _UPPER_HALF = 16, 1 << 16, 7  # the last allows for half a million ids
 _UNFINISHED_ZEROS = 8192  # tokens at a file's end; a writer that was stopped leaves its preallocated zeros
 
 
@@ -72,8 +72,8 @@ def is_numpy(path: Path) -> bool:
     return _head(path, 6) == b"\x93NUMPY"
 
 
-def _bad(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} is cut short or damaged: {cause}. Copy it again.")
+def _damaged(path: Path, cause: str) -> InputError:
+    return InputError(f"{path} is truncated or damaged: {cause}. Copy it again.")
 
 
 def index_of(path: Path) -> Path | None:
@@ -85,19 +85,18 @@ def index_of(path: Path) -> Path | None:
 
 
 def describes_itself(path: Path) -> bool:
-    """Whether a file is surely one of tokens, and no stray binary in a folder of text."""
+    """Whether a file is surely one of tokens, and not a stray binary in a folder of text."""
     if path.suffix == ".npy":
         return path.with_suffix(".csv.gz").is_file() and not is_numpy(path)
-    return (
-        path.suffix == ".ds" or index_of(path) is not None or (path.suffix == ".bin" and _llmc_magic(path) is not None)
-    )
+    is_llmc = path.suffix == ".bin" and _llmc_magic(path) is not None
+    return path.suffix == ".ds" or is_llmc or index_of(path) is not None
 
 
 def open_token_file(path: Path, reading: Reading) -> TokenFile:
     if index := index_of(path):
         return _indexed(index, reading)
     if path.suffix == ".idx":
-        raise InputError(f"{path} is no Megatron index. If it was cut, copy it again.")
+        raise InputError(f"{path} is not a Megatron index. If it is truncated, copy it again.")
     if is_numpy(path):
         return _numpy(path, reading)
     if _llmc_magic(path) is not None:
@@ -106,13 +105,13 @@ def open_token_file(path: Path, reading: Reading) -> TokenFile:
         return _datatrove(path, reading)
     if path.suffix == ".npy" and path.with_suffix(".csv.gz").is_file():
         return _dolma(path, reading)
-    return _bare(path, "bare", reading, reading.token_bytes)
+    return _raw(path, "bare", reading, reading.token_bytes)
 
 
 def _whole(path: Path, dtype: str, offset: int = 0) -> list[tuple[str, int, int]]:
     size = path.stat().st_size - offset
     if size % np.dtype(dtype).itemsize:
-        raise _bad(path, f"its {size:,} bytes are no whole number of {np.dtype(dtype).itemsize}-byte tokens")
+        raise _damaged(path, f"its {size:,} bytes are not a whole number of {np.dtype(dtype).itemsize}-byte tokens")
     return [(str(path), offset, size)]
 
 
@@ -121,38 +120,33 @@ def _indexed(index: Path, reading: Reading) -> TokenFile:
     if head.startswith(b"TNTIDX"):
         raise InputError(f"{index} has GPT-NeoX's old layout. Preprocess the data again with --dataset-impl mmap.")
     if len(head) < 26 or not head.startswith(_INDEX_MAGIC):
-        raise _bad(index, "its header is not whole")
-    version, code, count, marks = struct.unpack("<QBQQ", head[9:].ljust(25, b"\0"))
-    is_megatron = size in (34 + 12 * count + 8 * marks, 34 + 13 * count + 8 * marks)
+        raise _damaged(index, "its header is incomplete")
+    version, code, count, boundaries = struct.unpack("<QBQQ", head[9:].ljust(25, b"\0"))
+    is_megatron = size in (34 + 12 * count + 8 * boundaries, 34 + 13 * count + 8 * boundaries)
     if version != 1 or not (is_megatron or size == 26 + 12 * count):  # fairseq's has no list of documents
-        raise _bad(index, "its size does not fit its header")
+        raise _damaged(index, "its size does not fit its header")
     if code not in _INDEX_TYPES:
         raise InputError(
-            f"{index} describes values of type {code}, which are no whole numbers. Give a file of token ids."
+            f"{index} describes values of type {code}, which are not whole numbers. Give a file of token ids."
         )
     raw, start, dtype = np.memmap(index, np.uint8, "r"), 34 if is_megatron else 26, _INDEX_TYPES[code]
-    lengths, places = np.frombuffer(raw, "<i4", count, start), np.frombuffer(raw, "<i8", count, start + 4 * count)
+    lengths, positions = np.frombuffer(raw, "<i4", count, start), np.frombuffer(raw, "<i8", count, start + 4 * count)
     edges, width = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), np.dtype(dtype).itemsize
-    if (lengths < 0).any() or not np.array_equal(places, edges[:-1] * width):
-        raise _bad(index, "its sequences do not follow one another")
+    if (lengths < 0).any() or not np.array_equal(positions, edges[:-1] * width):
+        raise _damaged(index, "its sequences do not follow one another")
     bins = _bins_of(index)
     ranges = [(str(each), 0, each.stat().st_size) for each in bins]
     if (found := sum(each[2] for each in ranges)) != edges[-1] * width:
-        raise _bad(bins[-1], f"{index.name} describes {edges[-1] * width:,} bytes, and there are {found:,}")
+        raise _damaged(bins[-1], f"{index.name} describes {edges[-1] * width:,} bytes, and there are {found:,}")
     ends = edges[1:]
     # Pythia's sequences are training rows, and nothing was seen across two of them.
     if is_megatron and not (lengths == PYTHIA_ROW_TOKENS).all():
-        documents = np.frombuffer(raw, "<i8", marks, start + 12 * count)
-        if (
-            not marks
-            or documents[0]
-            or documents[-1] != count
-            or (documents < 0).any()
-            or (np.diff(documents) < 0).any()
-        ):
-            raise _bad(index, "its documents do not cover its sequences")
+        documents = np.frombuffer(raw, "<i8", boundaries, start + 12 * count)
+        is_ordered = (documents >= 0).all() and (np.diff(documents) >= 0).all()
+        if not (boundaries and is_ordered and documents[0] == 0 and documents[-1] == count):
+            raise _damaged(index, "its documents do not cover its sequences")
         ends = edges[documents[1:]]
-    return TokenFile(index, "megatron", dtype, ranges, ends_by(index, reading, lambda _: ends), [index])
+    return TokenFile(index, "megatron", dtype, ranges, ends_finder(index, reading, lambda _: ends), [index])
 
 
 def _bins_of(index: Path) -> list[Path]:
@@ -181,7 +175,7 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
         raise InputError(f"{path} is an llm.c file for evaluation, or of an unknown version. Give its training shards.")
     dtype = _LLMC_TYPES[magic, version]
     if count < 0 or path.stat().st_size != _LLMC_HEADER + count * np.dtype(dtype).itemsize:
-        raise _bad(path, f"its header promises {count:,} tokens")
+        raise _damaged(path, f"its header declares {count:,} tokens")
 
     def by_gpt2(tokens: Tokens) -> Array:
         ends = _at_separator(tokens, GPT2_END, leads=True)
@@ -189,22 +183,24 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
             raise _no_boundaries(path)
         return ends
 
-    ends = ends_by(path, reading, by_gpt2 if version == 1 else None, leads=True)
+    ends = ends_finder(path, reading, by_gpt2 if version == 1 else None, leads=True)
     return TokenFile(path, "llm.c", dtype, _whole(path, dtype, _LLMC_HEADER), ends)
 
 
 def _datatrove(path: Path, reading: Reading) -> TokenFile:
     index, metadata = (path.with_name(f"{path.name}.{each}") for each in ("index", "metadata"))
     text = metadata.read_bytes() if metadata.is_file() else b""
-    said = re.match(rb".*\|([1248])\r?\n(\d{1,20})", text)
-    if said and int(said[1]) * int(said[2]) != path.stat().st_size:
-        raise _bad(path, f"{metadata.name} promises {int(said[2]):,} tokens")
+    declared = re.match(rb".*\|([1248])\r?\n(\d{1,20})", text)
+    if declared and int(declared[1]) * int(declared[2]) != path.stat().st_size:
+        raise _damaged(path, f"{metadata.name} declares {int(declared[2]):,} tokens")
     if not index.is_file():
-        found = _bare(path, "datatrove", reading, int(said[1]) if said else reading.token_bytes)
+        found = _raw(path, "datatrove", reading, int(declared[1]) if declared else reading.token_bytes)
     elif index.stat().st_size % 8:
-        raise _bad(index, "it ends inside a number")
+        raise _damaged(index, "it ends inside a number")
     else:
-        found = _with_ends(path, "datatrove", np.fromfile(index, "<i8"), index, reading, int(said[1]) if said else None)
+        found = _with_ends(
+            path, "datatrove", np.fromfile(index, "<i8"), index, reading, int(declared[1]) if declared else None
+        )
     named = re.match(r"([^|\r\n]{1,250})(\|\d)*\r?\n", text.decode(errors="replace"))  # early releases give no width
     if named and named[1].isprintable() and named[1] != "Unknown Tokenizer":
         found.tokenizer = named[1]
@@ -219,9 +215,9 @@ def _dolma(path: Path, reading: Reading) -> TokenFile:
                 ((int(row[0]), int(row[1])) for row in csv.reader(text) if row), np.dtype((np.int64, 2))
             )
     except (OSError, EOFError, ValueError, IndexError, OverflowError, csv.Error, zlib.error) as error:
-        raise _bad(table, "it is no list of starts and ends") from error
+        raise _damaged(table, "it is not a list of starts and ends") from error
     if not np.array_equal(spans[:, 0], np.concatenate([[0], spans[:, 1]])[:-1]):
-        raise _bad(table, "its documents do not follow one another")
+        raise _damaged(table, "its documents do not follow one another")
     found = _with_ends(path, "dolma", spans[:, 1].copy(), table, reading, None)
     if path.name.startswith("token_ids_part_") and (path.parent / "tokenizer").is_dir():  # open-instruct's copy
         found.tokenizer = printable(path.parent / "tokenizer")
@@ -229,24 +225,24 @@ def _dolma(path: Path, reading: Reading) -> TokenFile:
 
 
 def _with_ends(path: Path, kind: str, ends: Array, index: Path, reading: Reading, width: int | None) -> TokenFile:
-    """The last end gives the width, unless a cut made it seem narrower."""
+    """A file with an index of document ends. Unless it is given, the token width is the size over the last end."""
     size, total = path.stat().st_size, int(ends[-1]) if len(ends) else 0
     if (ends < 0).any() or (np.diff(ends) < 0).any():
-        raise _bad(index, "its documents are out of order")
+        raise _damaged(index, "its documents are out of order")
     widths = [width or reading.token_bytes] if width or reading.token_bytes else [2, 4]
     width = next((each for each in widths if each and each * total == size), None)
     if width is None:
-        raise _bad(path, f"{index.name} describes {total:,} tokens, and it has {size:,} bytes")
+        raise _damaged(path, f"{index.name} describes {total:,} tokens, and it has {size:,} bytes")
     ranges = _whole(path, f"<u{width}")
-    _check_headless(path, ranges, width)
-    return TokenFile(path, kind, f"<u{width}", ranges, ends_by(path, reading, lambda _: ends), [index])
+    _check_raw_ids(path, ranges, width)
+    return TokenFile(path, kind, f"<u{width}", ranges, ends_finder(path, reading, lambda _: ends), [index])
 
 
 def load_numpy(path: Path) -> np.memmap[Any, Any]:
     try:
         return np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError, TypeError, OverflowError, SyntaxError, TokenError, MemoryError) as error:
-        raise _bad(path, first_line(error)) from error
+        raise _damaged(path, first_line(error)) from error
 
 
 def _numpy(path: Path, reading: Reading) -> TokenFile:
@@ -257,20 +253,19 @@ def _numpy(path: Path, reading: Reading) -> TokenFile:
             f"{path} holds {array.dtype} of the shape {array.shape}. Save token ids as one C-ordered list, or as rows."
         )
     if array.offset + array.nbytes != path.stat().st_size:
-        raise _bad(path, "it is longer than its header says")
+        raise _damaged(path, "it is longer than its header says")
     _check_finished(path, array.ravel(), array.shape[1] if array.ndim == 2 else 0)
     rows = partial(_in_rows, length=array.shape[1]) if array.ndim == 2 else None
-    return TokenFile(
-        path, "numpy", array.dtype.str, [(str(path), array.offset, array.nbytes)], ends_by(path, reading, rows)
-    )
+    ranges = [(str(path), array.offset, array.nbytes)]
+    return TokenFile(path, "numpy", array.dtype.str, ranges, ends_finder(path, reading, rows))
 
 
-def _bare(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFile:
+def _raw(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFile:
     piece = PIECE.fullmatch(path.name)
-    is_in_mid_row = width and reading.row_tokens and path.stat().st_size % (width * reading.row_tokens)
-    if piece and (width is None or (is_in_mid_row and int(piece[2]))):
+    has_partial_row = width and reading.row_tokens and path.stat().st_size % (width * reading.row_tokens)
+    if piece and (width is None or (has_partial_row and int(piece[2]))):
         raise InputError(
-            f"{path} is named like a piece of a larger file, cut anywhere. Put {piece[1]}.idx beside all the pieces. "
+            f"{path} is named like a piece of a larger file. Put {piece[1]}.idx beside all the pieces. "
             "If it stands alone, pass --token-bytes, and --separator ID or the --row-tokens that it is made of."
         )
     if width is None:
@@ -279,23 +274,23 @@ def _bare(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFi
             "or 4, and --separator ID or --row-tokens N for where documents end."
         )
     ranges = _whole(path, f"<u{width}")
-    _check_headless(path, ranges, width)
-    return TokenFile(path, kind, f"<u{width}", ranges, ends_by(path, reading, None))
+    _check_raw_ids(path, ranges, width)
+    return TokenFile(path, kind, f"<u{width}", ranges, ends_finder(path, reading, None))
 
 
 def _check_finished(path: Path, tokens: Tokens, row: int = 0) -> None:
-    """The zeros that pad one `row` are no sign."""
+    """Refuse a file that ends in preallocated zeros. The zeros that pad a single `row` are allowed."""
     zeros = max(_UNFINISHED_ZEROS, row)
     if len(tokens) >= zeros and not tokens[-zeros:].any():
         raise InputError(f"{path} ends in a long run of zeros, as when its writer was stopped. Tokenize it again.")
 
 
-def _check_headless(path: Path, ranges: list[tuple[str, int, int]], width: int) -> None:
-    """Two mistakes leave only valid ids, which no model would reproduce."""
+def _check_raw_ids(path: Path, ranges: list[tuple[str, int, int]], width: int) -> None:
+    """Refuse an unfinished file or too narrow a width. Both give valid ids that would make any model look clean."""
     tokens = join(map_bytes(ranges, f"<u{width}"))
     _check_finished(path, tokens)
     start = tokens[:_PROBED]
-    if len(start) >= _LEAST_PROBED and start[1::2].max() <= _UPPER_HALF < start[::2].max():
+    if len(start) >= _MIN_PROBED and start[1::2].max() <= _UPPER_HALF < start[::2].max():
         raise InputError(
             f"Every second id at the start of {path} is next to 0, as when wide ids are read in halves. "
             f"Pass --token-bytes {2 * width}."
@@ -309,10 +304,10 @@ def _no_boundaries(path: Path) -> InputError:
     )
 
 
-def ends_by(
+def ends_finder(
     path: Path, reading: Reading, own: Callable[[Tokens], Array] | None, leads: bool = False
 ) -> Callable[[Tokens], Array]:
-    """The user's flags come before what the file says."""
+    """The function that finds the ends of documents. The user's flags take precedence over the file's `own`."""
     if own is None and reading.row_tokens is None and reading.separator is None:
         raise _no_boundaries(path)
 
@@ -337,7 +332,6 @@ def _in_rows(tokens: Tokens, length: int) -> Array:
 
 def _at_separator(tokens: Tokens, separator: int, leads: bool) -> Array:
     """The separator belongs to the document after it if it `leads`, and else to the one before."""
-    places = np.concatenate([first + np.flatnonzero(chunk == separator) for first, chunk in chunks_of(tokens)]) + (
-        not leads
-    )
-    return np.append(places[(places > 0) & (places < len(tokens))], len(tokens))
+    found = np.concatenate([first + np.flatnonzero(chunk == separator) for first, chunk in chunks_of(tokens)])
+    positions = found if leads else found + 1
+    return np.append(positions[(positions > 0) & (positions < len(tokens))], len(tokens))

@@ -19,18 +19,17 @@ from byheart.files import publish_json
 
 
 def known_fingerprint(folder: Path, inputs: Inputs) -> str | None:
-    """Hashing terabytes takes long, so token files whose stamps are as they were keep their hash."""
+    """Hashing terabytes takes long, so token files with unchanged stamps keep their hash."""
     index = store.read_index(folder) or {}
-    return (
-        index["key"].get("corpus") if isinstance(inputs, TokenInputs) and index.get("stamps") == inputs.stamps else None
-    )
+    is_unchanged = isinstance(inputs, TokenInputs) and index.get("stamps") == inputs.stamps
+    return index["key"].get("corpus") if is_unchanged else None
 
 
 def index_in_place(
     folder: Path, inputs: TokenInputs, *, key: dict[str, Any], vocabulary: int | None, train_on_all: bool = False
 ) -> None:
     total = sum(len(file.tokens()) for file in inputs.token_files)
-    index = store.start_store(folder, key, vocabulary) | _places(inputs)
+    index = store.start_store(folder, key, vocabulary) | _file_entries(inputs)
     with store.StoreWriter(folder, index) as writer, progress.step("Checking tokens", total) as advance:
         for number, file in enumerate(inputs.token_files):
             for first, chunk in chunks_of(file.tokens()):
@@ -46,7 +45,7 @@ def index_in_place(
         writer.commit(origins=store.origins_of(inputs, key), sources=sources, skipped=inputs.skipped)
 
 
-def _places(inputs: TokenInputs) -> dict[str, Any]:
+def _file_entries(inputs: TokenInputs) -> dict[str, Any]:
     files = [
         {"dtype": file.dtype, "ranges": [[os.path.abspath(path), *rest] for path, *rest in file.ranges]}
         for file in inputs.token_files
@@ -55,7 +54,7 @@ def _places(inputs: TokenInputs) -> dict[str, Any]:
 
 
 def follow_files(folder: Path, inputs: Inputs) -> None:
-    """Bring a finished store's index up to date with files that hold the same, but were moved or touched."""
+    """Bring a finished store's index up to date with files that have the same content, but were moved or touched."""
     index = store.read_index(folder)
     assert index is not None
     paths = list(inputs.stamps if isinstance(inputs, TokenInputs) else dict.fromkeys(inputs.files))
@@ -65,7 +64,7 @@ def follow_files(folder: Path, inputs: Inputs) -> None:
         "origins": dict(zip(paths, index["origins"].values(), strict=False)),
     }
     if isinstance(inputs, TokenInputs) and "token_files" in index:
-        now |= _places(inputs)
+        now |= _file_entries(inputs)
     if now != index:
         publish_json(folder / store.INDEX, now)
 

@@ -1,4 +1,4 @@
-"""A corpus of token files, read where they lie."""
+"""A corpus of token files, read in place."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from byheart.data.tokens.arrow import arrow_tokens
 from byheart.data.tokens.checksums import blocks_of, checksum, stamp
 from byheart.data.tokens.formats import TokenFile
 from byheart.data.tokens.mapped_array import chunks_of
-from byheart.data.tokens.masks import Trained, masks_beside, open_with_masks, tokens_path
+from byheart.data.tokens.masks import LossMask, masks_beside, open_with_masks, tokens_path
 from byheart.errors import InputError
 
 _SUFFIXES = (".bin", ".idx", ".npy", ".ds")
@@ -65,7 +65,7 @@ class TokenInputs(Inputs):
 
     def __iter__(self) -> Iterator[Document]:
         for number, file in enumerate(self.token_files):
-            tokens, trained, start = file.tokens(), Trained(file.masks), 0
+            tokens, trained, start = file.tokens(), LossMask(file.masks), 0
             for row, end in enumerate(file.ends(), 1):
                 ids = tokens[start:end].astype(np.int64)
                 yield Document(number, row, with_loss_mask(ids, trained[start:end]) if file.masks else ids)
@@ -106,9 +106,8 @@ def token_inputs(
     is_sure = reading.token_bytes or any(
         each.named or formats.describes_itself(each.path) or masks_beside(each.path) for each in candidates
     )
-    if not candidates or not (
-        is_sure or all(b"\0" in head(each.path) or each.path.suffix == ".pkl" for each in others)
-    ):
+    others_are_binary = (b"\0" in head(each.path) or each.path.suffix == ".pkl" for each in others)
+    if not candidates or not (is_sure or all(others_are_binary)):
         return None
     if named := [each.path for each in others if each.named]:
         raise InputError(f"{candidates[0].path} holds token ids, and {named[0]} does not. Audit the two kinds apart.")
@@ -125,5 +124,7 @@ def _may_hold_tokens(found: Found, reading: Reading) -> bool:
 
 
 def _is_companion(path: Path) -> bool:
-    is_dolmas = path.name.endswith(".csv.gz") and path.with_name(path.name.removesuffix(".csv.gz") + ".npy").exists()
-    return is_dolmas or path.name.endswith(_COMPANIONS)
+    is_dolma_index = (
+        path.name.endswith(".csv.gz") and path.with_name(path.name.removesuffix(".csv.gz") + ".npy").exists()
+    )
+    return is_dolma_index or path.name.endswith(_COMPANIONS)

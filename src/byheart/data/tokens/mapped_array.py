@@ -11,8 +11,8 @@ Array = NDArray[Any]
 _CHUNK_TOKENS = 1 << 22
 
 
-class Joined:
-    """Takes slices and arrays of positions, as an array does."""
+class Concatenated:
+    """A read-only concatenation of arrays, indexed by slices and by arrays of positions."""
 
     def __init__(self, pieces: Sequence[Array]) -> None:
         self.pieces = pieces
@@ -35,26 +35,28 @@ class Joined:
         flat = np.ravel(where)
         owners, result = np.searchsorted(self.edges, flat, "right") - 1, np.empty(len(flat), self.dtype)
         order = np.argsort(owners, kind="stable")
-        for places in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(flat) else ():
-            result[places] = self.pieces[owners[places[0]]][flat[places] - self.edges[owners[places[0]]]]
+        for positions in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(flat) else ():
+            result[positions] = self.pieces[owners[positions[0]]][flat[positions] - self.edges[owners[positions[0]]]]
         return result.reshape(np.shape(where))
 
 
-Tokens = Array | Joined
+Tokens = Array | Concatenated
 
 
 def join(pieces: Sequence[Array]) -> Tokens:
     filled = [piece for piece in pieces if len(piece)]
-    return Joined(filled) if len(filled) > 1 else filled[0] if filled else np.empty(0, np.uint16)
+    return Concatenated(filled) if len(filled) > 1 else filled[0] if filled else np.empty(0, np.uint16)
 
 
 def pieces_of(tokens: Tokens) -> Iterator[tuple[int, Array]]:
-    """Each piece, after the position of its first token."""
-    yield from zip(tokens.edges.tolist(), tokens.pieces, strict=False) if isinstance(tokens, Joined) else [(0, tokens)]
+    """The position of each piece's first token, and the piece."""
+    yield from (
+        zip(tokens.edges.tolist(), tokens.pieces, strict=False) if isinstance(tokens, Concatenated) else [(0, tokens)]
+    )
 
 
 def chunks_of(tokens: Tokens) -> Iterator[tuple[int, Array]]:
-    """The same, in sizes that can be computed on."""
+    """As `pieces_of`, in chunks that fit in memory."""
     for first, piece in pieces_of(tokens):
         for start in range(0, len(piece), _CHUNK_TOKENS):
             yield first + start, piece[start : start + _CHUNK_TOKENS]
@@ -65,7 +67,7 @@ def largest_id(tokens: Tokens) -> int:
 
 
 def map_bytes(ranges: Sequence[tuple[str, int, int]], dtype: str) -> list[Array]:
-    """The tokens in these ranges of files (path, offset, bytes), joined as plain bytes: one may lie across two."""
+    """The tokens in these ranges of files (path, offset, bytes), joined as plain bytes: a token may span two."""
     files, pieces, width = dict[str, Array](), [], np.dtype(dtype).itemsize
     left = b""
     for path, offset, size in (each for each in ranges if each[2]):

@@ -1,6 +1,6 @@
 """Loss masks in files of their own, beside the token files that they belong to.
 
-In every format value n speaks of token n. The trainers shift the mask and the tokens together.
+In every format value n applies to token n. The trainers shift the mask and the tokens together.
 """
 
 import dataclasses
@@ -82,26 +82,26 @@ def _open_mask(path: Path) -> Mask:
         return Mask(path, "u1", [(str(path), 0, path.stat().st_size)], is_labels=False)
     array = load_numpy(path)
     if array.dtype.kind not in "biuf" or not array.flags.c_contiguous:
-        raise InputError(f"{path} is named like a loss mask, and is no C-ordered array of numbers. Save it as one.")
+        raise InputError(f"{path} is named like a loss mask, and is not a C-ordered array of numbers. Save it as one.")
     is_labels = array.dtype.kind != "b" and bool(_word("labels").search(path.stem))
     return Mask(path, array.dtype.str, [(str(path), array.offset, array.nbytes)], is_labels)
 
 
 def _check(mask: Mask, file: TokenFile) -> None:
     values, tokens = mask.values(), file.tokens()
-    way_out = "Copy both again, or move it away if it is not their loss mask."
+    advice = "Copy both again, or move it away if it is not their loss mask."
     if len(values) != len(tokens):
         raise InputError(
-            f"{mask.path} has {len(values):,} values, and {file.path.name} has {len(tokens):,} tokens. {way_out}"
+            f"{mask.path} has {len(values):,} values, and {file.path.name} has {len(tokens):,} tokens. {advice}"
         )
     values, tokens = values[:_PROBED], tokens[:_PROBED]
     if mask.is_labels and (values < 0).any() and (values != tokens)[values >= 0].any():
-        raise InputError(f"The labels in {mask.path} are not the tokens at their places in {file.path.name}. {way_out}")
+        raise InputError(f"The labels in {mask.path} do not match the tokens in {file.path.name}. {advice}")
     if not mask.is_labels and not np.isin(values, (0, 1)).all():
-        raise InputError(f"{mask.path} holds other values than 0 and 1 for the tokens in {file.path.name}. {way_out}")
+        raise InputError(f"{mask.path} holds other values than 0 and 1 for the tokens in {file.path.name}. {advice}")
 
 
-class Trained:
+class LossMask:
     """Which of a file's tokens count in the loss. Takes slices and arrays of positions, as an array does."""
 
     def __init__(self, masks: list[Mask]) -> None:
@@ -114,7 +114,7 @@ class Trained:
 
 def mark_rows(file: TokenFile, ends: Array) -> Iterator[dict[str, Array]]:
     """The spans that `with_loss_mask` gives for a whole file, chunk by chunk, as rows of document, start and end."""
-    trained, begun = Trained(file.masks), 0  # the stretch that the last chunk left open
+    trained, begun = LossMask(file.masks), 0  # the start of the span that the last chunk left open
     for first, chunk in chunks_of(file.tokens()):
         last = first + len(chunk)
         changes = first + 1 + np.flatnonzero(np.diff(trained[first : last + 1]))

@@ -1,4 +1,4 @@
-"""Holding the model's tokenizer to the one that a token file names. Ids of another make any model look clean."""
+"""Checking the model's tokenizer against the one that a token file names. A mismatch makes any model look clean."""
 
 import logging
 import os
@@ -17,15 +17,15 @@ _GPT2 = ("gpt2", "openai-community/gpt2")
 
 def check_named_tokenizers(inputs: TokenInputs, tokenizer: Any) -> None:
     """Refuse a tokenizer that gives the ids other meanings. Where that cannot be told, the source gets a note."""
-    verdicts: dict[str, bool | None] = {}
+    agreement: dict[str, bool | None] = {}
     for file, source in zip(inputs.token_files, inputs.sources, strict=True):
         if (name := file.tokenizer) is None:
             continue
-        if name not in verdicts:
-            verdicts[name] = None if tokenizer is None else _agrees(name, file.path.parent, tokenizer)
-        if verdicts[name] is None:
+        if name not in agreement:
+            agreement[name] = None if tokenizer is None else _agrees(name, file.path.parent, tokenizer)
+        if agreement[name] is None:
             source.note(f"the token files were made with the tokenizer {name}, which could not be compared")
-        elif not verdicts[name]:
+        elif not agreement[name]:
             raise InputError(
                 f"{file.path} was made with the tokenizer {name}, and the model's has another vocabulary. "
                 "Give the files that this model was trained on, or the text that they were made from."
@@ -51,9 +51,9 @@ def _loaded(name: str, folder: Path) -> Any:
     import huggingface_hub as hub
     from tokenizers import Tokenizer
 
-    places = (each for path in (Path(name), folder / name) for each in (path, path / _FILE))
+    paths = (each for path in (Path(name), folder / name) for each in (path, path / _FILE))
     try:
-        file = next(filter(os.path.isfile, places), None) or hub.try_to_load_from_cache(name, _FILE)
+        file = next(filter(os.path.isfile, paths), None) or hub.try_to_load_from_cache(name, _FILE)
         return Tokenizer.from_file(str(file) if isinstance(file, str | Path) else hub.hf_hub_download(name, _FILE))
     except Exception as error:  # the tokenizers library raises plain Exception
         _log.debug("Cannot load the tokenizer %s (%s).", name, first_line(error))

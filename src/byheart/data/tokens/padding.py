@@ -1,4 +1,4 @@
-"""Padding that no mask points out. A model that learned that it goes on would seem to know it by heart."""
+"""Padding that no mask marks. A model that has learned to continue it would seem to have memorized it."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from byheart.data.tokenizer import leading_tokens
 
 # Rows are often filled with zeros whatever the tokenizer, though 0 may be a token of text: "!" for GPT-2.
-_LEAST_ZEROS = 8
+_MIN_ZEROS = 8
 
 
 def padding_ids(tokenizer: Any) -> set[int]:
@@ -38,7 +38,7 @@ def _leading(ids: NDArray[Any], tokenizer: Any) -> int:
         is_separator = run == 1 and (token == bos or token != pad) and not is_before_bos
         if is_separator:
             return 0
-    elif run < _LEAST_ZEROS and not is_before_bos:
+    elif run < _MIN_ZEROS and not is_before_bos:
         return 0
     return run - 1 if token == bos and run < len(ids) and leading_tokens(tokenizer)[:1] == [bos] else run
 
@@ -48,11 +48,11 @@ def _trailing(ids: NDArray[Any], tokenizer: Any) -> int:
     if token == eos:
         return run - 1
     is_after_eos = run < len(ids) and ids[-run - 1] == eos
-    return run if token == _id(tokenizer, "pad") or run >= _LEAST_ZEROS or is_after_eos else 0
+    return run if token == _id(tokenizer, "pad") or run >= _MIN_ZEROS or is_after_eos else 0
 
 
 def _run(ids: NDArray[Any]) -> int:
-    """How many times the first id stands in a row."""
+    """The length of the run of equal ids at the start."""
     return int(np.argmax(ids != ids[0])) or len(ids)
 
 

@@ -53,7 +53,7 @@ class StoredCorpus:
             raise InputError(f"{folder} is not a finished corpus. Repeat the command that made it.")
         for name, size in _file_sizes(index).items():
             if _size(folder / name) != size:
-                raise InputError(f"{folder / name} is missing or cut. Repeat the command that made it.")
+                raise InputError(f"{folder / name} is missing or truncated. Repeat the command that made it.")
         if verify and "checksums" in index and (damaged := _damaged(folder, index)):
             raise InputError(f"{folder / damaged} is damaged. Repeat the command that made it, which makes it again.")
         self.folder, self.key = folder, index["key"]
@@ -61,7 +61,9 @@ class StoredCorpus:
         self.origins: dict[str, int] | None = index.get("origins")
         self._stamps: dict[str, list[int]] = stamps or index.get("stamps", {})
         if verify and self.origins:
-            self._stamps = {path: _renewed(path, before, self.origins[path]) for path, before in self._stamps.items()}
+            self._stamps = {
+                path: _current_stamp(path, before, self.origins[path]) for path, before in self._stamps.items()
+            }
         self.check_unchanged()
         allow_open_files(len(self._stamps))
         pieces = [piece for each in index.get("token_files", []) for piece in map_bytes(each["ranges"], each["dtype"])]
@@ -80,7 +82,7 @@ class StoredCorpus:
         return StoredCorpus, (self.folder, False, self._stamps)
 
     def check_unchanged(self) -> None:
-        """Token files are read where they lie, so work on them ends by making sure that they stood still."""
+        """Token files are read in place, so work on them ends by checking that they did not change."""
         for path, before in self._stamps.items():
             known = before[:3]  # machines that share a disk need not agree on inodes
             if not os.path.isfile(path) or stamp(path)[: len(known)] != known:
@@ -96,7 +98,7 @@ class StoredCorpus:
         return self.marks["answers"].T
 
     def marked(self, document: int) -> Marked:
-        """The targets of one document come one after the other, so the last answer is kept. Do not change it."""
+        """A document's tokens and spans. The last result is cached, so do not modify it."""
         last = self._last_marked
         if last is None or last[0] != document:
             ranges = {kind: list(map(tuple, _spans_of(marks, document).tolist())) for kind, marks in self.marks.items()}
@@ -117,8 +119,8 @@ def _spans_of(marks: NDArray[np.int64], document: int) -> NDArray[np.int64]:
     return marks[np.searchsorted(marks[:, 0], document) : np.searchsorted(marks[:, 0], document, "right"), 1:]
 
 
-def _renewed(path: str, before: list[int], expected: int) -> list[int]:
-    """The new stamp of a token file that was touched or copied back, and holds what it held."""
+def _current_stamp(path: str, before: list[int], expected: int) -> list[int]:
+    """The new stamp of a token file that was touched or copied back, but has the same content."""
     now = stamp(path) if os.path.isfile(path) else before
     return now if now != before and now[0] == before[0] and checksum(path) == expected else before
 
@@ -156,19 +158,19 @@ def _damaged(folder: Path, index: dict[str, Any]) -> str | None:
     return None
 
 
-def _has_its_sizes(folder: Path, index: dict[str, Any]) -> bool:
+def _sizes_match(folder: Path, index: dict[str, Any]) -> bool:
     return all(_size(folder / name) == size for name, size in _file_sizes(index).items())
 
 
 def _index_for(folder: Path, key: dict[str, Any], vocabulary: int | None) -> dict[str, Any] | None:
-    """The index, if it is of this work and its files can be checked."""
+    """The index, if it has this key and records checksums."""
     index = read_index(folder)
     return index if index and index["key"] == key | {"vocabulary": vocabulary} and "checksums" in index else None
 
 
 def is_finished(folder: Path, key: dict[str, Any], vocabulary: int | None, verify: bool = True) -> bool:
     index = _index_for(folder, key, vocabulary)
-    if index is None or "sources" not in index or not _has_its_sizes(folder, index):
+    if index is None or "sources" not in index or not _sizes_match(folder, index):
         return False
     return not (verify and _damaged(folder, index))
 
@@ -178,7 +180,7 @@ def last_read(folder: Path) -> dict[str, int] | None:
     index = read_index(folder)
     if index is None or "sources" not in index:
         return None
-    if not _has_its_sizes(folder, index):  # nothing has opened it since
+    if not _sizes_match(folder, index):  # nothing has opened it since
         return index.get("checksums")
     return {name: checksum(folder / name) for name, size in _file_sizes(index).items() if size}
 
@@ -232,7 +234,7 @@ class StoreWriter(ExitStack):
 
 
 def origins_of(inputs: Inputs, key: dict[str, Any]) -> dict[str, int]:
-    """The checksum of each file of a run's corpus. A store without a fingerprint is never held to its files."""
+    """The checksum of each file of a run's corpus. A store without a fingerprint is never checked against its files."""
     if "corpus" not in key:
         return {}
     if isinstance(inputs, TokenInputs):
@@ -249,11 +251,11 @@ def write_store(
     vocabulary: int | None,
     training: Training | None = None,
 ) -> None:
-    """Tokenize `inputs` into `folder`, going on from an unfinished attempt that had the same `key`."""
+    """Tokenize `inputs` into `folder`, resuming an unfinished attempt that had the same `key`."""
     index = _index_for(folder, key, vocabulary)
     if index is None or "sources" in index or _damaged(folder, index):
         index = start_store(folder, key, vocabulary)
-    origins = origins_of(inputs, key)  # before the reading, which ends by making sure that the files stood still
+    origins = origins_of(inputs, key)  # first, since reading ends by checking that the files did not change
     saved, renderer = index["tokens"], Renderer(tokenizer, training or Training())
     renderer.counts.update(index.get("cut", {}))
     with (
@@ -307,9 +309,9 @@ def _batches(documents: Iterator[Document]) -> Iterator[list[Document]]:
 
 
 def _checked(batch: list[Document], inputs: Inputs, renderer: Renderer, vocabulary: int | None) -> list[Marked]:
-    places, limit = [inputs.sources[source].at(line) for source, line, _ in batch], vocabulary or 1 << 32
-    records = renderer([each.content for each in batch], places)
-    for where, ids in zip(places, (each.ids for each in records), strict=True):
+    locations, limit = [inputs.sources[source].at(line) for source, line, _ in batch], vocabulary or 1 << 32
+    records = renderer([each.content for each in batch], locations)
+    for where, ids in zip(locations, (each.ids for each in records), strict=True):
         if len(ids) and (ids.min() < 0 or ids.max() >= limit):
             raise InputError(
                 f"{where}: token id {ids[(ids < 0) | (ids >= limit)][0]} is outside the vocabulary "

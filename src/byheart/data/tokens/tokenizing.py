@@ -11,7 +11,7 @@ from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.renderer import DialogueRenderer
 from byheart.data.chat.settings import Training
 from byheart.data.chat.token_chats import ChatFinder
-from byheart.data.long_text import PIECE_CHARACTERS, encode_long, encode_with_places
+from byheart.data.long_text import PIECE_CHARACTERS, encode_long, encode_with_offsets
 from byheart.data.marks import Marked, Span
 from byheart.data.records import FileText
 from byheart.data.tokenizer import encode
@@ -20,7 +20,7 @@ from byheart.errors import InputError
 
 
 class Renderer:
-    """`counts` adds up what the length limit took away, and the records with each of the troubles counted below."""
+    """`counts` adds up what the length limit took away, and the records with each kind of problem."""
 
     def __init__(self, tokenizer: Any, training: Training) -> None:
         self._tokenizer, self._training = tokenizer, training
@@ -29,9 +29,9 @@ class Renderer:
         self._is_fast = getattr(tokenizer, "is_fast", False)
         self.counts: Counter[str] = Counter()
 
-    def __call__(self, contents: list[Any], places: list[str]) -> list[Marked]:
-        """`places` name the records in errors."""
-        for content, where in zip(contents, places, strict=True):
+    def __call__(self, contents: list[Any], locations: list[str]) -> list[Marked]:
+        """`locations` name the records in errors."""
+        for content, where in zip(contents, locations, strict=True):
             if self._tokenizer is None and isinstance(content, str | Dialogue) and len(content):
                 raise InputError(
                     f"{where} is text, and no tokenizer could be loaded. Name the one used in training "
@@ -42,7 +42,7 @@ class Renderer:
         batched = {at: each for at, each in enumerate(contents) if self._is_batched(each) and not answers[at]}
         encoded = dict(zip(batched, encode(self._tokenizer, list(batched.values())), strict=True))
         results = []
-        for at, (content, where) in enumerate(zip(contents, places, strict=True)):
+        for at, (content, where) in enumerate(zip(contents, locations, strict=True)):
             if not len(content):
                 marked = Marked(np.empty(0, np.int64))
             elif answers[at]:
@@ -70,17 +70,17 @@ class Renderer:
         return isinstance(content, str) and bool(content) and (len(content) <= PIECE_CHARACTERS or not self._is_fast)
 
     def _rendered_chat(self, text: str, answers: list[Span]) -> Marked:
-        encoded = encode_with_places(self._tokenizer, text)
-        lead = self._dialogues.lead_of(encoded, has_lead=True)
-        spans = [(len(lead) + first, len(lead) + last) for first, last in map(encoded.tokens, answers)]
-        ids = np.concatenate([np.array(lead, np.int32), encoded.ids])
-        return self._cut(Marked(ids, answers=spans), self._training.max_length)
+        encoded = encode_with_offsets(self._tokenizer, text)
+        bos = self._dialogues.bos_to_add(encoded, has_bos=True)
+        spans = [(len(bos) + first, len(bos) + last) for first, last in map(encoded.tokens, answers)]
+        ids = np.concatenate([np.array(bos, np.int32), encoded.ids])
+        return self._truncated(Marked(ids, answers=spans), self._training.max_length)
 
     def _text(self, ids: NDArray[Any]) -> Marked:
-        room = self._training.max_length
-        if room and ids[: len(lead := self._dialogues.bos)].tolist() != lead:  # the trainer's BOS took a position
-            room = max(room - len(lead), 0)
-        return self._cut(Marked(ids), room)
+        limit = self._training.max_length
+        if limit and ids[: len(bos := self._dialogues.bos)].tolist() != bos:  # the trainer's BOS took a position
+            limit = max(limit - len(bos), 0)
+        return self._truncated(Marked(ids), limit)
 
     def _ids(self, record: Marked) -> Marked:
         kept = unpadded(record.ids, self._tokenizer)
@@ -95,10 +95,10 @@ class Renderer:
             if answers is None:
                 self.counts["unknown_markers"] += 1
             record = replace(record, answers=answers or [])
-        return self._cut(record, self._training.max_length)
+        return self._truncated(record, self._training.max_length)
 
     def _dialogue(self, record: Dialogue, where: str) -> Marked:
-        layout, room = self._dialogues.layout(record, where), self._training.max_length
+        layout, limit = self._dialogues.layout(record, where), self._training.max_length
         if layout.drops_text:
             self.counts["unshown"] += 1
         if layout.drops_tools:
@@ -106,14 +106,14 @@ class Renderer:
         if record.has_system_field and not self._training.rendering.system_field:
             self.counts["unshown_system"] += 1
         whole, branches = self._dialogues.marked(record, layout, where)
-        if room is not None:
-            branches = [(fork, branch.between(0, room - fork)) for fork, branch in branches if fork < room]
-        return self._cut(whole, room).with_branches(branches)
+        if limit is not None:
+            branches = [(fork, branch.between(0, limit - fork)) for fork, branch in branches if fork < limit]
+        return self._truncated(whole, limit).with_branches(branches)
 
-    def _cut(self, record: Marked, room: int | None) -> Marked:
-        if room is None or len(record) <= room:
+    def _truncated(self, record: Marked, limit: int | None) -> Marked:
+        if limit is None or len(record) <= limit:
             return record
-        kept = record.between(0, room)
-        self.counts.update(documents=1, tokens=len(record) - room, answers=len(record.answers) - len(kept.answers))
-        self.counts["shortened"] += sum(start < room < end for start, end in record.answers)
+        kept = record.between(0, limit)
+        self.counts.update(documents=1, tokens=len(record) - limit, answers=len(record.answers) - len(kept.answers))
+        self.counts["shortened"] += sum(start < limit < end for start, end in record.answers)
         return kept

@@ -19,13 +19,13 @@ _BLANK_ROW = re.compile(r"[\s,;|]*")
 
 
 class _Layout(NamedTuple):
-    fit: tuple[Certainty, bool, float, int]  # the layout that is greatest in this is taken
+    fit: tuple[Certainty, bool, float, int]  # the layout with the highest value wins
     dialect: dict[str, Any]
     header: Header
 
 
 def read_csv(text: TextIO, source: Source, field: str | None) -> Iterator[Record]:
-    """One record a row. `text` must be opened with newline="", and blank rows are no records."""
+    """One record a row. `text` must be opened with newline="", and blank rows are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = bounded_lines(text, source)
     delimiters = "\t,;|" if source.format == "tsv" else ",;\t|"
@@ -78,7 +78,7 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any], source: Source, first: 
 
 
 def _find_layout(sample: list[str], delimiters: str, source: Source, first: int, field: str | None) -> _Layout | None:
-    """The delimiter and quoting that make the most even table of `sample`, under the surest header."""
+    """The delimiter and quoting that give `sample` the most certain header and the most uniform row width."""
     layouts = []
     for delimiter in delimiters:
         dialect: dict[str, Any] = {"delimiter": delimiter}

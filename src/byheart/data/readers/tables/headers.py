@@ -13,7 +13,7 @@ from byheart.data.records import RECORD_FIELDS
 Row = tuple[int, list[str]]  # first line, cells
 
 SAMPLE_ROWS = 200
-_TITLE_ROWS = 12  # how far down the header may stand
+_TITLE_ROWS = 12  # how far down the header may be
 _JUDGED_COLUMNS = 16_384  # as many as Excel has
 _NAME = re.compile(r"(?!.*\d{3})(?!.*\.$)[^\W\d][\w.\[\]()/#:-]{0,48}( [\w.\[\]()/#:&-]{1,24}){0,3}|#|")
 _IDENTIFIER = re.compile(r"[^\W\d]\w*[_.]\w+|[a-z]+([A-Z][a-z]+)+")
@@ -47,7 +47,7 @@ class Header(NamedTuple):
 
 
 def find_header(rows: list[Row], field: str | None) -> Header:
-    """The first row that is as wide as the table, unless it is no header and a narrower one above it is."""
+    """The first row that is as wide as the table, unless a narrower row above it is a likelier header."""
     cells = [each[:_JUDGED_COLUMNS] for _, each in rows]
     width = _width(cells)
     first = next((number for number, row in enumerate(cells[:_TITLE_ROWS]) if len(trimmed(row)) >= width), 0)
@@ -62,9 +62,9 @@ def find_header(rows: list[Row], field: str | None) -> Header:
         # Over a single column, a title such as "Sales report" is as wide as the table and passes for a name.
         below = next((number for number in range(first + 1, len(rows)) if any(cells[number])), None)
         is_title = width == 1 and best.certainty < Certainty.SURE and " " in cells[first][0].strip()
-        return judged(below) if is_title and below and _heads_a_table(rows, judged(below)) else best
+        return judged(below) if is_title and below and _is_separate_header(rows, judged(below)) else best
     for header in map(judged, range(min(len(rows), _TITLE_ROWS))):
-        if (header.number < first and header.certainty == Certainty.SURE) or _heads_a_table(rows, header):
+        if (header.number < first and header.certainty == Certainty.SURE) or _is_separate_header(rows, header):
             return header
         if width == 1 and header.number < 4 and header.certainty == Certainty.SURE:
             return header._replace(hides_rows=True)
@@ -93,7 +93,7 @@ def _width(rows: list[list[str]]) -> int:
     return max((len(trimmed(row)) for row in rows[:_TITLE_ROWS] if len(row) == usual), default=usual)
 
 
-def _heads_a_table(rows: list[Row], header: Header) -> bool:
+def _is_separate_header(rows: list[Row], header: Header) -> bool:
     """Whether a row is plainly a header, and stands apart from what is above it: after a gap, or after comments."""
     if not header.number or header.certainty < Certainty.LIKELY:
         return False
@@ -118,7 +118,7 @@ def _certainty(header: list[str], body: list[list[str]], field: str | None) -> C
     names = [cell.strip() for cell in header]
     if any(_is_chosen(name, field) for name in names):
         return Certainty.SURE
-    if trimmed(names[not names[0] :]) == list(map(str, range(len(list(filter(None, names)))))):
+    if trimmed(names if names[0] else names[1:]) == list(map(str, range(len(list(filter(None, names)))))):
         return Certainty.LIKELY  # pandas numbers columns that have no names
     body = [row for row in body if row != header]
     columns = [[cell for row in body if at < len(row) and (cell := row[at].strip())] for at in range(len(names))]

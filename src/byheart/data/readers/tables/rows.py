@@ -19,17 +19,17 @@ def table_records(rows: Iterator[Row], header: Header, source: Source, field: st
             "names the columns, such as: id,text. If this row is the header, name its text column with --field."
         )
     if header.number:
-        source.note("the lines above the header were passed over")
+        source.note("the lines above the header were skipped")
     if header.hides_rows:
-        source.doubt(f"What stands above the header at {source.at(line)} was taken for a title, and may be records.")
-    names, least = column_names(titles, field), len(trimmed(titles))
+        source.doubt(f"The text above the header at {source.at(line)} was taken for a title, and may be records.")
+    names, min_cells = column_names(titles, field), len(trimmed(titles))
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(f"{source.at(line)}: {count} columns are named {field_name(name)}. Rename all but one.")
     for line, cells in rows:
         if cells == titles and len(titles) > 1:  # files were joined
             continue
-        if len(cells) < least or len(trimmed(cells)) > len(titles):
+        if len(cells) < min_cells or len(trimmed(cells)) > len(titles):
             raise InputError(
                 f"{source.at(line)}: the row has {len(cells)} cells and the header has {len(titles)}. "
                 "Put text that holds the delimiter or a line break in double quotes, or remove the row."

@@ -61,24 +61,24 @@ def _sheets(path: Path) -> list[_Sheet]:
     return _load(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
-@functools.lru_cache(maxsize=1)  # a corpus is read several times, and each of its sheets apart
+@functools.lru_cache(maxsize=1)  # a corpus is read several times, and each of its sheets separately
 def _load(path: Path, stamp: tuple[int, ...]) -> list[_Sheet]:
-    way_out = "Delete any stray cells far from the table, or save the sheet as CSV."
+    advice = "Delete any stray cells far from the table, or save the sheet as CSV."
     if _unpacked_bytes(path) > MAX_UNPACKED_BYTES:
-        raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB. {way_out}")
+        raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB. {advice}")
     command = [sys.executable, "-P", sheet_cells.__file__, str(path), str(MAX_MEMORY_BYTES)]
     environment = os.environ | {"RUST_BACKTRACE": "0"}  # printing one needs memory, which may be what ran out
     try:
         done = subprocess.run(command, env=environment, capture_output=True, timeout=MAX_SECONDS, check=False)
     except subprocess.TimeoutExpired:
-        raise InputError(f"{path} takes over the limit of {MAX_SECONDS} seconds to open. {way_out}") from None
+        raise InputError(f"{path} takes over the limit of {MAX_SECONDS} seconds to open. {advice}") from None
     if done.returncode == sheet_cells.ENCRYPTED:
         raise InputError(f"{path} is protected by a password. Save a copy without one.")
     if done.returncode == sheet_cells.TOO_LARGE or (done.returncode and b"memory" in done.stderr.lower()):
-        raise InputError(f"{path} needs over the limit of {MAX_MEMORY_BYTES >> 20:,} MiB of memory to open. {way_out}")
+        raise InputError(f"{path} needs over the limit of {MAX_MEMORY_BYTES >> 20:,} MiB of memory to open. {advice}")
     if done.returncode:
         raise InputError(
-            f"{path} cannot be read as a spreadsheet. If it was cut short, copy it again; "
+            f"{path} cannot be read as a spreadsheet. If it is truncated, copy it again; "
             "if it is of another kind, say which with --format."
         )
     return [_Sheet(name, [(line, cells) for line, cells in rows]) for name, rows in json.loads(done.stdout)]
@@ -88,5 +88,5 @@ def _unpacked_bytes(path: Path) -> int:
     try:
         with zipfile.ZipFile(path) as archive:
             return sum(each.file_size for each in archive.infolist() if "media/" not in each.filename)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):  # an .xls file is no archive
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):  # an .xls file is not an archive
         return 0
