@@ -285,7 +285,10 @@ def test_messages_as_table_libraries_print_them(tmp_path):
         ({"input_ids": [5, 6], "labels": [[5], [5, 6]]}, "not a flat list"),
         ({"input_ids": [5, 6], "seq_lengths": [1, 2]}, "does not add up"),
         ({"prompt": str(TURNS)[:-9], "completion": "No"}, "truncated or damaged"),
-        ({"prompt": "[{'role': 'user', 'content': __import__('os').getcwd()}]", "completion": "No"}, "truncated or damaged"),
+        (
+            {"prompt": "[{'role': 'user', 'content': __import__('os').getcwd()}]", "completion": "No"},
+            "truncated or damaged",
+        ),
         ({"instruction": "Mail?", "output": {"type": "contact", "text": "Found", "mail": MAIL}}, "other than text"),
         ({"first": TURNS, "second": TURNS}, "more than one list"),
         ({"messages": [{"role": MAIL, "content": MAIL}]}, "unknown role"),

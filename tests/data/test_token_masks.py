@@ -78,7 +78,12 @@ def test_an_audit_of_masked_files_equals_that_of_labelled_records(more, tmp_path
     [
         (writers.datatrove_loss, "00.ds.loss", lambda data: data[:-1], "has 8 values, and 00.ds has 9 tokens"),
         (writers.olmo, "label_mask.npy", lambda data: data[:-1] + b"\7", "other values than 0 and 1"),
-        (writers.neox_chats, "x_conversation_label_document.bin", lambda data: data[4:] + data[:4], "do not match the tokens"),
+        (
+            writers.neox_chats,
+            "x_conversation_label_document.bin",
+            lambda data: data[4:] + data[:4],
+            "do not match the tokens",
+        ),
         (writers.olmo, "input_ids.npy", None, "like a loss mask, and has no input_ids.npy"),
     ],
 )

@@ -157,6 +157,12 @@ def _is_empty_folder(path: Path) -> bool:
     return path.is_dir() and not any(path.glob("[!.]*"))
 
 
+def stamp(path: str | Path) -> list[int]:
+    """Size, modification time, change time and inode. A copy can be given only the first two."""
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
 def printable(path: str | os.PathLike[str]) -> str:
     """A file name as valid text, whatever its bytes."""
     return os.fsencode(path).decode("utf-8", "backslashreplace")

@@ -29,15 +29,8 @@ _LOSS_FIELDS = {"weight": False, "train": False, "training": False, "loss": Fals
 _KNOWN_FIELDS = {"role", "content", "name", "id", "type", "tool_calls", "tool_call_id", "call_id"}
 _CALL_PARTS = ("toolUse", "functionCall", "function_call")
 _RESULT_PARTS = ("toolResult", "functionResponse", "function_response")
-_PART_DETAILS = {
-    "id",
-    "signature",
-    "thoughtSignature",
-    "thought_signature",
-    "cache_control",
-    "annotations",
-    "citations",
-}
+_SIGNATURES = ("signature", "thoughtSignature", "thought_signature")
+_PART_DETAILS = {"id", "cache_control", "annotations", "citations", *_SIGNATURES}
 _MEDIA = re.compile("(?i)image|audio|video|file|document|inline_?data")
 _LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{.{0,4096}?['"](role|from)['"]\s*:\s*['"](user|human|system|assistant)""", re.S

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from byheart.data.chat.dialogues import Dialogue
-from byheart.data.paths import NOT_TEXT, Exclude, find_files, printable
+from byheart.data.paths import NOT_TEXT, Exclude, find_files, printable, stamp
 from byheart.data.readers import streams
 from byheart.data.readers.arrow_files import read_arrow
 from byheart.data.readers.fields import Content, contents
@@ -55,7 +55,7 @@ class Inputs:
         else:
             self._objects, self.skipped = parts_of(items, split)
             self.sources.append(Source("the corpus given in Python", "memory"))
-        self._stamps = [_stamp(path) for path in self._paths]
+        self._stamps = [stamp(path)[:2] for path in self._paths]
 
     @property
     def files(self) -> list[str]:
@@ -92,7 +92,7 @@ class Inputs:
         for number, source in enumerate(self.sources):
             for line, content in contents(self._records(number), source, self.reading.field):
                 yield Document(number, line, content)
-            if self._paths and _stamp(self._paths[number]) != self._stamps[number]:
+            if self._paths and stamp(self._paths[number])[:2] != self._stamps[number]:
                 raise InputError(f"{source.name} changed while it was read. Run again once it is complete.")
 
     def _add_files(self, patterns: Iterable[Any], exclude: Exclude) -> None:
@@ -195,8 +195,3 @@ def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
         all(isinstance(item, os.PathLike) or could_be_path(item) for item in items)
         or (isinstance(items[0], os.PathLike) and all(isinstance(item, str | os.PathLike) for item in items))
     )
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

@@ -22,7 +22,7 @@ MAX_BLANK_CHARACTERS = 100_000_000
 _BLANK_LINE = re.compile(r'[\s\ufeff,;|"\[\]]*+')
 # Each decompressor has its own error class. xopen takes the faster gzip libraries on the platforms that have them.
 _GZIP_ERRORS = [library.error for library in (xopen.isal_zlib, xopen.zlib_ng, zlib) if library]
-_READ_ERRORS = (OSError, EOFError, lzma.LZMAError, xopen.zstd.ZstdError, *_GZIP_ERRORS)
+_READ_ERRORS = (OSError, EOFError, lzma.LZMAError, xopen.zstd.ZstdError, *_GZIP_ERRORS)  # type: ignore[attr-defined]
 
 
 @contextmanager

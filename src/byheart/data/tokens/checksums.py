@@ -1,17 +1,10 @@
-"""Detecting a changed file: quickly by its stamp (size, times and inode), or reliably by its checksum."""
+"""Checksums of files, which detect a change that their stamps miss."""
 
-import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 _BLOCK_BYTES = 1 << 22
-
-
-def stamp(path: str | Path) -> list[int]:
-    """A copy can be given a file's size and modification time, but neither its change time nor its inode."""
-    status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def blocks_of(path: str | Path, size: int | None = None) -> Iterator[bytes]:

@@ -11,14 +11,14 @@ import numpy as np
 
 from byheart import progress
 from byheart.data.marks import with_loss_mask
-from byheart.data.paths import Exclude, Found, find_files, printable
+from byheart.data.paths import Exclude, Found, find_files, printable, stamp
 from byheart.data.readers.inputs import Document, Inputs
 from byheart.data.readers.streams import head
 from byheart.data.records import Reading, Source
 from byheart.data.splits import Split
 from byheart.data.tokens import formats
 from byheart.data.tokens.arrow import arrow_tokens
-from byheart.data.tokens.checksums import blocks_of, checksum, stamp
+from byheart.data.tokens.checksums import blocks_of, checksum
 from byheart.data.tokens.formats import TokenFile
 from byheart.data.tokens.mapped_array import chunks_of
 from byheart.data.tokens.masks import LossMask, masks_beside, open_with_masks, tokens_path
@@ -32,6 +32,7 @@ class TokenInputs(Inputs):
     def __init__(self, files: list[TokenFile], skipped: dict[str, str], reading: Reading) -> None:
         super().__init__([], reading)
         self.token_files, self.skipped = files, {printable(name): reason for name, reason in skipped.items()}
+        self.sources = []
         for file in files:
             notes = ["the loss mask beside the tokens was applied"] if file.masks else []
             self.sources.append(Source(printable(file.path), file.format, notes=notes))

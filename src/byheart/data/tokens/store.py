@@ -19,9 +19,10 @@ from numpy.typing import ArrayLike, NDArray
 from byheart import progress
 from byheart.data.chat.settings import Training
 from byheart.data.marks import Marked
+from byheart.data.paths import stamp
 from byheart.data.readers.inputs import Document, Inputs
 from byheart.data.records import Source
-from byheart.data.tokens.checksums import checksum, stamp
+from byheart.data.tokens.checksums import checksum
 from byheart.data.tokens.inputs import TokenInputs
 from byheart.data.tokens.mapped_array import join, map_bytes
 from byheart.data.tokens.padding import unpadded

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from byheart.data.paths import stamp
 from byheart.data.readers.tables import sheet_cells
 from byheart.data.readers.tables.headers import SAMPLE_ROWS, Certainty, Row, find_header
 from byheart.data.readers.tables.rows import table_records
@@ -57,12 +58,11 @@ def read_sheet(path: Path, number: int, source: Source, field: str | None) -> It
 
 
 def _sheets(path: Path) -> list[_Sheet]:
-    status = path.stat()
-    return _load(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _load(path, tuple(stamp(path)))
 
 
 @functools.lru_cache(maxsize=1)  # a corpus is read several times, and each of its sheets separately
-def _load(path: Path, stamp: tuple[int, ...]) -> list[_Sheet]:
+def _load(path: Path, cache_key: tuple[int, ...]) -> list[_Sheet]:
     advice = "Delete any stray cells far from the table, or save the sheet as CSV."
     if _unpacked_bytes(path) > MAX_UNPACKED_BYTES:
         raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB. {advice}")
