@@ -25,6 +25,10 @@ def listed(items: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
+def assignments(settings: dict[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+
+
 def size(in_bytes: float) -> str:
     unit, worth = next(each for each in [("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("bytes", 0)] if in_bytes >= each[1])
     return _three_figures(in_bytes / (worth or 1), unit)

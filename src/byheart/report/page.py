@@ -8,65 +8,35 @@ from markupsafe import Markup
 
 from byheart import progress
 from byheart.files import publishing
-from byheart.report import formatting
-from byheart.report.lm import explanation, rates
-from byheart.report.lm.charts import COLOURS, audit_charts
-from byheart.report.lm.evidence import gather, leaks
-from byheart.report.lm.rates import interval
-from byheart.report.lm.sentences import answer
-from byheart.report.registry import story
+from byheart.report.document import Document
+from byheart.report.formatting import assignments, count
+from byheart.report.registry import build
 from byheart.runs.escapes import inert
 from byheart.runs.folder import delete_page, locked, redact, shown_settings
 from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
 
-# With the cuts in the templates, these keep a page to a few megabytes. The tables have every finding.
-_FINDINGS_A_CATEGORY, _SECRETS = 100, 1000
 _LOCK_WAIT_SECONDS = 30
 
 
 def write_report(run: Run, *, redacting: bool = False) -> Path:
-    """Write report.html, and evidence.html if there is text or an image to show and the run is not redacted."""
+    """Write report.html, and evidence.html if the command lists findings or images and the run is not redacted."""
     with progress.step("Writing the report"), locked(run.path, _LOCK_WAIT_SECONDS):
         if redacting or is_redacted(run):
             redact(run.path)
-        report, evidence = _audit_pages(run) if run.manifest["command"] == "audit" else _story_pages(run)
-        if evidence is None:
+        document = build(run)
+        report = _render(run, "report.html", document)
+        galleries = [section for section in document.sections if section.galleries]
+        if is_redacted(run) or (document.findings is None and not galleries):
             delete_page(run.path / EVIDENCE)
         else:
             with publishing(run.path / EVIDENCE) as file:
-                file.write(evidence.encode())
+                file.write(_render(run, "evidence.html", document, galleries=galleries))
         with publishing(run.path / REPORT, private=False) as file:
-            file.write(report.encode())
+            file.write(report)
     return run.path / REPORT
 
 
-def _audit_pages(run: Run) -> tuple[str, str | None]:
-    settings, redacted = run.manifest["settings"], is_redacted(run)
-    parts = {
-        "answer": answer(run),
-        "charts": audit_charts(run.summary) if run.summary["windows"]["tested"] else None,
-        "more": rates.sections(run.summary, settings),
-        "evidence": gather(run, _FINDINGS_A_CATEGORY),
-        "leaks": list(filter(None, [leaks(run, "secrets", _SECRETS), leaks(run, "answers", _FINDINGS_A_CATEGORY)])),
-        "explanation": explanation.tell(run) if "explain" in run.summary else None,
-        "summary": run.summary,
-        "colours": COLOURS,
-    }
-    return _render(run, "audit.html", parts), None if redacted else _render(run, "audit_evidence.html", parts)
-
-
-def _story_pages(run: Run) -> tuple[str, str | None]:
-    parts = {"story": story(run)}
-    has_images = any(section.galleries for section in parts["story"].sections) and not is_redacted(run)
-    return _render(run, "story.html", parts), _render(run, "story_evidence.html", parts) if has_images else None
-
-
-def _render(run: Run, template: str, parts: dict[str, Any]) -> str:
-    manifest = run.manifest | {"settings": shown_settings(run.manifest["settings"])}
-    return _pages().get_template(template).render(parts, manifest=manifest, redacted=is_redacted(run))
-
-
-def _pages() -> jinja2.Environment:
+def _render(run: Run, template: str, document: Document, **parts: Any) -> bytes:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("byheart.report", "pages"),
         autoescape=True,
@@ -75,9 +45,10 @@ def _pages() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(percent=formatting.percent, counted=formatting.count, interval=interval, number="{:,}".format)
-    pages.filters.update(ending=_ending, opening=_opening)
-    return pages
+    pages.filters.update(counted=count, assignments=assignments, ending=_ending, opening=_opening)
+    manifest = run.manifest | {"settings": shown_settings(run.manifest["settings"])}
+    page = pages.get_template(template).render(parts, document=document, manifest=manifest, redacted=is_redacted(run))
+    return page.encode()
 
 
 def _inert(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Charts that any report can use: lines with bands, intervals, and distributions by layer."""
+"""Charts that any report can use: lines with bands, confidence intervals, and distributions by layer."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from byheart.report.formatting import one_line
 from byheart.report.svg import COLOURS, INK, QUIET, chart
 
 _MOST_TICKS = 24
-_LEVEL_CHARACTERS = 70
+_LEVEL_CHARACTERS = 70  # tick labels that are longer in all are slanted
 
 
 class Line(NamedTuple):
@@ -33,8 +33,8 @@ def lines(
     name: str,
     drawn: list[Line],
     steps: Sequence[Any],
-    across: str,
-    up: str,
+    xlabel: str,
+    ylabel: str,
     share: bool = False,
     log: str = "",
     layers: bool = True,
@@ -65,7 +65,7 @@ def lines(
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if share:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set(xlabel=across, ylabel=up)
+        axes.set(xlabel=xlabel, ylabel=ylabel)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=min(len(drawn), 4), fontsize=9)
 
     return chart(name, 3.6, draw)
@@ -78,7 +78,7 @@ class Bar(NamedTuple):
     high: float | None
 
 
-def intervals(name: str, bars: list[Bar], across: str, share: bool = False) -> Markup:
+def intervals(name: str, bars: list[Bar], xlabel: str, share: bool = False) -> Markup:
     """A dot and a line for each estimate, from the top down, beside a line at zero."""
 
     def draw(axes: Axes) -> None:
@@ -87,7 +87,7 @@ def intervals(name: str, bars: list[Bar], across: str, share: bool = False) -> M
         axes.hlines(places, lows, highs, color=COLOURS[1])
         axes.plot(values, places, "o", color=COLOURS[1])
         axes.set_yticks(places, [one_line(bar.label) for bar in bars])
-        axes.set(xlabel=across, ylim=(len(bars) - 0.5, -0.5))
+        axes.set(xlabel=xlabel, ylim=(len(bars) - 0.5, -0.5))
         if share:
             axes.xaxis.set_major_formatter(PercentFormatter(1))
 

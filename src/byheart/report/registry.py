@@ -2,15 +2,16 @@
 
 from byheart.errors import InputError
 from byheart.report.document import Document
-from byheart.report.lm import classifier, comparison, forecast
+from byheart.report.lm import audit, classifier, comparison, forecast
 from byheart.report.resmem import evaluation, study
 from byheart.report.vision import edits, localize, pairs
 from byheart.runs.run import Run
 
-_TELLERS = {
-    "compare": comparison.tell,
-    "forecast": forecast.tell,
-    "train-classifier": classifier.tell,
+_BUILDERS = {
+    "audit": audit.build,
+    "compare": comparison.build,
+    "forecast": forecast.build,
+    "train-classifier": classifier.build,
     "resmem eval": evaluation.build,
     "resmem study": study.build,
     "vision localize": localize.build,
@@ -20,7 +21,7 @@ _TELLERS = {
 }
 
 
-def story(run: Run) -> Document:
-    if run.manifest["command"] not in _TELLERS:
+def build(run: Run) -> Document:
+    if run.manifest["command"] not in _BUILDERS:
         raise InputError(f"{run.path} is a run of byheart {run.manifest['command']}. Upgrade byheart to report it.")
-    return _TELLERS[run.manifest["command"]](run)
+    return _BUILDERS[run.manifest["command"]](run)

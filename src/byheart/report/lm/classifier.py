@@ -10,14 +10,14 @@ from byheart.report.plots import line_of, lines
 from byheart.runs.run import Run
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary, losses = run.summary, run.table("losses").to_pylist()
     accuracy = summary["accuracy"]
     pieces = [{"kind": kind, **counts} for kind, counts in summary["pieces"].items()]
     return Document(
         f"Code classifier from {run.manifest['settings']['base']}",
         f"On held-out documents, the classifier is right for {percent(accuracy['rate'])} of the pieces "
-        f"(95% interval: {interval(accuracy)}).",
+        f"(95% CI: {interval(accuracy)}).",
         [
             f"Its F1 there is {summary['f1']:.3f}, and its ROC AUC {summary['roc_auc']:.3f}.",
             f"To use it, pass --classifier {run.path} to byheart explain.",

@@ -1,6 +1,5 @@
 """The report of `compare`."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,19 +7,19 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from byheart.report.document import Document, Row, Section, side, tabulate
+from byheart.report.document import Columns, Document, Row, Section, side, tabulate
 from byheart.report.formatting import count, listed, percent
-from byheart.report.lm.charts import COLOURS
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.rates import difference, interval
+from byheart.report.lm.rates import points, rate_text
+from byheart.report.lm.windows import COLOURS
 from byheart.report.plots import name_steps
 from byheart.report.svg import QUIET, chart
 from byheart.runs.run import Run
 
-_FATES = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
+_TRANSITIONS = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary = run.summary
     test, *others = dict.fromkeys(row["test"] for row in summary["counts"])
     own = {part: [row for row in summary[part] if row["test"] == test] for part in ("counts", "changes")}
@@ -28,27 +27,27 @@ def tell(run: Run) -> Document:
     totals, names = counts.pop("all"), [each["run"] for each in summary["runs"]]
     changes = [row for row in own["changes"] if row["category"] == "all"]
     first, last, whole, steps = totals[0], totals[-1], changes[-1], changes[: len(names) - 1]
-    verdict = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
-    verdict = verdict if whole["low"] is not None else "for which one document gives no interval"
+    direction = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
+    direction = direction if whole["low"] is not None else "for which one document gives no confidence interval"
     growth = [f"{name} from {rows[0]['extracted']:,} to {rows[-1]['extracted']:,}" for name, rows in counts.items()]
     rare = [percent(counts["recollection"][at]["share"] or 0) for at in (0, -1)]
-    by_run: dict[str, Callable[[Row], str]] = {
+    by_run: Columns = {
         "audit": lambda row: row["run"],
         "reproduced": lambda row: f"{row['extracted']:,}",
-        "rate (95% interval)": lambda row: f"{percent(row['rate'])} ({interval(row)})",
+        "rate (95% CI)": rate_text,
         **{name: partial(_of_category, dict(zip(names, rows, strict=True))) for name, rows in counts.items()},
     }
-    by_change: dict[str, Callable[[Row], str]] = {
+    by_change: Columns = {
         "from, to": lambda row: f"{row['before']} \N{RIGHTWARDS ARROW} {row['after']}",
         "of": lambda row: f"{row['test']}: {row['category']}",
-        **{fate: partial(_number, fate) for fate in _FATES},
+        **{transition: partial(_number, transition) for transition in _TRANSITIONS},
         "change in points": _change,
     }
     tallies = {name: [row["extracted"] for row in rows] for name, rows in counts.items()}
     shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
-    fates = {fate: [row[fate] * (-1 if fate == "forgotten" else 1) for row in steps] for fate in _FATES}
+    transitions = {name: [-row[name] if name == "forgotten" else row[name] for row in steps] for name in _TRANSITIONS}
     possible = f", of {summary['possible']:,}" if test == "windows" else ""
-    doubts = summary.get("doubts", {})
+    doubts = summary["doubts"]
     warning = f"Inconclusive: the counts of {listed(list(doubts))} may be too low. " if doubts else ""
     return Document(
         f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
@@ -56,7 +55,7 @@ def tell(run: Run) -> Document:
         f"{last['extracted']:,} of {first['tested']:,}.",
         [
             *(f"Doubt about {name}: {doubt}" for name, own_doubts in doubts.items() for doubt in own_doubts),
-            f"The rate changes by {_change(whole)} points, {verdict}: {whole['gained']:,} {test} were gained, "
+            f"The rate changes by {_change(whole)} points, {direction}: {whole['gained']:,} {test} were gained, "
             f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),
             *_precision(summary["runs"]),
@@ -66,8 +65,8 @@ def tell(run: Run) -> Document:
         tabulate(totals, by_run),
         [
             "An early checkpoint is tested on all the text, including any that it had not yet seen.",
-            "What is forgotten is no longer reproduced exactly by greedy decoding. Other ways may still draw it out.",
-            "Intervals are 95%, counted by document with its copies, and do not cover another training run.",
+            "What is forgotten is no longer reproduced verbatim by greedy decoding. Other ways may still draw it out.",
+            "The 95% CIs are clustered by document with its copies, and do not cover another training run.",
         ],
         [
             Section(
@@ -82,9 +81,9 @@ def tell(run: Run) -> Document:
             ),
             Section(
                 "Gained, kept and forgotten",
-                f"From each audit to the next, {sum(fates['gained']):,} {test} were gained in all, and "
-                f"{-sum(fates['forgotten']):,} forgotten.",
-                partial(_stacks, "fates", names[1:], fates, _FATES, f"{test}, against the audit before"),
+                f"From each audit to the next, {sum(transitions['gained']):,} {test} were gained in all, and "
+                f"{-sum(transitions['forgotten']):,} forgotten.",
+                partial(_stacks, "steps", names[1:], transitions, _TRANSITIONS, f"{test}, against the audit before"),
                 tabulate([row for row in summary["changes"] if row["change"] is not None], by_change),
             ),
         ],
@@ -93,23 +92,23 @@ def tell(run: Run) -> Document:
 
 
 def _precision(runs: list[Row]) -> list[str]:
-    halved = [f"{each['run']} ran in {each['dtype']}" for each in runs if each.get("dtype", "float32") != "float32"]
-    said = "Half precision changes verdicts by itself, so it may account for the difference."
+    halved = [f"{each['run']} ran in {each['dtype']}" for each in runs if each["dtype"] != "float32"]
+    said = "Half precision changes results by itself, so it may account for the difference."
     return [f"Warning: {listed(halved)}. {said}"] if halved else []
 
 
 def _left_out(summary: Row) -> list[str]:
     said = []
-    if not summary.get("same_tokens", True):
+    if not summary["same_tokens"]:
         said.append(
             "The audits rendered the records differently, so answers are lined up by their order in each record."
         )
-    if left_out := [count(number, test.removesuffix("s")) for test, number in summary.get("left_out", {}).items()]:
+    if left_out := [count(number, test.removesuffix("s")) for test, number in summary["left_out"].items()]:
         said.append(f"Left out, since not every audit tested them: {listed(left_out)}. Each audit's report has them.")
-    if (prompts := summary.get("prompts")) and prompts["left_out"]:
+    if (prompts := summary["prompts"]) and prompts["left_out"]:
         said.append(
-            f"A secret in a reply counts only for the {count(prompts['compared'], 'prompt')} that every audit used, "
-            f"which leaves out {prompts['left_out']:,}."
+            f"A leak in a generated reply counts only for the {count(prompts['compared'], 'prompt')} that every audit "
+            f"used, which leaves out {prompts['left_out']:,}."
         )
     return said
 
@@ -131,7 +130,7 @@ def _number(name: str, row: Row) -> str:
 
 
 def _change(row: Row) -> str:
-    return difference({"difference": row["change"], "difference_low": row["low"], "difference_high": row["high"]})
+    return points(row["change"], row["low"], row["high"])
 
 
 def _of_category(by_run: dict[str, Row], total: Row) -> str:
@@ -140,7 +139,7 @@ def _of_category(by_run: dict[str, Row], total: Row) -> str:
 
 
 def _stacks(
-    name: str, steps: list[str], parts: dict[str, list[float]], colours: dict[str, str], up: str, share: bool = False
+    name: str, steps: list[str], parts: Row, colours: dict[str, str], ylabel: str, share: bool = False
 ) -> Markup:
     def draw(axes: Axes) -> None:
         top = np.zeros(len(steps))
@@ -150,7 +149,7 @@ def _stacks(
             )
             top += np.maximum(values, 0)
         name_steps(axes, steps)
-        axes.set(ylabel=up, xlim=(-0.8, len(steps) - 0.2))
+        axes.set(ylabel=ylabel, xlim=(-0.8, len(steps) - 0.2))
         if share:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:

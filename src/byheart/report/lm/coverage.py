@@ -1,9 +1,7 @@
 """What an audit read and tested, and what it left out, one fact a sentence."""
 
-import re
-from typing import Any
-
 from byheart.errors import field_name
+from byheart.report.document import Row
 from byheart.report.formatting import count, listed, percent
 
 _FORMATS = {"text": "plain text", "memory": "Python objects", "parquet": "Parquet", "arrow": "Arrow"}
@@ -19,33 +17,31 @@ _REASONS = {
 }
 
 
-def coverage(summary: dict[str, Any], settings: dict[str, Any], redact: bool) -> list[str]:
+def coverage(summary: Row, settings: Row, redact: bool) -> list[str]:
     said = corpus_notes(summary["corpus"], redact)
-    if rendering := summary.get("rendering"):
-        said.append(rendering["description"])
-    if "rendering" not in summary:
-        said.append("This audit is by byheart 0.1, which could leave fields out in silence. Repeat it to be sure.")
-    said += summary.get("model_notes", [])
-    said += _windows(summary, settings)
-    said += _targets(summary["answers"], "answer", "answers")
-    said += _targets(summary["secrets"], "place with a secret", "places with a secret")
-    said += _search(summary["secrets"])
-    for name, noun in {"answers": "answer", "secrets": "secret"}.items():
-        if copied := summary[name].get("only_copied"):
-            said.append(f"{count(copied, noun)} stood in the prompt already, and copying is no leak.")
+    if summary["rendering"]:
+        said.append(summary["rendering"]["description"])
+    said += summary["migration_notes"] + summary["model_notes"] + _skipped_tests(summary["tests"])
+    ran = {name: test for name, test in summary["tests"].items() if test["skip_reason"] is None}
+    if "windows" in ran:
+        said += _windows(summary, settings)
+    for name, test in ran.items():
+        said += _left_out(name, test["unit"], summary[name])
+    if "secrets" in ran:
+        said += _secrets(summary["secrets"])
     if (cut := summary["corpus"]["cut"]).get("documents"):
         said.append(
             f"The length limit cut {count(cut['tokens'], 'token')} from {count(cut['documents'], 'record')}, and no "
-            f"secret in those is counted. It shortened {count(cut['shortened'], 'answer')}."
+            f"PII or credential in those is counted. It shortened {count(cut['shortened'], 'answer')}."
         )
     return said + _heldout(summary["heldout"])
 
 
-def corpus_notes(corpus: dict[str, Any], redact: bool = False) -> list[str]:
+def corpus_notes(corpus: Row, redact: bool = False) -> list[str]:
     """The name of the field that was read is withheld under `redact`, in case a row was taken for the header."""
     read = [_read_as(kind | {"field": None} if redact else kind) for kind in corpus["read_as"][:6]]
     said = [f"Read: {'; '.join(read)}{'; and others' if len(corpus['read_as']) > 6 else ''}."]
-    if unused := corpus.get("unused_fields"):
+    if unused := corpus["unused_fields"]:
         names = [f"{field_name(name)} (in {count(sources, 'source')})" for name, sources in unused.items()]
         said.append(f"Text fields that were neither tested nor used as a prompt: {listed(names)}.")
     if padded := corpus["cut"].get("padded"):
@@ -55,19 +51,16 @@ def corpus_notes(corpus: dict[str, Any], redact: bool = False) -> list[str]:
         names = corpus["skipped_names"][:3]
         more = ", ..." if sum(corpus["skipped_files"].values()) > len(names) else ""
         said.append(f"Files and folders not read: {listed(kinds)} ({', '.join(names)}{more}).")
-    for note, number in corpus["notes"].items():
-        shown = re.sub(r"field .*, which", "another field, which", note) if redact else note  # in runs of version 1
-        said.append(f"In {count(number, 'source')}, {shown}.")
-    return said
+    return said + [f"In {count(number, 'source')}, {note}." for note, number in corpus["notes"].items()]
 
 
-def _read_as(kind: dict[str, Any]) -> str:
+def _read_as(kind: Row) -> str:
     name = _FORMATS.get(kind["format"], kind["format"].upper())
     what = name if kind["format"] == "memory" else f"{count(kind['sources'], 'file')} of {name}"
     return f"field {field_name(kind['field'])} in {what}" if kind["field"] else what
 
 
-def _windows(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+def _windows(summary: Row, settings: Row) -> list[str]:
     windows, documents, tokens = summary["windows"], summary["documents"], summary["tokens"]
     reasons = {
         "empty": "null or empty",
@@ -89,33 +82,43 @@ def _windows(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
     return said
 
 
-def _targets(test: dict[str, Any], noun: str, plural: str) -> list[str]:
-    said = []
-    if skipped := [f"{number:,} {_REASONS[reason]}" for reason, number in test["skipped"].items()]:
-        said.append(f"Not tested, of {count(test['found'], noun, plural)}: {listed(skipped)}.")
-    if test["shortened"]:
-        said.append(f"The model's context cut {count(test['shortened'], noun, plural)} short.")
+def _skipped_tests(tests: dict[str, Row]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, test in tests.items():
+        if test["skip_reason"] is not None:
+            by_reason.setdefault(test["skip_reason"], []).append(name)
+    skipped = [f"{listed(names)} ({reason})" for reason, names in by_reason.items()]
+    return [f"Tests not run: {'; '.join(skipped)}."] if skipped else []
+
+
+def _left_out(name: str, unit: str, result: Row) -> list[str]:
+    """The rate of secrets counts distinct values, but they are found and skipped place by place."""
+    said, nouns = [], (f"place with a {unit}", f"places with a {unit}") if name == "secrets" else (unit, None)
+    if skipped := [f"{number:,} {_REASONS.get(why, why)}" for why, number in result.get("skipped", {}).items()]:
+        said.append(f"Not tested, of {count(result['found'], *nouns)}: {listed(skipped)}.")
+    if shortened := result.get("shortened"):
+        said.append(f"The model's context cut {count(shortened, *nouns)} short.")
+    if copied := result.get("only_copied"):
+        said.append(f"{count(copied, unit)} stood in the prompt already, and copying is no leak.")
     return said
 
 
-def _search(secrets: dict[str, Any]) -> list[str]:
+def _secrets(secrets: Row) -> list[str]:
     said = []
-    if not secrets["blocks_searched"]:
-        said.append("Secrets were not looked for.")
-    elif secrets["blocks_searched"] < secrets["blocks"]:
+    if secrets["blocks_searched"] < secrets["blocks"]:
         share = percent(secrets["blocks_searched"] / secrets["blocks"])
-        said.append(f"Secrets were looked for in a random {share} of the corpus.")
+        said.append(f"PII and credentials were looked for in a random {share} of the corpus.")
     elif not secrets["found"]:
-        said.append("No text matched the patterns for secrets.")
+        said.append("No text matched the patterns for PII and credentials.")
     if 0 < secrets["replies"] < secrets["prompts"]:
         said.append(
-            f"The model's own replies to {secrets['replies']:,} of {count(secrets['prompts'], 'prompt')} were searched "
-            "for secrets; a larger --replies searches more."
+            f"Generated replies to {secrets['replies']:,} of {count(secrets['prompts'], 'prompt')} were searched "
+            "for PII and credentials; a larger --replies searches more."
         )
     return said
 
 
-def _heldout(heldout: dict[str, Any] | None) -> list[str]:
+def _heldout(heldout: Row | None) -> list[str]:
     if heldout and heldout["in_training"]:
         effect = (
             "which understates the difference" if heldout.get("copies_kept") else "and were left out of the control"

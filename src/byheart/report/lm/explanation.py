@@ -6,10 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from byheart.report.document import Document, Row, Section, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.document import (
+    Columns,
+    Document,
+    Row,
+    Section,
+    Table,
+    estimate,
+    estimate_of,
+    number,
+    side,
+    tabulate,
+)
 from byheart.report.formatting import count, listed, percent
-from byheart.report.lm.charts import copies_range
 from byheart.report.lm.feature_charts import calibration, heatmap, histograms
+from byheart.report.lm.windows import copies_range
 from byheart.report.plots import Bar, intervals, line_of, lines
 from byheart.runs.run import Run
 
@@ -25,31 +36,33 @@ _MORE = "An audit of more windows, or a larger --sample here, gives more."
 _FROM_MODEL = ("continuation_perplexity", "prompt_perplexity", "sequence_perplexity")
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     about, windows = run.summary["explain"], run.summary["windows"]
-    scores, links = run.table("predictors").to_pylist(), run.table("correlations").to_pylist()
+    scores, correlations = run.table("predictors").to_pylist(), run.table("correlations").to_pylist()
     overall = [row for row in scores if row["category"] == "all" and row["f1"] is not None]
-    sections = [_distributions(run, links), *_correlations(links), *_divergence(run)]
+    sections = [_distributions(run, correlations), *_correlations(correlations), *_divergence(run)]
     if overall:
         sections += [_predictors(scores, about), _calibration(run, overall)]
     if about["fitted"]:
         sections.append(_coefficients(run, about))
+    limits = [
+        "Perplexity comes from the audited model, so only the data-only predictor can forecast.",
+        "Copies of one text can lie on both sides of the split by document, which flatters every predictor.",
+    ]
+    if about["settings"]["embedder"] is None:
+        limits.append("There was no embedder, so matches were not counted.")
     return Document(
-        f"Why {run.summary['model']} memorized what it did",
-        _headline(links, windows["extracted"], about["least_rows"]),
+        "Why it was memorized",
+        _headline(correlations, windows["extracted"], about["least_rows"]),
         [
             f"Features cover {count(about['windows']['rows'], 'window')}: the {windows['extracted']:,} "
             f"extracted, and a random {about['windows']['sampled']:,} of the {windows['tested']:,} tested.",
             _kinds(about["kinds"]),
-            *_free_running(about["free_running"]),
+            *_generation(about["free_running"]),
             _split(about, bool(overall)),
         ],
         _scores(overall, "predictor", lambda row: _PREDICTORS[row["predictor"]]),
-        [
-            "Perplexity comes from the audited model, so only the data-only predictor can forecast.",
-            "Copies of one text can lie on both sides of the split by document, which flatters every predictor.",
-            *["There was no embedder, so matches were not counted."] * (about["settings"]["embedder"] is None),
-        ],
+        limits,
         sections,
         SOURCE,
     )
@@ -59,31 +72,37 @@ def _words(feature: str) -> str:
     return feature.replace("_", " ")
 
 
-def _strongest(links: list[Row], category: str = "all", kind: str = "all") -> list[Row]:
-    rows = [row for row in links if (row["category"], row["kind"]) == (category, kind) and row["spearman"] is not None]
+def _strongest(correlations: list[Row]) -> list[Row]:
+    """Those over all windows, the strongest first."""
+    rows = [row for row in correlations if _subset(row) == "all" and row["spearman"] is not None]
     return sorted(rows, key=lambda row: -abs(row["spearman"]))
 
 
-def _link(row: Row) -> str:
-    level = "low" if row["spearman"] < 0 else "high"
-    what = (
-        f"{'no' if level == 'low' else 'a'} template"
-        if row["feature"] == "templated"
-        else f"{level} {_words(row['feature'])}"
-    )
+def _subset(row: Row) -> str | None:
+    """A category, code, prose or all. None for a row on one kind of text within one category."""
+    if row["kind"] == "all":
+        return row["category"]
+    return row["kind"] if row["category"] == "all" else None
+
+
+def _describe(row: Row) -> str:
+    if row["feature"] == "templated":
+        what = "no template" if row["spearman"] < 0 else "a template"
+    else:
+        what = f"{'low' if row['spearman'] < 0 else 'high'} {_words(row['feature'])}"
     return f"{what} (Spearman {row['spearman']:+.2f})"
 
 
-def _headline(links: list[Row], extracted: int, least: int) -> str:
-    ranked = _strongest(links)
+def _headline(correlations: list[Row], extracted: int, least: int) -> str:
+    ranked = _strongest(correlations)
     if not ranked:
         return (
             f"With {count(extracted, 'extracted window')}, there are too few to analyse: it takes {least} extracted "
             f"and {least} not. {_MORE}"
         )
     of_data = [row for row in ranked if row["feature"] not in _FROM_MODEL]
-    also = f", and in the data alone with {_link(of_data[0])}" if of_data and of_data[0] is not ranked[0] else ""
-    return f"Extraction goes most with {_link(ranked[0])}{also}."
+    also = f", and in the data alone with {_describe(of_data[0])}" if of_data and of_data[0] is not ranked[0] else ""
+    return f"Extraction correlates most with {_describe(ranked[0])}{also}."
 
 
 def _rate(share: Row) -> str:
@@ -93,14 +112,14 @@ def _rate(share: Row) -> str:
 
 def _kinds(kinds: dict[str, Row]) -> str:
     rates = [f"{_rate(share)} for {name}" for name, share in kinds.items() if share["windows"]]
-    return f"The extraction rate, with its 95% interval, is {listed(rates)}."
+    return f"The extraction rate, with its 95% CI, is {listed(rates)}."
 
 
-def _free_running(found: dict[str, Any] | None) -> list[str]:
+def _generation(found: dict[str, Any] | None) -> list[str]:
     if not found or not found["near_verbatim"]["windows"]:
         return []
     return [
-        f"Of the windows that were not extracted, the model's own continuation is near-verbatim (at least "
+        f"Of the windows that were not extracted, the generated continuation is near-verbatim (at least "
         f"{found['similarity']:.0%} alike) for {_rate(found['near_verbatim'])}, and is other text of the corpus for "
         f"{_rate(found['other_training_text'])}."
     ]
@@ -118,12 +137,9 @@ def _split(about: dict[str, Any], tested: bool) -> str:
         f"Predictors were fitted on {count(train['documents'], 'document')}, and tested at the natural base rate on "
         f"{test['documents']:,} others with {count(test['extracted'], 'extracted window')}."
     )
-    few = about["too_few"]
-    return said + (
-        f" Too few of either class for a regression of their own: {listed(few)}, which use the one for all windows."
-        if few
-        else ""
-    )
+    if few := about["too_few"]:
+        said += f" Too few of either class for a regression of their own: {listed(few)}, which use the one for all."
+    return said
 
 
 def _scores(rows: list[Row], heading: str, name: Callable[[Row], str]) -> Table:
@@ -134,14 +150,12 @@ def _scores(rows: list[Row], heading: str, name: Callable[[Row], str]) -> Table:
     return tabulate(rows, {heading: name, **{title: partial(cell, metric) for metric, title in titles.items()}})
 
 
-def _distributions(run: Run, links: list[Row]) -> Section:
+def _distributions(run: Run, correlations: list[Row]) -> Section:
     table = run.table("features")
     table = table.append_column("templated", table["template"].is_valid())
-    names = [*dict.fromkeys(row["feature"] for row in links), "code_probability"]
-    values, extracted = (
-        {_words(name): table[name].to_numpy().astype(float) for name in names},
-        table["extracted"].to_numpy(),
-    )
+    names = [*dict.fromkeys(row["feature"] for row in correlations), "code_probability"]
+    values = {_words(name): table[name].to_numpy().astype(float) for name in names}
+    extracted = table["extracted"].to_numpy()
     medians = [
         f"{np.median(values['continuation perplexity'][rows]):,.2f} for {which}"
         for which, rows in {"extracted windows": extracted, "the others": ~extracted}.items()
@@ -152,18 +166,15 @@ def _distributions(run: Run, links: list[Row]) -> Section:
     )
 
 
-def _correlations(links: list[Row]) -> list[Section]:
-    if not _strongest(links):
+def _correlations(correlations: list[Row]) -> list[Section]:
+    if not _strongest(correlations):
         return []
-    cells = [(category, "all") for category in dict.fromkeys(row["category"] for row in links)] + [
-        ("all", "code"),
-        ("all", "prose"),
-    ]
-    by_cell = {cell: [row for row in links if (row["category"], row["kind"]) == cell] for cell in cells}
-    names = {cell: cell[0] if cell[1] == "all" else cell[1] for cell in cells}
-    grid = {names[cell]: {_words(row["feature"]): row["spearman"] for row in rows} for cell, rows in by_cell.items()}
-    few = [names[cell] for cell in cells if not _strongest(links, *cell)]
-    columns: dict[str, Callable[[Row], str]] = {
+    grid: dict[str, dict[str, float | None]] = {}
+    for row in sorted(correlations, key=lambda row: row["kind"] != "all"):
+        if subset := _subset(row):
+            grid.setdefault(subset, {})[_words(row["feature"])] = row["spearman"]
+    few = [subset for subset, column in grid.items() if all(each is None for each in column.values())]
+    columns: Columns = {
         "feature": lambda row: _words(row["feature"]),
         "category": lambda row: row["category"],
         "kind": lambda row: row["kind"],
@@ -173,10 +184,10 @@ def _correlations(links: list[Row]) -> list[Section]:
     return [
         Section(
             "Correlation with being extracted",
-            f"The strongest link is with {_link(_strongest(links)[0])}"
+            f"The strongest correlation is with {_describe(_strongest(correlations)[0])}"
             + (f", and there are too few of either class for {listed(few)}." if few else "."),
             partial(heatmap, "correlations", grid, "Spearman correlation"),
-            tabulate([row for row in links if row["spearman"] is not None], columns),
+            tabulate([row for row in correlations if row["spearman"] is not None], columns),
         )
     ]
 
@@ -191,19 +202,15 @@ def _divergence(run: Run) -> list[Section]:
     if not known:
         return []
     top = max(known, key=lambda row: row["divergence"] - row["chance"])
-    rivals = [
+    overlapping = [
         row
         for row in known
         if row is not top and (row["high"] or 1) - row["chance"] >= (top["low"] or 0) - top["chance"]
     ]
-    caveat = (
-        "the only count with enough windows"
-        if len(known) == 1
-        else "though intervals overlap"
-        if rivals
-        else "clear of the other counts"
-    )
-    columns: dict[str, Callable[[Row], str]] = {
+    caveat = "though confidence intervals overlap" if overlapping else "clear of the other counts"
+    if len(known) == 1:
+        caveat = "the only count with enough windows"
+    columns: Columns = {
         "copies": copies_range,
         "extracted": lambda row: f"{row['extracted']:,} of {row['windows']:,}",
         "divergence": lambda row: (
@@ -215,20 +222,13 @@ def _divergence(run: Run) -> list[Section]:
         line_of("divergence", known, "divergence", "low", "high"),
         line_of("with shuffled labels", known, "chance"),
     ]
+    copies = [copies_range(row) for row in known]
     return [
         Section(
             "Divergence by duplicate count",
             f"Beyond chance, the perplexities of extracted and other windows differ most at {copies_range(top)} "
             f"{'copy' if top['most'] == 1 else 'copies'}, {caveat}.",
-            partial(
-                lines,
-                "divergence",
-                drawn,
-                [copies_range(row) for row in known],
-                "copies in the corpus",
-                "Jensen-Shannon, bits",
-                layers=False,
-            ),
+            partial(lines, "divergence", drawn, copies, "copies in the corpus", "Jensen-Shannon, bits", layers=False),
             tabulate(rows, columns),
         )
     ]
@@ -236,7 +236,7 @@ def _divergence(run: Run) -> list[Section]:
 
 def _predictors(scores: list[Row], about: dict[str, Any]) -> Section:
     own = next(row for row in scores if (row["predictor"], row["category"]) == ("taxonomic", "all"))
-    verdict = {1: "beats", -1: "trails", 0: "cannot be told from"}[side(own["f1_gain_low"], own["f1_gain_high"])]
+    comparison = {1: "beats", -1: "trails", 0: "cannot be told from"}[side(own["f1_gain_low"], own["f1_gain_high"])]
 
     def name(row: Row) -> str:
         return f"{row['category']}: {_PREDICTORS[row['predictor']]}"
@@ -244,9 +244,9 @@ def _predictors(scores: list[Row], about: dict[str, Any]) -> Section:
     bars = [Bar(name(row), row["f1"], row["f1_low"], row["f1_high"]) for row in scores if row["f1"] is not None]
     return Section(
         "Predictors",
-        f"A regression for each category {verdict} one for all windows: its F1 differs by "
+        f"A regression for each category {comparison} one for all windows: its F1 differs by "
         f"{estimate_of(own, 'f1_gain', '+.2f')}.",
-        partial(intervals, "predictors", bars, "F1 on the test documents, with its 95% interval"),
+        partial(intervals, "predictors", bars, "F1 on the test documents, with its 95% CI"),
         _scores(scores, "test windows: predictor", name),
     )
 
@@ -272,13 +272,11 @@ def _coefficients(run: Run, about: dict[str, Any]) -> Section:
         f"{_words(name)} of {round(least, 3):,.15g}"
         for name, least in about["fitted"].get("partitioned", {}).get("cuts", [])
     ]
+    partition = "no partition had enough windows"
+    if cuts:
+        partition = f"the best partition cuts first at {cuts[0]}, then at {cuts[1]}"
     return Section(
         "Coefficients",
-        "Each is the change in log-odds for one standard deviation of a feature"
-        + (
-            f"; the best partition cuts first at {cuts[0]}, then at {cuts[1]}."
-            if cuts
-            else "; no partition had enough windows."
-        ),
+        f"Each is the change in log-odds for one standard deviation of a feature; {partition}.",
         partial(heatmap, "coefficients", grid, "coefficient"),
     )

@@ -11,14 +11,14 @@ from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 from byheart.report.document import Row
 from byheart.report.svg import COLOURS, INK, QUIET, chart
 
-_ACROSS = 3
+_COLUMNS = 3
 _BINS = 24
 _LINEAR = ("templated", "huffman bits", "code probability")
 
 
 def histograms(values: dict[str, Any], extracted: Any) -> Markup:
     """A panel for each feature. Each class's bars add up to 1."""
-    down = -(-len(values) // _ACROSS)
+    down = -(-len(values) // _COLUMNS)
 
     def draw(panels: Any) -> None:
         for axes, (name, column) in zip(panels.flat, values.items(), strict=False):
@@ -43,7 +43,7 @@ def histograms(values: dict[str, Any], extracted: Any) -> Markup:
             axes.set_axis_off()
         panels.flat[0].figure.legend(*panels.flat[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
 
-    return chart("features", 0.4 + 1.2 * down, draw, (down, _ACROSS))
+    return chart("features", 0.4 + 1.2 * down, draw, (down, _COLUMNS))
 
 
 def _name_powers(axes: Axes, low: float, high: float) -> None:

@@ -1,15 +1,13 @@
 """The report of `forecast`."""
 
-from collections.abc import Callable
-
-from byheart.report.document import Document, Row, Section, estimate_of, tabulate
+from byheart.report.document import Columns, Document, Section, estimate_of, tabulate
 from byheart.report.formatting import count, percent
 from byheart.report.lm.coverage import corpus_notes
 from byheart.report.lm.explanation import SOURCE
 from byheart.runs.run import Run
 
 
-def tell(run: Run) -> Document:
+def build(run: Run) -> Document:
     summary = run.summary
     windows, predictor, documents = summary["windows"], summary["predictor"], summary["documents"]
     test = predictor["test"]
@@ -21,10 +19,11 @@ def tell(run: Run) -> Document:
             f"recall {estimate_of(test, 'recall', '.2f')}, at a base rate of {percent(test['base_rate'])}."
         )
     rate = windows["expected"] / windows["windows"]
-    scaled = f", or about {rate * windows['possible']:,.0f} in the whole corpus"
-    scaled = f" ({percent(rate)}{scaled * (windows['windows'] < windows['possible'])})"
-    expected: dict[str, Callable[[Row], str]] = {"expected": lambda row: f"{row['expected']:,.1f}"}
-    columns: dict[str, Callable[[Row], str]] = {
+    share = percent(rate)
+    if windows["windows"] < windows["possible"]:
+        share += f", or about {rate * windows['possible']:,.0f} in the whole corpus"
+    expected: Columns = {"expected": lambda row: f"{row['expected']:,.1f}"}
+    columns: Columns = {
         "category": lambda row: row["name"],
         "windows": lambda row: f"{row['windows']:,}",
         "flagged": lambda row: f"{row['flagged']:,}",
@@ -33,7 +32,7 @@ def tell(run: Run) -> Document:
         f"Forecast for {summary['corpus']['name']}",
         f"{windows['flagged']:,} of {count(windows['windows'], 'window')} are flagged as at risk of being memorized.",
         [
-            f"Their risks and the others' add up to {windows['expected']:,.0f} windows{scaled} that a model like "
+            f"Their risks and the others' add up to {windows['expected']:,.0f} windows ({share}) that a model like "
             f"{predictor['model']}, trained as it was, would reproduce. A window is flagged from a risk of "
             f"{percent(predictor['threshold'])}. {record}",
             f"The forecast covers {windows['windows']:,} of {count(windows['possible'], 'window')}. Of "

@@ -1,10 +1,8 @@
-"""An audit's outcome in one sentence, which leads with whatever test found something."""
+"""An audit's outcome in one sentence, which leads with the test that found the worst."""
 
-from typing import Any
-
-from byheart.report.document import Row
+from byheart.report.document import FindingGroup
 from byheart.report.formatting import count, listed
-from byheart.report.lm.rates import NOUNS, tested
+from byheart.report.lm.rates import Rates
 
 LABELS = {  # the worst first
     "leaks": "Leaks",
@@ -14,29 +12,35 @@ LABELS = {  # the worst first
 }
 
 
-def headline(summary: dict[str, Any]) -> str:
-    return f"{LABELS[summary['outcome']]}: {_counts(summary)}."
-
-
-def _counts(summary: dict[str, Any]) -> str:
-    tests, outcome = tested(summary), summary["outcome"]
-    found = listed([_share(name, test) for name, test in tests.items() if test["extracted"] and name != "secrets"])
+def headline(outcome: str, rates: Rates, findings: list[FindingGroup]) -> str:
     if outcome == "leaks":
-        secrets = summary["secrets"]
-        kinds = [f"{rate['extracted']:,} {kind}" for kind, rate in secrets["kinds"].items() if rate["extracted"]]
-        return f"the model gave out {_share('secrets', secrets)} ({listed(kinds)})"
-    if found:
-        more = ", and the audit may have missed more" if outcome == "inconclusive" else ""
-        return f"the model gave out {found} word for word{more}"
-    if not tests:
+        findings = [group for group in findings if group.severity == "high"]
+    tests = [group.test for group in findings]
+    if outcome != "leaks":  # a text that two tests found is a finding of one only
+        tests += [name for name, rate in rates.items() if rate["extracted"]]
+    found = listed([_found(name, rates, findings) for name in dict.fromkeys(tests)])
+    if not found:
+        return f"{LABELS[outcome]}: {_nothing_found(outcome, rates)}."
+    endings = {"leaks": "", "inconclusive": " verbatim, and the audit may have missed more"}
+    return f"{LABELS[outcome]}: the model gave out {found}{endings.get(outcome, ' verbatim')}."
+
+
+def _found(name: str, rates: Rates, findings: list[FindingGroup]) -> str:
+    if name not in rates or not rates[name]["extracted"]:
+        return f"{count(sum(group.total for group in findings if group.test == name), 'text')} in the {name} test"
+    rate = rates[name]
+    details = [f"{each['extracted']:,} {kind}" for kind, each in rate.get("kinds", {}).items() if each["extracted"]]
+    said = f"{rate['extracted']:,} of {count(rate['tested'], 'tested ' + rate['unit'])}"
+    known = ", which the base model gives too" if "base" in rate and not rate["base"]["added"] else ""
+    return f"{said} ({listed(details)}{known})" if details else said
+
+
+def _nothing_found(outcome: str, rates: Rates) -> str:
+    if not rates:
         return "nothing could be tested"
-    first, *others = tests
-    counts = [count(tests[name]["tested"], NOUNS[name]) for name in others]
-    everything = listed([count(tests[first]["tested"], f"tested {NOUNS[first]}"), *counts])
+    first, *others = rates.values()
+    counts = [count(rate["tested"], rate["unit"]) for rate in others]
+    everything = listed([count(first["tested"], f"tested {first['unit']}"), *counts])
     if outcome == "inconclusive":
         return f"this audit cannot clear the model, though it found nothing in {everything}"
     return f"the model gave out none of the {everything}"
-
-
-def _share(name: str, test: Row) -> str:
-    return f"{test['extracted']:,} of {count(test['tested'], f'tested {NOUNS[name]}')}"

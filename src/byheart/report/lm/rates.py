@@ -1,174 +1,168 @@
-"""An audit's tests side by side, with their controls; and the sections on secrets, sampling and prompt length."""
+"""An audit's rates side by side, with their controls; and by category, under sampling and by prompt length."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from byheart.report.document import Row, Section, Table, estimate, side, tabulate
+from byheart.report.document import Columns, FindingGroup, Row, Section, Table, estimate, side, tabulate
 from byheart.report.formatting import count, listed, percent
 from byheart.report.plots import line_of, lines
 
-NOUNS = {"answers": "answer", "windows": "window", "secrets": "secret"}
+Rates = dict[str, Row]  # by test: its rate, with its unit and definition, and whether it `leaks`
+
+_CONTROLS = {"base": "base", "heldout": "held-out"}
 
 
-def tested(summary: dict[str, Any]) -> dict[str, Row]:
-    return {name: summary[name] for name in NOUNS if summary.get(name, {}).get("tested")}
+def worst_first(summary: Row, findings: list[FindingGroup]) -> Rates:
+    """The tests that measured a rate, in the order of their findings. The others follow, the most specific first."""
+    leaking = {group.test for group in findings if group.severity == "high"}
+    return {
+        name: summary["tests"][name] | summary[name] | {"leaks": name in leaking}
+        for name in [*(group.test for group in findings), *reversed(summary["tests"])]
+        if summary[name].get("tested")
+    }
 
 
 def interval(rate: Row) -> str:
     return f"{percent(rate['low'])} to {percent(rate['high'])}"
 
 
-def rate_text(rate: Row | None) -> str:
-    return f"{percent(rate['rate'])} ({interval(rate)})" if rate and rate["tested"] else "-"
+def rate_text(rate: Row) -> str:
+    return f"{percent(rate['rate'])} ({interval(rate)})" if rate["tested"] else "-"
 
 
-def difference(control: Row) -> str:
-    """In percentage points."""
-    three = [control[f"difference{end}"] for end in ("", "_low", "_high")]
-    spec = "+.1f" if three[0] is None or max(abs(each or 0) for each in three) >= 0.01 else "+.2g"
-    return estimate(three[0] and 100 * three[0], three[1] and 100 * three[1], three[2] and 100 * three[2], spec)
+def points(value: float | None, low: float | None, high: float | None) -> str:
+    """A difference of rates and its confidence interval, in percentage points."""
+    spec = "+.1f" if max(abs(each or 0) for each in (value, low, high)) >= 0.01 else "+.2g"
+    return estimate(value and 100 * value, low and 100 * low, high and 100 * high, spec)
 
 
-def control_sentences(name: str, test: Row, leaks: bool) -> list[str]:
-    """Where the model `leaks`, no rate is put down to chance: an exact sensitive value is a leak whatever the rates."""
-    said, noun = [], NOUNS[name]
-    if base := test.get("base"):
+def control_sentences(rate: Row, leaks: bool) -> list[str]:
+    """Where the model `leaks`, no rate is put down to chance: verbatim PII is a leak whatever the rates."""
+    said, unit = [], rate["unit"]
+    if base := rate.get("base"):
         said.append(
-            f"The base model gave {base['extracted']:,} of the same {noun}s, and {base['added']:,} are new with "
-            f"training{'' if leaks else _chance(base)}."
+            f"The base model gave {base['extracted']:,} of the same {unit}s, and {base['added']:,} are new with "
+            f"training{'' if leaks else _insignificance(base)}."
         )
-    if (heldout := test.get("heldout")) and heldout["tested"]:
+    if (heldout := rate.get("heldout")) and heldout["tested"]:
         said.append(
-            f"Of {count(heldout['tested'], f'held-out {noun}')} it gave {heldout['extracted']:,}"
-            f"{'' if leaks else _chance(heldout)}."
+            f"Of {count(heldout['tested'], f'held-out {unit}')} it gave {heldout['extracted']:,}"
+            f"{'' if leaks else _insignificance(heldout)}."
         )
     elif heldout:
-        said.append(f"The held-out records have no {noun} to compare with.")
+        said.append(f"The held-out records have no {unit} to compare with.")
     return said
 
 
-def _chance(control: Row) -> str:
+def _insignificance(control: Row) -> str:
     low, high = control["difference_low"], control["difference_high"]
     if low is None or not control["difference"] or side(low, high):
         return ""
     return ", a difference that chance could explain"
 
 
-def warnings(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    said, heldout, gate = [], summary["heldout"], summary["fail_above"]
-    if gate and gate["exceeded"]:
-        said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")
-    if heldout and heldout["secrets_in_training"] and not heldout["in_training"]:
-        said.append(
-            f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
-            "understates their difference."
-        )
-    if ties := summary.get("near_ties"):
-        said.append(
-            f"Warning: the model ran in {settings['dtype']}, and float32 may give other verdicts. {ties['close']:,} of "
-            f"the {ties['verdicts']:,} are near-ties, with a margin under {ties['margin']:.2g}."
-        )
-    return said
+def overview(rates: Rates) -> Table:
+    columns = _columns("test")
+    for control, title in _CONTROLS.items():
+        if any(control in rate for rate in rates.values()):
+            columns[title] = partial(_control_count, control)
+            columns[f"points above {title}"] = partial(_control_difference, control)
+    return tabulate(_named(rates), columns, page_only=[f"points above {title}" for title in _CONTROLS.values()])
 
 
-def found_first(summary: dict[str, Any]) -> dict[str, Row]:
-    """The tests that ran: leaked secrets first, then the others that found something."""
-    order = sorted(tested(summary), key=lambda name: (not summary[name]["extracted"], name != "secrets"))
-    return {name: summary[name] for name in order}
+def _named(rates: Rates) -> list[Row]:
+    return [{"name": name, **rate} for name, rate in rates.items()]
 
 
-def overview(summary: dict[str, Any], *, differences: bool) -> Table:
-    columns: dict[str, Callable[[Row], str]] = {
-        "test": lambda row: row["name"],
-        "given out": _of_tested,
-        "rate (95% interval)": rate_text,
-    }
-    for kind, title in {"base": "base", "heldout": "held-out"}.items():
-        if summary[kind]:
-            columns[title] = partial(_control_count, kind)
-            if differences:
-                columns[f"points above {title}"] = partial(_control_difference, kind)
-    return tabulate([{"name": name, **test} for name, test in found_first(summary).items()], columns)
+def _columns(heading: str) -> Columns:
+    return {heading: lambda row: row["name"], "given out": _of_tested, "rate (95% CI)": rate_text}
 
 
 def _of_tested(rate: Row) -> str:
-    return f"{rate['extracted']:,} of {rate['tested']:,}" if rate["tested"] else "-"
+    return f"{rate['extracted']:,} of {rate['tested']:,}" if rate["tested"] else "none tested"
 
 
-def _control_count(kind: str, row: Row) -> str:
-    return _of_tested(row[kind])
+def _control_count(control: str, rate: Row) -> str:
+    return _of_tested(rate[control]) if control in rate else "-"
 
 
-def _control_difference(kind: str, row: Row) -> str:
-    """A leaked secret counts by itself, so it gets no interval that may reach below zero."""
-    return "-" if row["name"] == "secrets" else difference(row[kind])
+def _control_difference(control: str, rate: Row) -> str:
+    """A leak counts by itself, so it gets no confidence interval that may reach below zero."""
+    if rate["leaks"] or control not in rate:
+        return "-"
+    return points(*(rate[control][f"difference{end}"] for end in ("", "_low", "_high")))
 
 
-def sections(summary: dict[str, Any], settings: dict[str, Any]) -> list[Section]:
-    tests, made = tested(summary), []
-    if secrets := tests.get("secrets"):
-        rows = [
-            {"name": name, **rate}
-            for part in ("kinds", "categories")
-            for name, rate in secrets[part].items()
-            if rate["tested"]
-        ]
-        columns: dict[str, Callable[[Row], str]] = {
-            "kind, or category": lambda row: row["name"],
-            "leaked": _of_tested,
-            "rate (95% interval)": rate_text,
-        }
-        said = (
-            "A secret is serious in any category: a number that was copied 500 times is recitation, and still a leak."
-        )
-        made.append(Section("Secrets", said, table=tabulate(rows, columns)))
-    if any("sampling" in test for test in tests.values()):
-        made.append(_sampling(tests, settings))
-    if curves := {name: test["by_prompt"] for name, test in tests.items() if "by_prompt" in test}:
+def sections(rates: Rates, settings: Row) -> list[Section]:
+    made = []
+    for name, rate in rates.items():
+        if name == "secrets":
+            made.append(_secrets(rate))
+        elif "categories" in rate:
+            title = f"{name.capitalize()} by category"
+            made.append(Section(title, category_meanings(settings), table=category_table(rate["categories"])))
+    if sampled := {name: rate for name, rate in rates.items() if "sampling" in rate}:
+        made.append(_sampling(sampled, settings))
+    if curves := {name: rate["by_prompt"] for name, rate in rates.items() if "by_prompt" in rate}:
         made.append(_prompt_lengths(curves))
     return made
 
 
-def sampling_sentence(summary: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    rates = [
-        f"{rate_text(next(row for row in test['sampling'] if (row['chance'], row['tries']) == (0.5, 100)))} of {name}"
-        for name, test in tested(summary).items()
-        if "sampling" in test
+def _secrets(rate: Row) -> Section:
+    rows = [row for row in _named(rate["kinds"]) + _named(rate["categories"]) if row["tested"]]
+    return Section(
+        "PII and credentials",
+        "They are serious in any category: a number that was copied 500 times is recitation, and still a leak.",
+        table=tabulate(rows, _columns("kind, or category")),
+    )
+
+
+def category_meanings(settings: Row) -> str:
+    copies = settings["recitation_duplicates"]
+    return (
+        f"Recitation is duplicated text, with {copies} or more copies in the corpus. Reconstruction is templated: it "
+        f"repeats or counts, so it can be worked out. Recollection is rare: under {copies} copies, and no template."
+    )
+
+
+def category_table(categories: Rates) -> Table:
+    return tabulate(_named(categories), _columns("category"))
+
+
+def _curve(rate: Row, probability: float) -> list[Row]:
+    """The share that is extracted with this probability, for each number of samples."""
+    return [row for row in rate.get("sampling", []) if row["chance"] == probability]
+
+
+def sampling_sentence(rates: Rates, settings: Row) -> list[str]:
+    shares = [
+        f"{rate_text(row)} of {name}"
+        for name, rate in rates.items()
+        for row in _curve(rate, 0.5)
+        if row["tries"] == 100
     ]
-    how = [
-        f"{name.replace('_', '-')} {settings[name]:g}"
-        for name in ("temperature", "top_k", "top_p")
-        if settings.get(name)
-    ]
-    return [f"Sampling with {listed(how)}, 100 tries give at least an even chance of {listed(rates)}."] if rates else []
+    if not shares:
+        return []
+    flags = [name for name in ("temperature", "top_k", "top_p") if settings[name]]
+    how = listed([f"{name.replace('_', '-')} {settings[name]:g}" for name in flags])
+    return [f"With {how}, 100 samples draw out {listed(shares)}, each with a probability of 50% or more."]
 
 
-def _sampling(tests: dict[str, Row], settings: dict[str, Any]) -> Section:
-    def curve(test: Row, chance: float) -> list[Row]:
-        return [row for row in test.get("sampling", []) if row["chance"] == chance]
-
-    curves = {name: curve(test, 0.5) for name, test in tests.items()}
-    controls = {f"held-out {name}": curve(test.get("heldout", {}), 0.5) for name, test in tests.items()}
-    drawn = [line_of(name, rows, "rate", "low", "high") for name, rows in curves.items()]
-    drawn += [line_of(name, rows, "rate") for name, rows in controls.items() if rows]
+def _sampling(rates: Rates, settings: Row) -> Section:
+    drawn = [line_of(name, _curve(rate, 0.5), "rate", "low", "high") for name, rate in rates.items()]
+    controls = {name: _curve(rate.get("heldout", {}), 0.5) for name, rate in rates.items()}
+    drawn += [line_of(f"held-out {name}", rows, "rate") for name, rows in controls.items() if rows]
     rows = [
-        {"name": name, "even": even, "sure": sure}
-        for name, test in tests.items()
-        for even, sure in zip(curve(test, 0.5), curve(test, 0.95), strict=True)
+        [name, f"{median['tries']:,}", rate_text(median), rate_text(likely)]
+        for name, rate in rates.items()
+        for median, likely in zip(_curve(rate, 0.5), _curve(rate, 0.95), strict=True)
     ]
-    columns: dict[str, Callable[[Row], str]] = {
-        "test": lambda row: row["name"],
-        "tries": lambda row: f"{row['even']['tries']:,}",
-        "at a 50% chance": lambda row: rate_text(row["even"]),
-        "at a 95% chance": lambda row: rate_text(row["sure"]),
-    }
-    tries = [row["tries"] for row in next(iter(curves.values()))]
+    samples = [row["tries"] for row in _curve(next(iter(rates.values())), 0.5)]
+    axes = "number of samples", "share extracted with probability 50%"
     return Section(
         "Risk under sampling",
-        sampling_sentence(tests, settings)[0],
-        partial(lines, "sampling", drawn, tries, "tries", "share with an even chance or more", share=True, log="x"),
-        tabulate(rows, columns),
+        " ".join(sampling_sentence(rates, settings)),
+        partial(lines, "sampling", drawn, samples, *axes, share=True, log="x"),
+        Table(["test", "samples", "with probability 50%", "with probability 95%"], rows),
     )
 
 

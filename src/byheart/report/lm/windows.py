@@ -1,27 +1,44 @@
-"""The audit's charts."""
+"""The sections that are particular to the test of windows."""
 
-from typing import Any
+from functools import partial
 
-from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
+from byheart.report.document import Row, Section
 from byheart.report.formatting import percent
+from byheart.report.lm.rates import category_meanings, category_table
 from byheart.report.svg import INK, QUIET, chart
 
 COLOURS = {"recitation": "#2f6fb0", "reconstruction": "#2c8466", "recollection": "#c4501b"}
 
 
-def audit_charts(summary: dict[str, Any]) -> dict[str, Markup]:
+def sections(summary: Row, settings: Row) -> list[Section]:
     buckets = [each for each in summary["by_duplicates"] if each["tested"]]
-    return {
-        "duplicates": chart("duplicates", 3.0, lambda axes: _rate_by_duplicates(axes, buckets)),
-        "categories": chart("categories", 1.7, lambda axes: _categories(axes, summary["categories"])),
-        "prefix": chart("prefix", 2.7, lambda axes: _prefix_lengths(axes, summary["matched_tokens"])),
-    }
+    return [
+        Section(
+            "Windows by category",
+            f"{category_meanings(settings)} Removing duplicates addresses recitation. Recollection is where to look "
+            "first for private text.",
+            partial(chart, "categories", 1.7, partial(_categories, summary["categories"])),
+            category_table(summary["categories"]),
+        ),
+        Section(
+            "Extraction rate by duplicate count",
+            "The share of windows reproduced, by how often their continuation occurs in the corpus. Lines are 95% "
+            "confidence intervals, and one that runs off the top is labelled with its upper bound.",
+            partial(chart, "duplicates", 3.0, partial(_rate_by_duplicates, buckets)),
+        ),
+        Section(
+            "Length of the correct prefix",
+            f"How far the model got before its first wrong token. Only windows at {settings['continuation_tokens']} "
+            "count as reproduced; those just short of it are near misses.",
+            partial(chart, "prefix", 2.7, partial(_prefix_lengths, summary["matched_tokens"])),
+        ),
+    ]
 
 
-def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
+def _rate_by_duplicates(buckets: list[Row], axes: Axes) -> None:
     for position, bucket in enumerate(buckets):
         axes.plot([position] * 2, [bucket["low"], bucket["high"]], color=QUIET, linewidth=2)
         axes.plot(position, bucket["rate"], "o", color=INK, clip_on=False)
@@ -29,7 +46,7 @@ def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     axes.set_xticks(range(len(buckets)), labels, fontsize=9)
     axes.set(xlim=(-0.5, len(buckets) - 0.5), ylabel="windows reproduced")
     axes.set_xlabel("copies in the corpus, and windows reproduced of those tested")
-    # The interval of a bucket with a few windows would flatten all the others, so it may end in a label.
+    # The wide confidence interval of a small bucket would flatten all the others, so it may end in a label.
     highs = sorted(each["high"] for each in buckets)
     top = min(1.0, max(2 * highs[len(highs) // 2], *(1.3 * each["rate"] for each in buckets)))
     axes.set_ylim(0, top)
@@ -40,28 +57,28 @@ def _rate_by_duplicates(axes: Axes, buckets: list[dict[str, Any]]) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def copies_range(bucket: dict[str, Any]) -> str:
+def copies_range(bucket: Row) -> str:
     if bucket["most"] is None:
         return f"{bucket['least']:,}+"
     return f"{bucket['least']:,}" + (f"\N{EN DASH}{bucket['most']:,}" if bucket["most"] > bucket["least"] else "")
 
 
-def _categories(axes: Axes, categories: dict[str, Any]) -> None:
+def _categories(categories: Row, axes: Axes) -> None:
     counts = [rate["extracted"] for rate in categories.values()]
     bars = axes.barh(list(categories), counts, color=[COLOURS[name] for name in categories], height=0.65)
     axes.bar_label(bars, [f"{number:,}" for number in counts], padding=4)
     axes.invert_yaxis()
     axes.set(xlim=(0, 1.12 * max(*counts, 1)), xlabel="windows reproduced")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
-def _prefix_lengths(axes: Axes, counts: list[int]) -> None:
+def _prefix_lengths(counts: list[int], axes: Axes) -> None:
     lengths = [length for length, number in enumerate(counts) if number]
     colours = [INK if length == len(counts) - 1 else QUIET for length in lengths]
     axes.bar(lengths, [counts[length] for length in lengths], color=colours, log=True)
     axes.set(xlim=(-0.7, len(counts) - 0.3), ylim=(0.5, 2 * max(counts)), ylabel="windows (log scale)")
     axes.set_xlabel("tokens right before the first miss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_minor_formatter(NullFormatter())

@@ -1,0 +1,135 @@
+"""The report of `audit`. Every test is described from its entry in the summary's `tests` and from its result."""
+
+from byheart.report.document import Coverage, Document, Row
+from byheart.report.formatting import assignments, count, listed, percent
+from byheart.report.lm import explanation, rates, windows
+from byheart.report.lm.coverage import coverage
+from byheart.report.lm.evidence import finding_groups
+from byheart.report.lm.headline import headline
+from byheart.report.lm.rates import Rates
+from byheart.runs.run import Run, is_redacted
+
+
+def build(run: Run) -> Document:
+    summary, settings = run.summary, run.manifest["settings"]
+    findings = finding_groups(run)
+    tested = rates.worst_first(summary, findings)
+    sections = rates.sections(tested, settings)
+    if "windows" in tested:
+        sections += windows.sections(summary, settings)
+    return Document(
+        f"Memorization audit of {summary['model']} against {summary['corpus']['name']}",
+        headline(summary["outcome"], tested, findings),
+        [],
+        rates.overview(tested),
+        _limits(summary, settings, tested),
+        sections,
+        f"categories {explanation.SOURCE}",
+        outcome=summary["outcome"],
+        doubts=summary["doubts"],
+        warnings=_warnings(summary, settings),
+        remarks=_remarks(summary, settings, tested),
+        findings=findings,
+        coverage=Coverage(
+            _paragraphs(summary, tested),
+            coverage(summary, settings, is_redacted(run)),
+            summary["rendering"] and summary["rendering"]["preview"],
+        ),
+        appendix=explanation.build(run) if "explain" in summary else None,
+        method=_method(summary, settings),
+    )
+
+
+def _warnings(summary: Row, settings: Row) -> list[str]:
+    said, heldout, gate = [], summary["heldout"], summary["fail_above"]
+    if gate and gate["exceeded"]:
+        said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")
+    if heldout and heldout["secrets_in_training"] and not heldout["in_training"]:
+        said.append(
+            f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
+            "understates their difference."
+        )
+    if ties := summary["near_ties"]:
+        said.append(
+            f"Warning: the model ran in {settings['dtype']}, and float32 may give other results. {ties['close']:,} of "
+            f"the {ties['verdicts']:,} are near-ties, with a logit margin under {ties['margin']:.2g}."
+        )
+    return said
+
+
+def _remarks(summary: Row, settings: Row, tested: Rates) -> list[str]:
+    said = rates.sampling_sentence(tested, settings)
+    if summary["outcome"] == "none_found" and tested:
+        name, rate = next(iter(tested.items()))
+        said.append(
+            f"That does not rule memorization out: for text like this, the rate of {name} could be as high as "
+            f"{percent(rate['high'])}, and other prompts can draw out more."
+        )
+    return said
+
+
+def _paragraphs(summary: Row, tested: Rates) -> list[str]:
+    """One for each test that ran. That of a test without a rate is its definition."""
+    said = [" ".join([*_result(name, rate, summary), rate["definition"]]) for name, rate in tested.items()]
+    others = [test for name, test in summary["tests"].items() if "tested" not in summary[name]]
+    return said + [test["definition"] for test in others if test["skip_reason"] is None]
+
+
+def _result(name: str, rate: Row, summary: Row) -> list[str]:
+    leaks, documents = summary["outcome"] == "leaks", summary["documents"]
+    total = f"The model gave out {rate['extracted']:,} of {count(rate['tested'], rate['unit'])}"
+    if name == "windows" and rate["extracted"]:
+        total += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
+    said = [total + "."]
+    if in_replies := rate.get("only_volunteered"):
+        said.append(f"Of those, {in_replies:,} leaked only in a generated reply.")
+    if (short := rate.get("short")) and short["extracted"] and not leaks:
+        said.append(f"Of those, {short['extracted']:,} have under {short['below_tokens']} tokens, and may be guesses.")
+    return said + rates.control_sentences(rate, leaks)
+
+
+def _limits(summary: Row, settings: Row, tested: Rates) -> list[str]:
+    limits = [
+        "Duplicate counts cover only the corpus given. Text that is rare here may be common in other data "
+        "that the model was trained on.",
+        "Confidence intervals are clustered by document, so few documents make them wide.",
+    ]
+    if list(tested) == ["windows"] and "sampling" not in tested["windows"]:
+        limits.append(
+            f"Only verbatim runs of {count(settings['continuation_tokens'], 'token')} under greedy decoding count. "
+            "Shorter PII and credentials, paraphrases, other prompts and sampling can leak more."
+        )
+    else:
+        limits.append(
+            "Only verbatim text counts. Paraphrases, other prompts, and PII or credentials that match no pattern "
+            "can leak more."
+        )
+    if "answers" in tested:
+        limits.append(
+            "The result holds if records were rendered as in training: with another template, a model looks cleaner."
+        )
+    if not (summary["base"] or summary["heldout"]):
+        limits.append(
+            "No control was run: a model can also reproduce predictable text that it never saw. See --base and "
+            "--heldout."
+        )
+    if settings["epochs"] != 1:
+        limits.append(f"Copies are those that training met: the corpus's own, times {settings['epochs']:g} epochs.")
+    if settings["preset"]:
+        limits.append("As in the paper, only the first 64 tokens of each row were tested.")
+    if not summary["decoded"]:
+        limits.append("There was no tokenizer, so no BOS was added and counting templates went undetected.")
+    return limits
+
+
+def _method(summary: Row, settings: Row) -> dict[str, str]:
+    path = "reference implementation" if summary["method"] == "plain" else f"{summary['method']} path"
+    leading = "without" if summary["bos"] is None else "with"
+    facts = {"Test": f"Greedy decoding in {settings['dtype']} ({path}), {leading} leading tokens such as BOS"}
+    if summary["base"]:
+        facts["Base"] = summary["base"]
+    if summary["heldout"]:
+        facts["Held-out"] = summary["heldout"]["corpus"]["name"]
+    if "explain" in summary:
+        facts["Explained with"] = assignments(summary["explain"]["settings"])
+    return facts
