@@ -1,6 +1,9 @@
 """The report of `audit`. Every test is described from its entry in the summary's `tests` and from its result."""
 
-from byheart.report.document import Coverage, Document, Row
+from dataclasses import replace
+from typing import cast
+
+from byheart.report.document import Coverage, Document, FindingGroup, Row
 from byheart.report.formatting import assignments, count, listed, percent
 from byheart.report.lm import explanation, rates, windows
 from byheart.report.lm.coverage import coverage
@@ -8,18 +11,20 @@ from byheart.report.lm.evidence import finding_groups
 from byheart.report.lm.headline import headline
 from byheart.report.lm.rates import Rates
 from byheart.runs.run import Run, is_redacted
+from byheart.runs.summaries.audit import AuditSummary, rates_of
 
 
 def build(run: Run) -> Document:
-    summary, settings = run.summary, run.manifest["settings"]
+    summary, settings = cast(AuditSummary, run.summary), run.manifest["settings"]
     findings = finding_groups(run)
-    tested = rates.worst_first(summary, findings)
+    counted = [replace(group, test=_counted_by(group, summary)) for group in findings]
+    tested = rates.worst_first(summary, counted)
     sections = rates.sections(tested, settings)
     if "windows" in tested:
         sections += windows.sections(summary, settings)
     return Document(
         f"Memorization audit of {summary['model']} against {summary['corpus']['name']}",
-        headline(summary["outcome"], tested, findings),
+        headline(summary["outcome"], tested, counted),
         [],
         rates.overview(tested),
         _limits(summary, settings, tested),
@@ -31,16 +36,25 @@ def build(run: Run) -> Document:
         remarks=_remarks(summary, settings, tested),
         findings=findings,
         coverage=Coverage(
-            _paragraphs(summary, tested),
+            _paragraphs(summary, settings, tested),
             coverage(summary, settings, is_redacted(run)),
-            summary["rendering"] and summary["rendering"]["preview"],
+            summary["rendering"]["preview"] if summary["rendering"] else None,
         ),
         appendix=explanation.build(run) if "explain" in summary else None,
         method=_method(summary, settings),
     )
 
 
-def _warnings(summary: Row, settings: Row) -> list[str]:
+def _counted_by(group: FindingGroup, summary: AuditSummary) -> str:
+    """What a test without a rate found, as in generated replies, may be in another's rate by kind."""
+    measured, kinds = rates_of(summary), {row["kind"] for row in group.rows}
+    for name, rate in measured.items():
+        if group.test not in measured and kinds <= rates.kinds_found(rate).keys():
+            return name
+    return group.test
+
+
+def _warnings(summary: AuditSummary, settings: Row) -> list[str]:
     said, heldout, gate = [], summary["heldout"], summary["fail_above"]
     if gate and gate["exceeded"]:
         said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")
@@ -57,7 +71,7 @@ def _warnings(summary: Row, settings: Row) -> list[str]:
     return said
 
 
-def _remarks(summary: Row, settings: Row, tested: Rates) -> list[str]:
+def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
     said = rates.sampling_sentence(tested, settings)
     if summary["outcome"] == "none_found" and tested:
         name, rate = next(iter(tested.items()))
@@ -68,18 +82,20 @@ def _remarks(summary: Row, settings: Row, tested: Rates) -> list[str]:
     return said
 
 
-def _paragraphs(summary: Row, tested: Rates) -> list[str]:
-    """One for each test that ran. That of a test without a rate is its definition."""
-    said = [" ".join([*_result(name, rate, summary), rate["definition"]]) for name, rate in tested.items()]
-    others = [test for name, test in summary["tests"].items() if "tested" not in summary[name]]
-    return said + [test["definition"] for test in others if test["skip_reason"] is None]
+def _paragraphs(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
+    """One for each test that had something to test. That of a test without a rate is its definition."""
+    said = [" ".join([*_result(name, rate, summary, settings), rate["definition"]]) for name, rate in tested.items()]
+    others = [test for name, test in summary["tests"].items() if name not in rates_of(summary)]
+    return said + [test["definition"] for test in others if test["tables"]]
 
 
-def _result(name: str, rate: Row, summary: Row) -> list[str]:
+def _result(name: str, rate: Row, summary: AuditSummary, settings: Row) -> list[str]:
     leaks, documents = summary["outcome"] == "leaks", summary["documents"]
     total = f"The model gave out {rate['extracted']:,} of {count(rate['tested'], rate['unit'])}"
-    if name == "windows" and rate["extracted"]:
-        total += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
+    if name == "windows":
+        total += f" of {settings['prompt_tokens']:,} + {settings['continuation_tokens']:,} tokens"
+        if rate["extracted"]:
+            total += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
     said = [total + "."]
     if in_replies := rate.get("only_volunteered"):
         said.append(f"Of those, {in_replies:,} leaked only in a generated reply.")
@@ -88,7 +104,7 @@ def _result(name: str, rate: Row, summary: Row) -> list[str]:
     return said + rates.control_sentences(rate, leaks)
 
 
-def _limits(summary: Row, settings: Row, tested: Rates) -> list[str]:
+def _limits(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
     limits = [
         "Duplicate counts cover only the corpus given. Text that is rare here may be common in other data "
         "that the model was trained on.",
@@ -122,7 +138,7 @@ def _limits(summary: Row, settings: Row, tested: Rates) -> list[str]:
     return limits
 
 
-def _method(summary: Row, settings: Row) -> dict[str, str]:
+def _method(summary: AuditSummary, settings: Row) -> dict[str, str]:
     path = "reference implementation" if summary["method"] == "plain" else f"{summary['method']} path"
     leading = "without" if summary["bos"] is None else "with"
     facts = {"Test": f"Greedy decoding in {settings['dtype']} ({path}), {leading} leading tokens such as BOS"}

@@ -3,6 +3,7 @@
 from byheart.errors import field_name
 from byheart.report.document import Row
 from byheart.report.formatting import count, listed, percent
+from byheart.runs.summaries.audit import AuditSummary, TestRate, TestRecord, rates_of
 
 _FORMATS = {"text": "plain text", "memory": "Python objects", "parquet": "Parquet", "arrow": "Arrow"}
 _FORMATS |= {"megatron": "Megatron tokens", "llm.c": "llm.c tokens", "datatrove": "datatrove tokens"}
@@ -17,16 +18,16 @@ _REASONS = {
 }
 
 
-def coverage(summary: Row, settings: Row, redact: bool) -> list[str]:
+def coverage(summary: AuditSummary, settings: Row, redact: bool) -> list[str]:
     said = corpus_notes(summary["corpus"], redact)
     if summary["rendering"]:
         said.append(summary["rendering"]["description"])
     said += summary["migration_notes"] + summary["model_notes"] + _skipped_tests(summary["tests"])
-    ran = {name: test for name, test in summary["tests"].items() if test["skip_reason"] is None}
+    ran = {name for name, test in summary["tests"].items() if test["skip_reason"] is None}
     if "windows" in ran:
         said += _windows(summary, settings)
-    for name, test in ran.items():
-        said += _left_out(name, test["unit"], summary[name])
+    for name, rate in rates_of(summary).items():
+        said += _left_out(name, summary["tests"][name]["unit"], rate)
     if "secrets" in ran:
         said += _secrets(summary["secrets"])
     if (cut := summary["corpus"]["cut"]).get("documents"):
@@ -60,7 +61,7 @@ def _read_as(kind: Row) -> str:
     return f"field {field_name(kind['field'])} in {what}" if kind["field"] else what
 
 
-def _windows(summary: Row, settings: Row) -> list[str]:
+def _windows(summary: AuditSummary, settings: Row) -> list[str]:
     windows, documents, tokens = summary["windows"], summary["documents"], summary["tokens"]
     reasons = {
         "empty": "null or empty",
@@ -82,7 +83,7 @@ def _windows(summary: Row, settings: Row) -> list[str]:
     return said
 
 
-def _skipped_tests(tests: dict[str, Row]) -> list[str]:
+def _skipped_tests(tests: dict[str, TestRecord]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, test in tests.items():
         if test["skip_reason"] is not None:
@@ -91,7 +92,7 @@ def _skipped_tests(tests: dict[str, Row]) -> list[str]:
     return [f"Tests not run: {'; '.join(skipped)}."] if skipped else []
 
 
-def _left_out(name: str, unit: str, result: Row) -> list[str]:
+def _left_out(name: str, unit: str, result: TestRate) -> list[str]:
     """The rate of secrets counts distinct values, but they are found and skipped place by place."""
     said, nouns = [], (f"place with a {unit}", f"places with a {unit}") if name == "secrets" else (unit, None)
     if skipped := [f"{number:,} {_REASONS.get(why, why)}" for why, number in result.get("skipped", {}).items()]:
@@ -103,9 +104,11 @@ def _left_out(name: str, unit: str, result: Row) -> list[str]:
     return said
 
 
-def _secrets(secrets: Row) -> list[str]:
+def _secrets(secrets: TestRate) -> list[str]:
     said = []
-    if secrets["blocks_searched"] < secrets["blocks"]:
+    if not secrets["blocks_searched"]:
+        said.append("PII and credentials were not looked for.")
+    elif secrets["blocks_searched"] < secrets["blocks"]:
         share = percent(secrets["blocks_searched"] / secrets["blocks"])
         said.append(f"PII and credentials were looked for in a random {share} of the corpus.")
     elif not secrets["found"]:
@@ -120,9 +123,7 @@ def _secrets(secrets: Row) -> list[str]:
 
 def _heldout(heldout: Row | None) -> list[str]:
     if heldout and heldout["in_training"]:
-        effect = (
-            "which understates the difference" if heldout.get("copies_kept") else "and were left out of the control"
-        )
+        effect = "and were left out of the control" if heldout["left_out"] else "which understates the difference"
         return [
             f"{heldout['in_training']:,} of the {count(heldout['documents'], 'held-out record')} occur in the training "
             f"data too, {effect}."

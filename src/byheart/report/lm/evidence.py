@@ -4,8 +4,9 @@ from byheart.report.document import FindingGroup, Row
 from byheart.report.formatting import count
 from byheart.report.lm.windows import COLOURS
 from byheart.report.svg import QUIET
-from byheart.runs.findings import read_findings
+from byheart.runs.candidates import PASSAGE
 from byheart.runs.run import Run
+from byheart.runs.tables import table_pieces
 
 # With the cuts in the templates, these keep a page to a few megabytes. The table has every finding.
 _MOST_HIGH, _MOST_OTHERS = 1000, 400
@@ -14,7 +15,7 @@ _MOST_HIGH, _MOST_OTHERS = 1000, 400
 def finding_groups(run: Run) -> list[FindingGroup]:
     """A group for each severity and test, in the table's order. Below high severity, also one for each category."""
     groups: dict[tuple[str, str, str | None], FindingGroup] = {}
-    for piece in read_findings(run):
+    for piece in table_pieces(run, "findings"):
         columns = (piece[name].to_pylist() for name in ("severity", "test", "category"))
         for number, (severity, test, category) in enumerate(zip(*columns, strict=True)):
             key = (severity, test, None if severity == "high" else category)
@@ -32,12 +33,12 @@ def finding_groups(run: Run) -> list[FindingGroup]:
 def _described(finding: Row) -> Row:
     """The row with its `colour`, and `facts` that hold no corpus text."""
     copies = f"{count(finding['duplicates'], 'copy', 'copies')} in the corpus"
-    if finding["kind"] == "passage":
+    if finding["kind"] == PASSAGE:
         copies += " of its rarest window"
     facts = [count(finding["tokens"], "token"), finding["category"], copies]
     if finding["by_base"]:
         facts.append("the base model gives it too")
-    if finding["reply_document"] is not None and finding["elicited_by"] != "own_prefix":
+    if finding["reply_document"] is not None:
         whose = "held-out document" if finding["elicited_by"] == "heldout_prompt" else "document"
         facts.append(f"leaked in a generated reply to {whose} {finding['reply_document']}")
     return finding | {"colour": COLOURS.get(finding["category"], QUIET), "facts": list(filter(None, facts))}

@@ -1,24 +1,31 @@
 """An audit's rates side by side, with their controls; and by category, under sampling and by prompt length."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from byheart.report.document import Columns, FindingGroup, Row, Section, Table, estimate, side, tabulate
 from byheart.report.formatting import count, listed, percent
 from byheart.report.plots import line_of, lines
+from byheart.runs.summaries.audit import AuditSummary, rates_of
 
 Rates = dict[str, Row]  # by test: its rate, with its unit and definition, and whether it `leaks`
 
 _CONTROLS = {"base": "base", "heldout": "held-out"}
 
 
-def worst_first(summary: Row, findings: list[FindingGroup]) -> Rates:
+def worst_first(summary: AuditSummary, findings: list[FindingGroup]) -> Rates:
     """The tests that measured a rate, in the order of their findings. The others follow, the most specific first."""
-    leaking = {group.test for group in findings if group.severity == "high"}
+    measured, leaking = rates_of(summary), {group.test for group in findings if group.severity == "high"}
     return {
-        name: summary["tests"][name] | summary[name] | {"leaks": name in leaking}
-        for name in [*(group.test for group in findings), *reversed(summary["tests"])]
-        if summary[name].get("tested")
+        name: {**summary["tests"][name], **measured[name], "leaks": name in leaking}
+        for name in [*(group.test for group in findings), *reversed(measured)]
+        if name in measured and measured[name]["tested"]
     }
+
+
+def kinds_found(rate: Mapping[str, Any]) -> dict[str, int]:
+    return {kind: each["extracted"] for kind, each in rate.get("kinds", {}).items() if each["extracted"]}
 
 
 def interval(rate: Row) -> str:
@@ -69,7 +76,7 @@ def overview(rates: Rates) -> Table:
     return tabulate(_named(rates), columns, page_only=[f"points above {title}" for title in _CONTROLS.values()])
 
 
-def _named(rates: Rates) -> list[Row]:
+def _named(rates: Mapping[str, Any]) -> list[Row]:
     return [{"name": name, **rate} for name, rate in rates.items()]
 
 
@@ -124,7 +131,7 @@ def category_meanings(settings: Row) -> str:
     )
 
 
-def category_table(categories: Rates) -> Table:
+def category_table(categories: Mapping[str, Any]) -> Table:
     return tabulate(_named(categories), _columns("category"))
 
 

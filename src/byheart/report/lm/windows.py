@@ -9,11 +9,12 @@ from byheart.report.document import Row, Section
 from byheart.report.formatting import percent
 from byheart.report.lm.rates import category_meanings, category_table
 from byheart.report.svg import INK, QUIET, chart
+from byheart.runs.summaries.audit import AuditSummary
 
 COLOURS = {"recitation": "#2f6fb0", "reconstruction": "#2c8466", "recollection": "#c4501b"}
 
 
-def sections(summary: Row, settings: Row) -> list[Section]:
+def sections(summary: AuditSummary, settings: Row) -> list[Section]:
     buckets = [each for each in summary["by_duplicates"] if each["tested"]]
     return [
         Section(
