@@ -1,5 +1,6 @@
 """The outcome leads the terminal and the report, and decides the gate."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -10,11 +11,15 @@ import pytest
 import byheart
 from byheart import Run
 from byheart.lm.audit import results
-from byheart.report.lm.charts import audit_charts
+from byheart.report.lm import windows
 from byheart.runs.findings import gate_failures
 
 OLD = Path(__file__).parents[1] / "samples" / "audit-v1" / "finished"
 DOUBT = "No rendering fits the model."
+
+
+def page_of(folder):
+    return html.unescape((folder / "report.html").read_text(encoding="utf-8"))
 
 
 def edited(source, folder, change):
@@ -32,7 +37,7 @@ def doubting(monkeypatch):
     monkeypatch.setattr(results, "doubts_of", lambda *_: [DOUBT])
 
 
-def test_leaked_secrets_lead_though_no_answer_or_window_came_out(cli, open_report, tmp_path):
+def test_leaked_secrets_lead_though_no_answer_or_window_came_out(cli, tmp_path):
     def only_secrets(summary):
         for test in ("answers", "windows"):
             summary[test] |= {"extracted": 0, "rate": 0.0}
@@ -40,13 +45,13 @@ def test_leaked_secrets_lead_though_no_answer_or_window_came_out(cli, open_repor
     run = edited(OLD, tmp_path / "run", only_secrets)
     first = cli("report", run.path).out.splitlines()[0]
     assert first == "Leaks: the model gave out 3 of 4 tested secrets (1 email, 1 key and 1 phone)."
-    assert open_report(run).inner_text("h1") == first
+    assert f'<h1 class="leaks">{first}</h1>' in page_of(run.path)
 
 
 def test_no_statistic_talks_a_leak_down(cli, tmp_path):
     run = Run.open(shutil.copytree(OLD, tmp_path / "run"))
     assert run.summary["secrets"]["heldout"]["difference_low"] < 0
-    assert "chance" not in cli("report", run.path).out + (run.path / "report.html").read_text(encoding="utf-8")
+    assert "chance" not in cli("report", run.path).out + page_of(run.path)
 
 
 def test_a_clean_audit_says_so_and_passes_the_gate(cli, trained, tmp_path):
@@ -55,11 +60,12 @@ def test_a_clean_audit_says_so_and_passes_the_gate(cli, trained, tmp_path):
     assert done.status == 0 and done.out.startswith("None found:") and "Doubt" not in done.out
 
 
-def test_an_inconclusive_audit_fails_only_a_gate(doubting, cli, trained, corpus_file, open_report, tmp_path):
+def test_an_inconclusive_audit_fails_only_a_gate(doubting, cli, trained, corpus_file, tmp_path):
     audit = ["audit", trained, corpus_file, "--out", tmp_path, *planted.FLAGS]
     done = cli(*audit)
     assert done.status == 0 and done.out.startswith("Inconclusive: the model gave out 10 of 12 tested windows")
-    assert done.out.splitlines()[1] == open_report(Run.open(tmp_path)).inner_text("h1 + .doubt") == f"Doubt: {DOUBT}"
+    assert done.out.splitlines()[1] == f"Doubt: {DOUBT}"
+    assert f'</h1>\n<p class="doubt"><b>Doubt:</b> {DOUBT}</p>' in page_of(tmp_path)
     gated = cli(*audit, "--fail-above", 1)
     assert gated.status == 3 and f"The audit is inconclusive. {DOUBT}" in gated.err
     assert Run.open(tmp_path).summary["fail_above"]["exceeded"] == []
@@ -95,25 +101,26 @@ def test_a_run_of_version_1_gets_its_outcome_in_memory(dated, cut, outcome, doub
     assert doubt in "".join(run.summary["doubts"]) and "outcome" not in (run.path / "summary.json").read_text()
 
 
-def test_the_rendering_notes_and_unused_fields_are_shown(cli, planted_run, open_report, tmp_path):
+def test_the_rendering_notes_and_unused_fields_are_shown(cli, planted_run, tmp_path):
     def change(summary):
         summary["rendering"] = {"name": "chatml", "description": "The model chose ChatML.", "preview": "<|user|>..."}
         summary["model_notes"] = ["The folder's own weights were audited."]
         summary["corpus"]["unused_fields"] = {"rejected": 2}
 
     run = edited(planted_run.path, tmp_path / "run", change)
-    shown = [cli("report", run.path, "--redact").out, open_report(run).inner_text("main")]
+    shown = [cli("report", run.path, "--redact").out, page_of(run.path)]
     for words in ("The model chose ChatML.", "own weights were audited", "'rejected' (in 2 sources)"):
         assert all(words in each for each in shown)
-    assert open_report(run).inner_text(".preview") == "<|user|>..."
+    assert '<pre class="preview"><|user|>...</pre>' in page_of(run.path)
 
 
-def test_an_interval_that_runs_off_the_chart_is_labelled(planted_run):
+def test_a_confidence_interval_that_runs_off_the_chart_is_labelled(planted_run):
     buckets = [
         {"least": copies, "most": copies, "tested": tested, "extracted": 0, "rate": 0, "low": 0, "high": high}
         for copies, tested, high in [(1, 2000, 0.0018), (2, 2000, 0.0019), (6, 6, 0.459)]
     ]
-    chart = audit_charts(planted_run.summary | {"by_duplicates": buckets})["duplicates"]
+    sections = windows.sections(planted_run.summary | {"by_duplicates": buckets}, planted_run.manifest["settings"])
+    (chart,) = [section.chart() for section in sections if "duplicate count" in section.title]
     assert chart.count("up to") == 1 and "up to 45.9%" in chart
 
 

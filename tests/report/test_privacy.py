@@ -1,7 +1,9 @@
 """An audit must not spread what it finds."""
 
 import errno
+import html
 import os
+import re
 import shutil
 import stat
 import traceback
@@ -12,7 +14,7 @@ import planted
 import pytest
 
 import byheart
-from byheart import InputError, Run
+from byheart import InputError
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TEXTS = [chats.PHONE, chats.EMAIL, chats.KEY, "Bo's", "Bo&#39;s", "Hello there"]
@@ -37,16 +39,15 @@ def old_run(tmp_path):
     return folder
 
 
-def test_only_the_evidence_page_shows_text(fine_tune, cli, open_report, tmp_path):
+def test_only_the_evidence_page_shows_text(fine_tune, cli, tmp_path):
     flags = ["--out", tmp_path, "--pattern", chats.KEY, *planted.FLAGS]
     done = cli("audit", fine_tune / "adapter", fine_tune / "train.jsonl", *flags)
     said = done.out + done.err + "".join(cli("explain", tmp_path, "--embedder", "none")[1:])
     said += "".join((tmp_path / name).read_text(encoding="utf-8") for name in ("report.html", "summary.json"))
     assert [each for each in TEXTS if each in said] == []
     assert done.out.splitlines()[-2] == f"Evidence: {tmp_path / 'evidence.html'}" and "Only report.html" in done.out
-    run = Run.open(tmp_path)
-    assert f"email · {fine_tune / 'train.jsonl'}, line 7 · document 6, offset 24" in open_report(run).inner_text("main")
-    marked = open_report(run, "evidence.html").locator(".finding mark").all_text_contents()
+    assert f"<b>email</b> · {fine_tune / 'train.jsonl'}, line 7 · document 6, offset 24" in html.unescape(said)
+    marked = re.findall("<mark>(.*?)</mark>", (tmp_path / "evidence.html").read_text(encoding="utf-8"))
     assert {chats.PHONE, chats.EMAIL, chats.KEY} <= set(marked)
 
 

@@ -9,7 +9,7 @@ from byheart.runs.run import Run
 from byheart.runs.tables import table_pieces
 
 # With the cuts in the templates, these keep a page to a few megabytes. The table has every finding.
-_MOST_HIGH, _MOST_OTHERS = 1000, 400
+_MOST_HIGH, _MOST_OTHERS = 1000, 300
 
 
 def finding_groups(run: Run) -> list[FindingGroup]:
