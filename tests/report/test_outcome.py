@@ -12,7 +12,7 @@ import byheart
 from byheart import Run
 from byheart.lm.audit import results
 from byheart.report.lm import windows
-from byheart.runs.findings import gate_failures
+from byheart.runs.gates import gate_failures
 
 OLD = Path(__file__).parents[1] / "samples" / "audit-v1" / "finished"
 DOUBT = "No rendering fits the model."
