@@ -13,8 +13,9 @@ import tiny
 
 import byheart
 from byheart import Run
-from byheart.lm.audit_tests import windows
-from byheart.lm.backends.window_scorer import Verdicts, WindowScorer
+from byheart.lm.audit_tests import window_jobs
+from byheart.lm.backends.window_scorer import WindowScorer
+from byheart.models.language_model import Matches
 from byheart.report.formatting import percent
 from byheart.report.page import write_report
 from byheart.report.registry import build
@@ -108,10 +109,10 @@ def test_zero_hits_come_with_their_upper_bound(trained, tmp_path):
 def test_a_million_windows_give_a_small_page(monkeypatch, tmp_path):
     def one_in_twenty(self, windows, advance):
         hits = windows[:, 0] % 20 == 0
-        return Verdicts(np.where(hits, 2, 0).astype(np.int32), np.where(hits, 1, -1).astype(np.float32))
+        return Matches(np.where(hits, 2, 0).astype(np.int32), np.where(hits, 1, -1).astype(np.float32))
 
     monkeypatch.setattr(WindowScorer, "__call__", one_in_twenty)
-    monkeypatch.setattr(windows, "window_templates", lambda *_: None)
+    monkeypatch.setattr(window_jobs, "window_templates", lambda *_: None)
     documents = [{"input_ids": row} for row in np.random.default_rng(0).integers(258, size=(1100, 2002))]
     run = byheart.audit(tiny.model(), documents, out=tmp_path, prompt_tokens=2, continuation_tokens=2)
     assert run.summary["windows"]["tested"] == len(run.table("spans")) == 1_100_000
