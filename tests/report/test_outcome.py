@@ -95,6 +95,7 @@ def test_a_leak_under_the_limit_does_not_excuse_a_doubt():
 def test_a_run_of_version_1_gets_its_outcome_in_memory(dated, cut, outcome, doubt, tmp_path):
     def change(summary):
         summary["dated_template"], summary["corpus"]["cut"], summary["secrets"]["extracted"] = dated, cut, 0
+        summary["tables"].remove("secrets")
 
     run = edited(OLD, tmp_path / "run", change)
     assert run.summary["outcome"] == outcome and len(run.summary["doubts"]) == bool(doubt)
