@@ -12,7 +12,7 @@ import byheart
 from byheart import InputError
 from byheart.models.hooks import Mask, read_hook_points, trace
 from byheart.vision.encoders.store import open_encoder, save_encoder
-from byheart.vision.scored_encoder import Subject
+from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
 
 VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -25,8 +25,8 @@ NETS = {
 }
 
 
-def subject_of(net, **settings):
-    return Subject(net, (3, 32, 32), ScoreSettings(device="cpu", **settings))
+def scored_encoder(net, **settings):
+    return ScoredEncoder(net, (3, 32, 32), ScoreSettings(device="cpu", **settings))
 
 
 class Twice(nn.Module):
@@ -62,12 +62,12 @@ def test_a_sequence_first_layout_is_understood():
 
 
 @pytest.mark.parametrize("name", NETS)
-def test_a_transformer_block_has_four_taps_that_add_up(name):
-    subject = subject_of(NETS[name]())
-    assert [(point.kind, point.positions, point.units) for point in subject.hook_points] == [
+def test_a_transformer_block_has_four_hook_points_that_add_up(name):
+    model = scored_encoder(NETS[name]())
+    assert [(point.kind, point.positions, point.units) for point in model.hook_points] == [
         (kind, 17, 16) for kind in ["attention", "stream", "mlp", "stream"] * 2
     ]
-    *_, before, attention, middle, mlp, after = subject.read(noise(2, size=32), torch.clone)[1]
+    *_, before, attention, middle, mlp, after = model.read(noise(2, size=32), torch.clone)[1]
     torch.testing.assert_close(before + attention, middle)
     torch.testing.assert_close(middle + mlp, after)
 
@@ -83,19 +83,21 @@ def test_a_transformer_block_has_four_taps_that_add_up(name):
         ),
     ],
 )
-def test_a_resnet_is_tapped_at_its_stem_and_after_each_block(build, units):
-    subject = subject_of(build(), size=32)
-    assert [point.units for point in subject.hook_points] == units
-    assert min(subject.read(noise(2, size=32), torch.min)[1]) >= 0
+def test_a_resnet_has_hook_points_at_its_stem_and_after_each_block(build, units):
+    model = scored_encoder(build(), size=32)
+    assert [point.units for point in model.hook_points] == units
+    assert min(model.read(noise(2, size=32), torch.min)[1]) >= 0
 
 
 def test_maps_with_their_channels_last_have_the_right_units():
     net = timm.models.SwinTransformer(32, 4, embed_dim=6, depths=(1, 1), num_heads=(1, 1), window_size=4)
-    assert [point.units for point in subject_of(net).hook_points] == [6] * 4 + [12] * 4
+    assert [point.units for point in scored_encoder(net).hook_points] == [6] * 4 + [12] * 4
 
 
 def test_patterns_choose_layers_in_the_order_of_the_pass():
-    hook_points = subject_of(NETS["timm-vit"](), layers=["blocks.*.mlp.fc2", "blocks.0.attn", "norm:input"]).hook_points
+    hook_points = scored_encoder(
+        NETS["timm-vit"](), layers=["blocks.*.mlp.fc2", "blocks.0.attn", "norm:input"]
+    ).hook_points
     assert [point.name for point in hook_points] == [
         "blocks.0.attn",
         "blocks.0.mlp.fc2",
@@ -106,12 +108,12 @@ def test_patterns_choose_layers_in_the_order_of_the_pass():
 
 @pytest.mark.parametrize("name", ["hf-vit", "hf-mae", "hf-clip", pytest.param("resnet18", marks=pytest.mark.real)])
 def test_a_saved_encoder_gives_the_same_embeddings(name, tmp_path):
-    subject, images = subject_of(NETS[name]() if name in NETS else name, size=32), noise(2, size=32)
-    whole, point = subject.embed(images), subject.hook_points[0]
-    subject.encoder.add_mask(Mask(point.module, point.call, point.unit_axis, [0, 3, 4]))
-    save_encoder(subject.encoder, tmp_path)
-    torch.testing.assert_close(byheart.load_encoder(tmp_path)(images), subject.embed(images), atol=1e-4, rtol=0)
-    assert not torch.allclose(whole, subject.embed(images), atol=1e-4)
+    model, images = scored_encoder(NETS[name]() if name in NETS else name, size=32), noise(2, size=32)
+    whole, point = model.embed(images), model.hook_points[0]
+    model.encoder.add_mask(Mask(point.module, point.call, point.unit_axis, [0, 3, 4]))
+    save_encoder(model.encoder, tmp_path)
+    torch.testing.assert_close(byheart.load_encoder(tmp_path)(images), model.embed(images), atol=1e-4, rtol=0)
+    assert not torch.allclose(whole, model.embed(images), atol=1e-4)
 
 
 def test_a_checkpoint_that_lacks_weights_or_takes_no_images_is_refused(trained, tmp_path):

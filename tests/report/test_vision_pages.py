@@ -26,7 +26,7 @@ def titles(page):
 def test_a_pair_is_localized_with_its_controls(cli, pair, open_report, tmp_path):
     outcome = cli("vision", "localize", pair.path, "--out", tmp_path)
     page = open_report(Run.open(tmp_path))
-    assert outcome.status == 0 and outcome.out.startswith(page.inner_text("h1")) and "95% interval" in outcome.out
+    assert outcome.status == 0 and outcome.out.startswith(page.inner_text("h1")) and "95% CI" in outcome.out
     assert titles(page) == [
         "LayerMem by depth", "The most and least memorized images", "UnitMem by layer",
         "The top units' images", "Classes", "Deja Vu",
@@ -49,6 +49,21 @@ def test_redacting_a_finished_run_deletes_its_evidence(tmp_path):
     for redact in (False, True):
         byheart.localize(nn.Sequential(nn.ReLU()), noise(), out=tmp_path, redact=redact)
         assert (tmp_path / "report.html").exists() and (tmp_path / "evidence.html").exists() != redact
+
+
+def test_a_redacted_report_names_no_class_folder_and_no_file(cli, pair, tmp_path):
+    for number, image in enumerate(stripes(6)[0]):
+        folder = tmp_path / "faces" / ("ada_quill", "bo_marsh")[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{number}.png")
+    (folder / "cy_tern.png").write_text("not an image")
+    files = sorted(tmp_path.glob("faces/*/*"))
+    for name, flags in {"open": [], "redacted": ["--redact"]}.items():
+        arguments = [pair.path / "encoders/encoder", *files, "--layers", "layer1", "--out", tmp_path / name, *flags]
+        status, out, err = cli("vision", "localize", *arguments)
+        shown = out + err + (tmp_path / name / "report.html").read_text()
+        assert status == 0 and "1 corrupt image" in shown
+        assert [each in shown for each in ("ada_quill", "bo_marsh", "cy_tern")] == [not flags] * 3
 
 
 def test_a_messy_folder_without_a_control(cli, pair, open_report, tmp_path):
@@ -108,6 +123,7 @@ def test_an_edit_has_its_curve(command, words, cli, pair, open_report, tmp_path)
     assert cli("vision", name, pair.path, "--out", tmp_path, *flags).status == 0
     page = open_report(Run.open(tmp_path))
     assert page.inner_text("h1").startswith(words) and "highest" in page.locator("figure svg").text_content()
+    assert ("A band spans the random draws" in page.inner_text("main")) == (name != "finetune")
 
 
 @pytest.mark.parametrize(

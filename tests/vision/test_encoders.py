@@ -18,7 +18,7 @@ import byheart
 from byheart import InputError
 from byheart.vision.encoders import image_processors
 from byheart.vision.encoders.store import save_encoder
-from byheart.vision.scored_encoder import Subject
+from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -31,7 +31,7 @@ Both = namedtuple("Both", "logits embedding")
 
 
 def ready(given, **settings):
-    return Subject(given, (3, 16, 16), ScoreSettings(device="cpu", **settings)).encoder
+    return ScoredEncoder(given, (3, 16, 16), ScoreSettings(device="cpu", **settings)).encoder
 
 
 class Returning(nn.Module):
@@ -193,9 +193,9 @@ def test_a_processor_that_cannot_be_fetched_differs_from_none(case, vit, monkeyp
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda name, file: recorded)
     if case == "unfetched":
         with pytest.raises(InputError, match="could not be fetched"):
-            image_processors.processor_intake("owner/vit", model.config)
+            image_processors.processor_preprocessing("owner/vit", model.config)
     else:
-        mean = image_processors.processor_intake("owner/vit", model.config)[0].mean
+        mean = image_processors.processor_preprocessing("owner/vit", model.config)[0].mean
         assert mean == ((0.5, 0.5, 0.5) if case == "cached" else None)
 
 

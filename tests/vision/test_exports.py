@@ -11,7 +11,7 @@ import byheart
 from byheart.models.hooks import Mask
 from byheart.report.registry import story
 from byheart.vision.encoders.store import save_encoder, unfolded_layers
-from byheart.vision.scored_encoder import Subject
+from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -26,7 +26,7 @@ def prune(encoder, out, **settings):
 
 def masked_original(given, folder):
     """The embeddings of the unchanged weights under the folder's masks, which must change them."""
-    encoder = Subject(given, (3, 16, 16), ScoreSettings(device="cpu")).encoder
+    encoder = ScoredEncoder(given, (3, 16, 16), ScoreSettings(device="cpu")).encoder
     before = encoder(IMAGES)
     for mask in byheart.load_encoder(folder).masks:
         encoder.add_mask(mask)

@@ -264,7 +264,7 @@ def test_a_module_that_needs_the_usual_memory_layout(tmp_path):
             return x.view(len(x), -1)
 
     net = convnet()[:5].append(Viewing())
-    assert not inputs.prepare(net, noise(), None, None, None, jobs.ScoreSettings(), tmp_path).subjects[0].channels_last
+    assert not inputs.prepare(net, noise(), None, None, None, jobs.ScoreSettings(), tmp_path).models[0].channels_last
     plain, usual = (
         byheart.localize(each, noise(), out=tmp_path / name) for name, each in [("a", net), ("b", convnet())]
     )

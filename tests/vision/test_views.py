@@ -29,7 +29,7 @@ def test_a_wide_image_is_cropped_not_squeezed():
 
 
 def test_crops_and_flips():
-    image, how = noise(1, size=24)[0], Augmentation(0.25, upside_down=0.5)
+    image, how = noise(1, size=24)[0], Augmentation(0.25, vertical_flip=0.5)
     torch.testing.assert_close(view(image, how, area=0, down=1), image[:, 12:, :12])
     torch.testing.assert_close(view(image, how, area=0, across=1, mirror=0, invert=0), image[:, :12, 12:].flip(1, 2))
 

@@ -1,1 +1,1 @@
-"""Touching a torch model: loading, devices, fingerprints and fast linear layers."""
+"""Loading and running torch models: devices, batches, hooks and logits."""

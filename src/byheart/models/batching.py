@@ -8,16 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_LEAST_FILL = 0.85  # of the longest in its batch, which bounds what padding wastes
+_MIN_FILL = 0.85  # of the longest in its batch, which bounds what padding wastes
 
 
 def by_length(lengths: NDArray[Any], tokens: int, most: int | None = None) -> Iterator[NDArray[np.int64]]:
-    """The numbers of sequences of like length, longest first, in batches of `most`, or else `tokens` once padded."""
+    """The indices of sequences of similar length, longest first, in batches of `most`, or else `tokens` once padded."""
     order, start = np.argsort(-lengths, kind="stable"), 0
     while start < len(order):
         longest = max(int(lengths[order[start]]), 1)
         batch = order[start : start + (most or max(1, tokens // longest))]
-        batch = batch[: max(1, int((lengths[batch] > _LEAST_FILL * longest).sum()))]
+        batch = batch[: max(1, int((lengths[batch] > _MIN_FILL * longest).sum()))]
         yield batch
         start += len(batch)
 

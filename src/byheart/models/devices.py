@@ -25,7 +25,7 @@ def choose_device(name: DeviceName) -> torch.device:
 
 @contextmanager
 def evaluating(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode without gradients, autocast or TF32. Everything is put back afterwards."""
+    """Eval mode without gradients, autocast or TF32. Everything is restored afterwards."""
     modes = [(each, each.training) for each in module.modules()]
     try:
         module.eval()
@@ -38,7 +38,7 @@ def evaluating(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def only_float32(module: torch.nn.Module) -> Iterator[None]:
-    """Refuse a float32 module that turns to half precision by itself in the passes made inside."""
+    """Refuse a float32 module whose forward passes, inside this block, cast to half precision."""
 
     def check(layer: torch.nn.Module, inputs: Any, output: Any) -> None:
         if getattr(output, "dtype", None) in (torch.float16, torch.bfloat16):
@@ -58,20 +58,20 @@ def only_float32(module: torch.nn.Module) -> Iterator[None]:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Without autocast or TF32."""
     backends: Any = torch.backends
-    knobs = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [knob.fp32_precision for knob in knobs]
-    # torch keeps an older, overall setting beside these, and will not tell it once the two disagree.
+    operators = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    before = [operator.fp32_precision for operator in operators]
+    # torch keeps an older, overall setting beside these, and refuses to return it once the two disagree.
     overall = None
     with suppress(RuntimeError):
         overall = torch.get_float32_matmul_precision()
     try:
         torch.set_float32_matmul_precision("highest")
-        for knob in knobs:
-            knob.fp32_precision = "ieee"
+        for operator in operators:
+            operator.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
         if overall:
             torch.set_float32_matmul_precision(overall)
-        for knob, precision in zip(knobs, before, strict=True):
-            knob.fp32_precision = precision
+        for operator, precision in zip(operators, before, strict=True):
+            operator.fp32_precision = precision

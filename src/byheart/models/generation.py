@@ -39,12 +39,12 @@ def generate(
     model: CausalModel, prompts: Sequence[Array], tokens: int, stops: Sequence[int] = (), processor: Any = None
 ) -> Array:
     """Greedy decoding of one batch, padded on the left. A row that has ended is filled with the first stop."""
-    filler = stops[0] if stops else 0
+    pad_id = stops[0] if stops else 0
     config = transformers.GenerationConfig(
-        do_sample=False, max_new_tokens=tokens, pad_token_id=filler, eos_token_id=list(stops) or None
+        do_sample=False, max_new_tokens=tokens, pad_token_id=pad_id, eos_token_id=list(stops) or None
     )
     given, real = (each.flip(1).to(model.device) for each in padded([prompt[::-1] for prompt in prompts]))
-    with evaluating(model.module, model.device), _generating_by(model.module, config):
+    with evaluating(model.module, model.device), _using_config(model.module, config):
         output = model.module.generate(
             input_ids=given,
             attention_mask=real.long(),
@@ -52,11 +52,11 @@ def generate(
             logits_processor=[processor] if processor else None,
         )
     made = output[:, given.shape[1] :].cpu().numpy()
-    return np.pad(made, ((0, 0), (0, tokens - made.shape[1])), constant_values=filler)
+    return np.pad(made, ((0, 0), (0, tokens - made.shape[1])), constant_values=pad_id)
 
 
 def batches(model: CausalModel, lengths: Array, tokens: int) -> list[Array]:
-    """The numbers of the prompts with these `lengths`, in groups that can write `tokens` more tokens together."""
+    """The indices of the prompts with these `lengths`, in groups that can write `tokens` more tokens together."""
     batching = _batching(model) if len(lengths) > 1 else _Batching.NONE
     if batching is _Batching.NONE:
         keys = np.arange(len(lengths))
@@ -73,14 +73,16 @@ def _batching(model: CausalModel) -> _Batching:
     """Recurrent models may read padding in spite of the mask, and some mix up the rows of their cache."""
     if model.module not in _PROBED:
         first, second = np.random.default_rng(0).integers(model.vocabulary, size=(2, _PROBE_PROMPT_TOKENS))
-        if _as_alone(model, [first, second[:1]]):
+        if _matches_unbatched(model, [first, second[:1]]):
             _PROBED[model.module] = _Batching.ANY
         else:
-            _PROBED[model.module] = _Batching.ONE_LENGTH if _as_alone(model, [first, second]) else _Batching.NONE
+            _PROBED[model.module] = (
+                _Batching.ONE_LENGTH if _matches_unbatched(model, [first, second]) else _Batching.NONE
+            )
     return _PROBED[model.module]
 
 
-def _as_alone(model: CausalModel, prompts: list[Array]) -> bool:
+def _matches_unbatched(model: CausalModel, prompts: list[Array]) -> bool:
     try:
         together = _step_logits(model, prompts)
         return agree(together, torch.cat([_step_logits(model, [each]) for each in prompts]), model)
@@ -91,7 +93,7 @@ def _as_alone(model: CausalModel, prompts: list[Array]) -> bool:
 
 
 def _step_logits(model: CausalModel, prompts: list[Array]) -> Tensor:
-    """As (prompts, steps, vocabulary). Every step writes the same token, so that no near-tie parts the ways."""
+    """As (prompts, steps, vocabulary). Every step writes the same token, so that no near-tie makes runs diverge."""
     steps = []
 
     def record(_: Tensor, logits: Tensor) -> Tensor:
@@ -103,8 +105,8 @@ def _step_logits(model: CausalModel, prompts: list[Array]) -> Tensor:
 
 
 @contextmanager
-def _generating_by(module: Any, config: Any) -> Iterator[None]:
-    """transformers fills the gaps of a given configuration from the model's own, so that one is swapped out."""
+def _using_config(module: Any, config: Any) -> Iterator[None]:
+    """transformers fills the unset fields of a given configuration from the model's own, so that one is swapped out."""
     owners = [(each, each.generation_config) for each in module.modules() if "generation_config" in vars(each)]
     try:
         for each, _ in owners:

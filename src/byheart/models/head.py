@@ -1,4 +1,4 @@
-"""A causal model cut in two: the body that turns tokens into states, and the head that turns states into logits."""
+"""A causal model in two parts: from tokens to final hidden states, and the head from those to logits."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _PROBE_TOKENS = 8
 
 @contextmanager
 def catching_states(module: Any, caught: list[Tensor]) -> Iterator[None]:
-    """Leave each pass's input to the head in `caught`, and spare the head all positions but the last."""
+    """Leave each pass's input to the head in `caught`, and run the head on the last position only."""
 
     def catch(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         caught[:] = inputs[:1]
@@ -48,7 +48,7 @@ class Head:
         self._cap = getattr(config, "final_logit_softcapping", None)
         offsets = torch.cat([rows.cpu().double() @ centre.cpu().double() for rows in self.weight.split(4096)])
         offsets += 0 if getattr(layer, "bias", None) is None else layer.bias.detach().cpu()
-        # A softmax does not see what all logits share, but float32 would spend its digits on it.
+        # A softmax ignores a shift of all logits, which would only cost float32 precision.
         self._offsets = (offsets if self._cap else offsets - offsets.median()).float().to(model.device)
         self._linear = linear(self.weight, self._offsets, pack=False)
         self._check(model)
@@ -82,6 +82,6 @@ class Head:
 
 
 def _factor(config: Any, name: str) -> float:
-    """Some configurations hold a word here, which their model ignores. `Head` checks its result in any case."""
+    """Some configurations hold a string here, which their model ignores. `Head` checks its result in any case."""
     value = getattr(config, name, None)
     return value if isinstance(value, int | float) and value else 1

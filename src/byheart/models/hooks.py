@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ def trace(net: nn.Module, run: Callable[[int], Any]) -> list[HookPoint]:
     for (module, is_input, call), shape in two.items():
         other = three.get((module, is_input, call), ())
         changed = [axis for axis, (a, b) in enumerate(zip(shape, other, strict=False)) if a != b]
-        if len(changed) != 1 or not shape.numel():  # not computed image by image, like a table of positions
+        if len(changed) != 1 or not shape.numel():  # not computed image by image, like position embeddings
             continue
         rest = [axis for axis in range(len(shape)) if axis != changed[0]]
         first = _has_channels_first(net.get_submodule(module), len(shape))
@@ -56,17 +57,16 @@ def trace(net: nn.Module, run: Callable[[int], Any]) -> list[HookPoint]:
         layouts[shape] = layouts.get(shape, len(shape) != 3) if first is None else first
         unit_axis = (rest or [0])[0 if layouts[shape] else -1]
         units = shape[unit_axis] if rest else 1
-        name = (module or "output") + (f"#{call + 1}" if calls[module, is_input] > 1 else "") + ":input" * is_input
-        hook_points.append(
-            HookPoint(name, module, call, is_input, changed[0], unit_axis, units, shape.numel() // 2 // units)
-        )
+        suffix = (f"#{call + 1}" if calls[module, is_input] > 1 else "") + (":input" if is_input else "")
+        name, positions = (module or "output") + suffix, shape.numel() // 2 // units
+        hook_points.append(HookPoint(name, module, call, is_input, changed[0], unit_axis, units, positions))
     return hook_points
 
 
 def _shapes(net: nn.Module, run: Callable[[int], Any], images: int) -> dict[tuple[str, bool, int], torch.Size]:
     shapes = {}
-    places = [(name, is_input) for name, _ in net.named_modules() for is_input in (True, False)]
-    with _hooked(net, places, lambda *key, tensor: shapes.update({key: tensor.shape})):
+    sites = [(name, is_input) for name, _ in net.named_modules() for is_input in (True, False)]
+    with _hooked(net, sites, lambda *key, tensor: shapes.update({key: tensor.shape})):
         run(images)
     return shapes
 
@@ -84,39 +84,36 @@ def _has_channels_first(module: nn.Module, dimensions: int) -> bool | None:
 
 
 @contextmanager
-def _hooked(net: nn.Module, places: Sequence[tuple[str, bool]], heard: Callable[..., None]) -> Iterator[None]:
+def _hooked(net: nn.Module, sites: Sequence[tuple[str, bool]], callback: Callable[..., None]) -> Iterator[None]:
     calls: dict[tuple[str, bool], int] = defaultdict(int)
 
-    def hook_for(name: str, is_input: bool) -> Callable[..., None]:
-        def hook(module: nn.Module, *values: Any) -> None:
-            calls[name, is_input] += 1
-            if (tensor := first_tensor(values[-1])) is not None:
-                heard(name, is_input, calls[name, is_input] - 1, tensor=tensor)
-
-        return hook
+    def hook(name: str, is_input: bool, module: nn.Module, *values: Any) -> None:
+        calls[name, is_input] += 1
+        if (tensor := first_tensor(values[-1])) is not None:
+            callback(name, is_input, calls[name, is_input] - 1, tensor=tensor)
 
     with ExitStack() as stack:
-        for name, is_input in places:
+        for name, is_input in sites:
             module = net.get_submodule(name)
             register = module.register_forward_pre_hook if is_input else module.register_forward_hook
-            stack.enter_context(register(hook_for(name, is_input)))
+            stack.enter_context(register(partial(hook, name, is_input)))
         yield
 
 
 def read_hook_points(
     net: nn.Module, hook_points: Sequence[HookPoint], run: Callable[[], Tensor], reduce: Callable[[Tensor], Any]
 ) -> tuple[Tensor, list[Any]]:
-    """The result of one pass, and `reduce` of each tap's (images, positions, units).
+    """The result of one pass, and `reduce` of each hook point's (images, positions, units).
 
     Each tensor is reduced at once, before a later layer can overwrite it, and is not kept.
     """
-    by_place, results = {(point.module, point.is_input, point.call): point for point in hook_points}, {}
+    by_site, results = {(point.module, point.is_input, point.call): point for point in hook_points}, {}
 
-    def heard(*place: Any, tensor: Tensor) -> None:
-        if point := by_place.get(place):
+    def callback(*site: Any, tensor: Tensor) -> None:
+        if point := by_site.get(site):
             results[point] = reduce(point.arrange(tensor))
 
-    with _hooked(net, list(dict.fromkeys(place[:2] for place in by_place)), heard):
+    with _hooked(net, list(dict.fromkeys(site[:2] for site in by_site)), callback):
         output = run()
     if missing := [point.name for point in hook_points if point not in results]:
         raise InputError(f"The encoder runs {missing[0]} for some images only. Choose other layers with --layers.")

@@ -44,7 +44,7 @@ def _onednn(weight: Tensor, bias: Tensor | None, pack: bool) -> Linear:
 
 @functools.cache
 def _onednn_helps() -> bool:
-    """Whether torch's private oneDNN operators exist here, are right, and keep up with the default."""
+    """Whether torch's private oneDNN operators exist here, are correct, and are about as fast as the default."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(_TYPICAL_ROWS, 512, generator=generator)
     weight = torch.randn(1024, 512, generator=generator)

@@ -22,7 +22,7 @@ def batch_bytes(device: torch.device) -> int:
 
 
 def ran_out(error: BaseException) -> bool:
-    """Only CUDA has an error class for it."""
+    """Whether this is an out-of-memory error. Only CUDA has a class for those."""
     return isinstance(error, torch.OutOfMemoryError) or any(
         each in str(error) for each in ("out of memory", "can't allocate memory")
     )
@@ -45,16 +45,16 @@ def halved(size: int) -> int:
 
 
 class Halving:
-    """Does work on a batch in pieces small enough to fit, and remembers their size."""
+    """Runs a batch in pieces, halves them on an out-of-memory error, and remembers the size that fits."""
 
     def __init__(self) -> None:
-        self._most: float = float("inf")
+        self._max_cost: float = float("inf")
 
     def __call__(self, batch: Any, work: Callable[[Any], Result], cost: int = 1) -> list[Result]:
         """`cost` is that of one item, such as its tokens, so that short items keep their larger batches."""
         results, start = [], 0
         while start < len(batch):
-            size = int(max(1, min(len(batch) - start, self._most / cost)))
+            size = int(max(1, min(len(batch) - start, self._max_cost / cost)))
             try:
                 results.append(work(batch[start : start + size]))
                 start += size
@@ -62,5 +62,5 @@ class Halving:
             except RuntimeError as error:
                 if not ran_out(error):
                     raise
-            self._most = halved(size) * cost
+            self._max_cost = halved(size) * cost
         return results

@@ -1,4 +1,4 @@
-"""Logits from a model's own pass, a few positions at a time, so that they never fill positions times vocabulary."""
+"""Logits from a model's own forward pass, a few positions at a time, to bound their memory."""
 
 import inspect
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from byheart.models.causal import CausalModel
 from byheart.models.devices import evaluating, only_float32
 from byheart.models.memory import ran_out
 
-_CPU_LOGITS = 7 << 20  # at once; larger blocks come fresh from the system each time, which is slow
+_CPU_LOGITS = 7 << 20  # at once; larger blocks are allocated anew each time, which is slow
 _ACCELERATOR_LOGITS = 1 << 28
 _PROBE_TOKENS = 5
 
@@ -19,7 +19,7 @@ _PROBE_TOKENS = 5
 class OwnPass:
     """Runs the body once, and then hands its states to the output layer in slices.
 
-    Each later slice enters through a pass over one token, so that whatever the model does to its logits is done.
+    Each later slice is injected into a pass over one token, so that the model's scaling or capping of logits applies.
     """
 
     def __init__(self, model: CausalModel) -> None:
@@ -42,7 +42,7 @@ class OwnPass:
         if self._takes_states:
             yield from self._by_states(tokens, wanted, self.rows)
             return
-        # Without an output layer to enter, each slice takes a pass, if the model can leave the other positions out.
+        # Without an output layer to hook, each slice takes a pass, if the model can leave the other positions out.
         step = self.rows if _keeps_logits(self._model) else len(tokens)
         for start in range(0, len(tokens), step):
             if (some := wanted[start : start + step]).any():
@@ -69,7 +69,7 @@ def own_logits(model: CausalModel, tokens: Tensor, last: int | None = None) -> T
 
 
 def agree(found: Tensor, expected: Tensor, model: CausalModel) -> bool:
-    """Whether two ways to the same logits differ by no more than the model's dtype rounds."""
+    """Whether two computations of the same logits agree within the rounding error of the model's dtype."""
     share = max(1e-4, 8 * torch.finfo(getattr(torch, model.dtype)).eps)
     allowed = share * expected.nan_to_num(0, 0, 0).abs().max().clamp(min=1)
     return found.shape == expected.shape and not ((found - expected).abs() > allowed).any()

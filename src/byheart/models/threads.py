@@ -1,4 +1,4 @@
-"""Running batches side by side on a CPU, each on its own share of the cores.
+"""Running batches in parallel threads on a CPU, each with its own share of the cores.
 
 Split across cores, every small operation waits for the slowest of them. Separate batches never wait.
 """
@@ -11,39 +11,39 @@ import torch
 
 
 def threads_up_to(most: int) -> int:
-    """The most lanes that can share torch's threads evenly."""
+    """The most threads, up to `most`, that can share torch's intra-op threads evenly."""
     return max(count for count in range(1, max(most, 1) + 1) if torch.get_num_threads() % count == 0)
 
 
-def run_threads(lanes: list[Iterator[int]], advance: Callable[[int], None]) -> None:
+def run_threads(generators: list[Iterator[int]], advance: Callable[[int], None]) -> None:
     """Exhaust each generator on its own thread, without gradients, and pass on the progress that it yields.
 
-    An error in one lane, or an interrupt, stops the others at their next yield.
+    An error in one thread, or an interrupt, stops the others at their next yield.
     """
-    if len(lanes) == 1:
-        for amount in lanes[0]:
+    if len(generators) == 1:
+        for amount in generators[0]:
             advance(amount)
         return
-    threads, turn, stopping = torch.get_num_threads(), threading.Lock(), threading.Event()
+    threads, lock, stopping = torch.get_num_threads(), threading.Lock(), threading.Event()
 
-    def run(lane: Iterator[int]) -> None:
-        with turn:
+    def run(generator: Iterator[int]) -> None:
+        with lock:
             torch.get_num_threads()  # torch sets a thread up on its first call, which would undo the next line
-            torch.set_num_threads(threads // len(lanes))
+            torch.set_num_threads(threads // len(generators))
         try:
             with torch.no_grad():
-                for amount in lane:
+                for amount in generator:
                     if stopping.is_set():
                         return
-                    with turn:
+                    with lock:
                         advance(amount)
         except BaseException:
             stopping.set()
             raise
 
-    executor = ThreadPoolExecutor(len(lanes))
+    executor = ThreadPoolExecutor(len(generators))
     try:
-        list(executor.map(run, lanes))
+        list(executor.map(run, generators))
     finally:
         stopping.set()
         executor.shutdown()

@@ -1,4 +1,4 @@
-"""Augmented views, made a batch at a time from numbers that are drawn for each image alone."""
+"""Augmented views, computed in batches from random numbers that are seeded per image."""
 
 import math
 import random
@@ -26,20 +26,20 @@ _DEJA_VU_CORNER = 0.3
 
 @dataclass(frozen=True)
 class Augmentation:
-    """A random crop and flip; then with the chance `jitter`, changes of tone and colour; then perhaps grey."""
+    """A random crop and flip; then colour jitter and greyscale, with the probabilities `jitter` and `grey`."""
 
-    least_area: float
+    min_area: float
     jitter: float = 0.0
-    tone: float = 0.0  # brightness, contrast and saturation change by up to this share
+    strength: float = 0.0  # brightness, contrast and saturation change by up to this share
     hue: float = 0.0  # in turns
     grey: float = 0.0
-    upside_down: float = 0.0
+    vertical_flip: float = 0.0
 
 
 PRESETS = {
-    "simclr": Augmentation(0.08, jitter=0.8, tone=0.8, hue=0.2, grey=0.2),
-    "strong": Augmentation(0.08, jitter=0.9, tone=0.9, hue=0.2, grey=0.5, upside_down=0.5),
-    "weak": Augmentation(0.2, jitter=1.0, tone=0.4),
+    "simclr": Augmentation(0.08, jitter=0.8, strength=0.8, hue=0.2, grey=0.2),
+    "strong": Augmentation(0.08, jitter=0.9, strength=0.9, hue=0.2, grey=0.5, vertical_flip=0.5),
+    "weak": Augmentation(0.2, jitter=1.0, strength=0.4),
     "crop": Augmentation(0.2),
 }
 
@@ -48,18 +48,18 @@ def views_of(pixels: Sequence[Tensor], ids: Sequence[int], augment: Any, count: 
     """`count` views of each image, as (images x count, C, H, W). They depend only on the seed and the image's id."""
     if callable(augment):
         pairs = zip(pixels, ids, strict=True)
-        return torch.cat([_own_views(each, augment, [seed, image], count, shape) for each, image in pairs])
+        return torch.cat([_custom_views(each, augment, [seed, image], count, shape) for each, image in pairs])
     if augment == "none":
         return plain_views(pixels, shape).repeat_interleave(count, 0)
     draws = np.stack([np.random.Generator(np.random.PCG64([seed, image])).random((count, DRAWS)) for image in ids])
     drawn = torch.from_numpy(draws).float()
-    return torch.cat([augmented(batch, drawn[rows], PRESETS[augment], shape) for rows, batch in _alike(pixels, shape)])
+    return torch.cat([augmented(each, drawn[rows], PRESETS[augment], shape) for rows, each in _batches(pixels, shape)])
 
 
 def plain_views(pixels: Sequence[Tensor], shape: Shape, corner: bool = False) -> Tensor:
-    """The largest central part of each image that has the wanted proportions; or its lower left corner."""
+    """The centre crop of each image, or its lower left corner, resized to `shape`."""
     views = []
-    for _, batch in _alike(pixels, shape):
+    for _, batch in _batches(pixels, shape):
         height, width = batch.shape[2:]
         scale = min(height / shape[1], width / shape[2])
         tall, wide = scale * shape[1], scale * shape[2]
@@ -74,22 +74,22 @@ def plain_views(pixels: Sequence[Tensor], shape: Shape, corner: bool = False) ->
 
 
 def plain_bytes(pixels: Pixels, shape: Shape) -> Tensor:
-    """One image's plain view, (C, H, W), as bytes."""
+    """One image's centre crop, (C, H, W), in uint8."""
     return (plain_views([torch.from_numpy(pixels)], shape)[0].clamp(0, 1) * 255).round().byte()
 
 
-def augmented(batch: Tensor, draws: Tensor, how: Augmentation, shape: Shape) -> Tensor:
+def augmented(batch: Tensor, draws: Tensor, preset: Augmentation, shape: Shape) -> Tensor:
     """Views of images (N, C, H, W), one for each row of `draws` (N, views, DRAWS)."""
     area, ratio, down, across, mirror, invert = draws[..., :6].unbind(-1)
     height, width = batch.shape[2:]
-    area = (how.least_area + (1 - how.least_area) * area) * height * width
+    area = (preset.min_area + (1 - preset.min_area) * area) * height * width
     ratio = (4 / 3) ** (2 * ratio - 1)
     tall, wide = (area / ratio).sqrt().clamp(max=height), (area * ratio).sqrt().clamp(max=width)
     top, left = down * (height - tall), across * (width - wide)
-    invert, mirror = invert < how.upside_down, mirror < 0.5  # a flip is a box read from its far side
+    invert, mirror = invert < preset.vertical_flip, mirror < 0.5  # a box of negative size flips the crop
     boxes = [top + invert * tall, tall.where(~invert, -tall), left + mirror * wide, wide.where(~mirror, -wide)]
     views = _resample(batch, torch.stack(boxes, -1), shape)
-    return _recolour(views, draws[..., 6:].flatten(0, 1), how) if how.jitter else views
+    return _recolour(views, draws[..., 6:].flatten(0, 1), preset) if preset.jitter else views
 
 
 def _resample(batch: Tensor, boxes: Tensor, shape: Shape) -> Tensor:
@@ -110,17 +110,17 @@ def _weights(start: Tensor, extent: Tensor, inputs: int, outputs: int) -> Tensor
     return weights.div_(weights.sum(-1, keepdim=True))
 
 
-def _recolour(views: Tensor, draws: Tensor, how: Augmentation) -> Tensor:
-    changes = (draws[:, :1] < how.jitter) * (2 * draws[:, 1:5] - 1)
-    brightness, contrast, saturation = (1 + how.tone * changes[:, :3]).T[..., None, None, None]
+def _recolour(views: Tensor, draws: Tensor, preset: Augmentation) -> Tensor:
+    changes = (draws[:, :1] < preset.jitter) * (2 * draws[:, 1:5] - 1)
+    brightness, contrast, saturation = (1 + preset.strength * changes[:, :3]).T[..., None, None, None]
     views.mul_(brightness).clamp_(0, 1)
     level = views.mean((2, 3))
     level = (level @ level.new_tensor(_LUMA) if views.shape[1] == 3 else level.mean(1))[:, None, None, None]
     views.mul_(contrast).add_((1 - contrast) * level).clamp_(0, 1)
     if views.shape[1] != 3:
         return views
-    # In YIQ, saturation scales the two colour axes, hue turns them, and grey drops them.
-    angle, scale = 2 * math.pi * how.hue * changes[:, 3], saturation.flatten() * (draws[:, 5] >= how.grey)
+    # In YIQ, saturation scales the two colour axes, hue rotates them, and grey drops them.
+    angle, scale = 2 * math.pi * preset.hue * changes[:, 3], saturation.flatten() * (draws[:, 5] >= preset.grey)
     turn = torch.eye(3, device=views.device).repeat(len(views), 1, 1)
     turn[:, 1, 1] = turn[:, 2, 2] = scale * angle.cos()
     turn[:, 1, 2], turn[:, 2, 1] = -scale * angle.sin(), scale * angle.sin()
@@ -128,11 +128,11 @@ def _recolour(views: Tensor, draws: Tensor, how: Augmentation) -> Tensor:
     return (mixing @ views.flatten(2)).view_as(views).clamp_(0, 1)
 
 
-def _alike(pixels: Sequence[Tensor], shape: Shape) -> Iterator[tuple[list[int], Tensor]]:
-    """Runs of images of one shape: their places, and their stack with the wanted channels."""
-    for _, run in groupby(range(len(pixels)), lambda place: pixels[place].shape):
-        places = list(run)
-        yield places, _with_channels(torch.stack([pixels[place] for place in places]), shape[0])
+def _batches(pixels: Sequence[Tensor], shape: Shape) -> Iterator[tuple[list[int], Tensor]]:
+    """Consecutive images of one shape: their indices, and their stack with the wanted channels."""
+    for _, run in groupby(range(len(pixels)), lambda index: pixels[index].shape):
+        indices = list(run)
+        yield indices, _with_channels(torch.stack([pixels[index] for index in indices]), shape[0])
 
 
 def _with_channels(batch: Tensor, channels: int) -> Tensor:
@@ -143,7 +143,7 @@ def _with_channels(batch: Tensor, channels: int) -> Tensor:
     return (batch * batch.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
 
 
-def _own_views(pixels: Tensor, augment: Callable[[Tensor], Any], key: list[int], count: int, shape: Shape) -> Tensor:
+def _custom_views(pixels: Tensor, augment: Callable[[Tensor], Any], key: list[int], count: int, shape: Shape) -> Tensor:
     pixels = _with_channels(pixels[None], shape[0])[0]
     with _seeded(int(np.random.SeedSequence(key).generate_state(1)[0])):
         try:
@@ -158,7 +158,7 @@ def _own_views(pixels: Tensor, augment: Callable[[Tensor], Any], key: list[int],
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators that a user's transform may draw from, and put them back."""
+    """Seed the global generators that a user's transform may draw from, and restore them afterwards."""
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)

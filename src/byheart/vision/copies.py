@@ -23,16 +23,15 @@ class TrainingImages:
         self._digests |= {_digest(each.pixels) for each in images.pictures(self._side) if each.pixels is not None}
 
     def add_resized(self, images: Iterable[NDArray[Any]]) -> None:
-        """Bytes (C, H, W) of one shape, as a pair keeps them. Their originals are recognized too."""
+        """Images (C, H, W) in uint8 and of one shape, as a pair stores them. Their originals are recognized too."""
         for image in images:
             self._resized_to = image.shape
             self._digests.add(_digest(image / np.float32(255)))
 
     def among(self, images: Images) -> set[int]:
         """The numbers of those `images` that are copies."""
-        return {
-            each.image for each in images.pictures(self._side) if each.pixels is not None and self._has(each.pixels)
-        }
+        pictures = images.pictures(self._side)
+        return {each.image for each in pictures if each.pixels is not None and self._has(each.pixels)}
 
     def _has(self, pixels: Pixels) -> bool:
         if self._resized_to and _digest(plain_bytes(pixels, self._resized_to).numpy() / 255) in self._digests:
@@ -41,7 +40,7 @@ class TrainingImages:
 
 
 def _digest(pixels: NDArray[Any]) -> bytes:
-    """Equal for bytes and the floats made of them, and for a grey image in one channel or three."""
+    """Equal for an image in uint8 and in floats, and for a grey image in one channel or three."""
     levels = np.rint(pixels.clip(0, 1) * 65535).astype(np.uint16)
     if (levels == levels[0]).all():
         levels = levels[:1]

@@ -1,7 +1,7 @@
 """The two-model Deja Vu test of Meehan et al. (arXiv 2304.13850).
 
-Can an image's class be told from a corner of it, through its neighbours among labelled images that neither
-encoder saw, better by the encoder that trained on it than by the one that did not?
+Each encoder predicts an image's class from a corner of it, by its nearest neighbours among labelled images that
+neither saw. The score is the accuracy of the encoder that trained on the image minus that of the other.
 """
 
 import math
@@ -16,21 +16,21 @@ from byheart.stats import paired_interval
 
 Array = NDArray[Any]
 
-CONFIDENT_SHARE = 0.2
-_MOST_NEIGHBOURS = 100
+_CONFIDENT_SHARE = 0.2
+_MAX_NEIGHBOURS = 100
 _RESAMPLES = 1000
-_OUTCOMES = np.array([["unassociated", "forgotten"], ["memorized", "correlated"]])  # [trained right][other right]
+_OUTCOMES = np.array([["unassociated", "forgotten"], ["memorized", "correlated"]])  # [trained correct][other correct]
 
 
 class Votes(NamedTuple):
-    right: NDArray[np.bool_]
+    correct: NDArray[np.bool_]
     confidence: Array  # minus the entropy of the neighbours' labels
     true_share: Array  # of the neighbours that have the image's label
 
 
 def neighbour_count(public_labels: Array) -> int:
     """The paper's 100, or a quarter of a class where classes are smaller."""
-    return max(1, min(_MOST_NEIGHBOURS, len(public_labels) // len(set(public_labels)) // 4))
+    return max(1, min(_MAX_NEIGHBOURS, len(public_labels) // len(set(public_labels)) // 4))
 
 
 def vote(corners: Array, labels: Array, public: Array, public_labels: Array) -> Votes:
@@ -44,29 +44,28 @@ def vote(corners: Array, labels: Array, public: Array, public_labels: Array) -> 
 
 
 def outcomes(trained: Votes, other: Votes) -> list[str]:
-    return _OUTCOMES[trained.right.astype(int), other.right.astype(int)].tolist()
+    return _OUTCOMES[trained.correct.astype(int), other.correct.astype(int)].tolist()
 
 
-def summarize(directions: list[tuple[Votes, Votes]], seed: int) -> dict[str, Any]:
+def summarize(directions: list[tuple[Votes, Votes]], seed: int) -> dict[str, dict[str, float]]:
     """Accuracy of the encoder that trained on the images and of the other, averaged over the directions."""
     random = np.random.default_rng(seed)
 
     def confident(resample: bool) -> Array:
         accuracies = []
         for both in directions:
-            count = len(both[0].right)
+            count = len(both[0].correct)
             rows = random.integers(count, size=count) if resample else random.permutation(count)  # breaks ties
-            kept = math.ceil(CONFIDENT_SHARE * count)
+            kept = math.ceil(_CONFIDENT_SHARE * count)
             tops = [rows[np.argsort(-each.confidence[rows], kind="stable")[:kept]] for each in both]
-            accuracies.append([each.right[top].mean() for each, top in zip(both, tops, strict=True)])
+            accuracies.append([each.correct[top].mean() for each, top in zip(both, tops, strict=True)])
         return np.mean(accuracies, 0)
 
-    trained, other = (np.concatenate([both[side].right for both in directions]).astype(float) for side in (0, 1))
+    trained, other = (np.concatenate([both[side].correct for both in directions]).astype(float) for side in (0, 1))
     top = confident(resample=False)
     low, high = np.quantile([-np.diff(confident(resample=True))[0] for _ in range(_RESAMPLES)], [0.025, 0.975])
     names = ["trained", "other", "gap", "low", "high"]
     return {
-        "images": len(trained),
         "all": dict(zip(names, [trained.mean(), other.mean(), *paired_interval(trained, other)], strict=True)),
         "confident": dict(zip(names, [*top, top[0] - top[1], low, high], strict=True)),
     }

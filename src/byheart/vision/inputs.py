@@ -15,8 +15,8 @@ from byheart.runs.executors import DeviceName
 from byheart.stats import draw
 from byheart.vision.augmentations import Shape, views_of
 from byheart.vision.copies import TrainingImages
-from byheart.vision.pair import Pair
-from byheart.vision.scored_encoder import Subject
+from byheart.vision.pair import ROLES, Pair
+from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
 
 _PUBLIC_IMAGES = 5000  # the most held-out images that Deja Vu searches
@@ -28,27 +28,26 @@ _PAIR_SETS = {"images": "candidate", "heldout": "extra", "independent": "indepen
 class Setup:
     """Encoders and sets of images, checked and ready to score."""
 
-    subjects: list[Subject]
+    models: list[ScoredEncoder]  # the encoder, and the reference if there is one
     sets: dict[str, Images]  # "images", and the controls, which are no larger
-    public: Images | None
+    public: Images | None  # the labelled images among which Deja Vu finds neighbours
     settings: ScoreSettings
     dropped: int  # held-out images that are copies of training images
-    random_split: bool  # the held-out images differ from the others by chance alone
+    random_split: bool  # the held-out images and the others come from one random split
 
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
-        encoders = dict(zip(["encoder", "reference"], self.subjects, strict=False))
-        found: dict[str, str | None] = dict.fromkeys(["encoder", "reference", *_PAIR_SETS, "public", "augmentation"])
-        found |= {name: subject.encoder.fingerprint() for name, subject in encoders.items()}
+        found: dict[str, str | None] = dict.fromkeys([*ROLES, *_PAIR_SETS, "public", "augmentation"])
+        found |= {name: each.encoder.fingerprint() for name, each in zip(ROLES, self.models, strict=False)}
         with progress.step("Reading the images"):
             found |= {name: images.fingerprint() for name, images in self.sets.items()}
             found["public"] = self.public.fingerprint() if self.public else None
         if callable(self.settings.augment):
-            found["augmentation"] = hashlib.sha256(_probe_views(self).numpy().round(4).tobytes()).hexdigest()
+            found["augmentation"] = hashlib.sha256(_example_views(self).numpy().round(4).tobytes()).hexdigest()
         return found
 
     def names(self) -> dict[str, str]:
-        names = dict(zip(["encoder", "reference"], (each.encoder.name for each in self.subjects), strict=False))
+        names = {name: each.encoder.name for name, each in zip(ROLES, self.models, strict=False)}
         return names | {name: images.name for name, images in self.sets.items()}
 
 
@@ -81,23 +80,23 @@ def prepare(
     sets = {name: sampled(each, count, settings.seed) for name, each in whole.items()}
     shape, *_ = [each.usual_shape() for each in sets.values()]
     with progress.step("Loading the encoder"):
-        subjects = [Subject(each, shape, settings, device) for each in (encoder, reference) if each is not None]
+        models = [ScoredEncoder(each, shape, settings, device) for each in (encoder, reference) if each is not None]
     dropped, public = 0, None
     if heldout is not None:
         with progress.step("Comparing the held-out images with the training images"):
-            seen = _training_images(sets["images"], whole["images"], pair, subjects[0].shape, settings.seed)
+            seen = _training_images(sets["images"], whole["images"], pair, models[0].shape, settings.seed)
             unseen = _without_copies(whole["heldout"], seen, count, settings.seed)
         dropped, whole["heldout"] = len(whole["heldout"]) - len(unseen), unseen
         sets["heldout"] = sampled(unseen, count, settings.seed)
     if "heldout" in sets and reference is not None:
         public = sampled(whole["heldout"], _PUBLIC_IMAGES, settings.seed)
-    settings = replace(settings, augment=settings.augment or subjects[0].encoder.intake.augment or "simclr")  # type: ignore[arg-type]
-    setup = Setup(subjects, sets, public, settings, dropped, random_split)
+    settings = replace(settings, augment=settings.augment or models[0].encoder.intake.augment or "simclr")  # type: ignore[arg-type]
+    setup = Setup(models, sets, public, settings, dropped, random_split)
     if callable(settings.augment):
-        _check_own_augmentation(setup)
+        _check_custom_augmentation(setup)
     if reference is not None:
-        subjects[0].check_matches(subjects[1])
-        views = _probe_views(setup)
+        models[0].check_matches(models[1])
+        views = _example_views(setup)
         if settings.views < 2 or not (views - views[0]).any():
             raise InputError(
                 "LayerMem compares different views of an image, so it needs augmentation. Pass a random "
@@ -129,18 +128,16 @@ def _without_copies(heldout: Images, seen: TrainingImages, count: int, seed: int
     return replace(heldout, ids=[image for image in heldout.ids if image not in copies])
 
 
-def _check_own_augmentation(setup: Setup) -> None:
-    if not torch.equal(_probe_views(setup), _probe_views(setup)):
+def _check_custom_augmentation(setup: Setup) -> None:
+    if not torch.equal(_example_views(setup), _example_views(setup)):
         raise InputError("The augmentation ignores the seed. Let it draw from torch, numpy.random or random.")
-    subject = setup.subjects[0]
-    black = views_of(
-        [torch.zeros(subject.shape, dtype=torch.float32)], [0], setup.settings.augment, 32, 0, subject.shape
-    )
-    if subject.encoder.intake.mean is not None and black.mean() < -0.2:
+    shape = setup.models[0].shape
+    black = views_of([torch.zeros(shape, dtype=torch.float32)], [0], setup.settings.augment, 32, 0, shape)
+    if setup.models[0].encoder.intake.mean is not None and black.mean() < -0.2:
         raise InputError("The augmentation normalizes, and so does the encoder after it. Take Normalize out of it.")
 
 
-def _probe_views(setup: Setup) -> torch.Tensor:
-    shape = setup.subjects[0].shape
+def _example_views(setup: Setup) -> torch.Tensor:
+    shape = setup.models[0].shape
     noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     return views_of([noise], [0], setup.settings.augment, 32, setup.settings.seed, shape)

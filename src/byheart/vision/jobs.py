@@ -1,4 +1,4 @@
-"""The shards of `localize`: from images to a few numbers an image and layer, reduced as they stream."""
+"""The shards of `localize`: activations, reduced batch by batch to a few numbers per image and layer."""
 
 import logging
 from collections.abc import Iterator
@@ -22,38 +22,39 @@ from byheart.runs.shards import Shards
 from byheart.runs.tables import read_pieces
 from byheart.vision.augmentations import plain_views, views_of
 from byheart.vision.layermem import alignments
-from byheart.vision.scored_encoder import Subject
+from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
 
 _log = logging.getLogger(__name__)
 
-# These sizes are part of the run format: a part is found again by its number.
+# A resumed run finds a part by its number, so other sizes need another job name.
 _SHARD_IMAGES, _SMALL_SHARD_IMAGES, _SMALL_PIXELS = 64, 512, 64 * 64
 
-_ABOUT = pa.schema([("image", pa.int64()), *((name, pa.string()) for name in ("name", "label", "error"))])
+_METADATA = pa.schema([("image", pa.int64()), *((name, pa.string()) for name in ("name", "label", "error"))])
 
 
 @dataclass
 class ScoringJob:
-    """Each row has the columns of `_ABOUT`, and arrays of float32 as bytes, null for a corrupt image.
+    """Each row has the columns of `_METADATA`, and arrays of float32 as bytes, null for a corrupt image.
 
-    units.N    tap N's mean activation over the views, (units,)
-    signed     whether each tap was ever negative, (taps,)
-    alignment  with a reference: (encoders, taps + output, 3); see `alignments`
-    clean.N    with labels: tap N's mean activation without augmentation
+    units.N    hook point N's mean activation over the views, (units,)
+    signed     whether each hook point was ever negative, (hook points,)
+    alignment  with a reference: (encoders, hook points + output, 3); see `alignments`
+    clean.N    with labels: hook point N's mean activation without augmentation
     corner     with both: the embeddings of the lower left corner, (encoders, width)
     whole      if `embed_only`, instead of all those: the embeddings of the whole image
     """
 
     name: str
-    subjects: list[Subject]  # the encoder, and the reference if there is one
+    models: list[ScoredEncoder]  # the encoder, and the reference if there is one
     images: Images
     settings: ScoreSettings
+    redacted: bool  # then the log names no image
     embed_only: bool = False
 
     @property
     def shards(self) -> Shards:
-        _, height, width = self.subjects[0].shape
+        _, height, width = self.models[0].shape
         return Shards(len(self.images), _SMALL_SHARD_IMAGES if height * width <= _SMALL_PIXELS else _SHARD_IMAGES)
 
     @property
@@ -61,86 +62,83 @@ class ScoringJob:
         return 1 if self.embed_only or self.settings.augment == "none" else self.settings.views
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        subject, ids = self.subjects[0], [self.images.ids[place] for place in self.shards[shard]]
-        step = self.settings.batch_size or max(1, subject.batch_views // self._views)
+        model, ids = self.models[0], [self.images.ids[place] for place in self.shards[shard]]
+        step = self.settings.batch_size or max(1, model.batch_views // self._views)
         rows: list[dict[str, Any]] = []
         halving = Halving()
-        with evaluating(subject.encoder, subject.device):
+        with evaluating(model.encoder, model.device):
             for start in range(0, len(ids), step):
-                pictures = [self.images.picture(image, max(subject.shape[1:])) for image in ids[start : start + step]]
+                pictures = [self.images.picture(image, max(model.shape[1:])) for image in ids[start : start + step]]
                 rows += chain.from_iterable(halving(pictures, lambda some: list(self._rows(some))))
                 advance(len(pictures))
-        arrays = dict.fromkeys(name for row in rows for name in row if name not in _ABOUT.names)
-        return pa.Table.from_pylist(rows, pa.schema([*_ABOUT, *((name, pa.large_binary()) for name in arrays)]))
+        arrays = dict.fromkeys(name for row in rows for name in row if name not in _METADATA.names)
+        return pa.Table.from_pylist(rows, pa.schema([*_METADATA, *((name, pa.large_binary()) for name in arrays)]))
 
     def _rows(self, pictures: list[Picture]) -> Iterator[dict[str, Any]]:
-        sound = [each for each in pictures if each.pixels is not None]
-        arrays = {name: value.cpu().numpy() for name, value in self._score(sound).items()} if sound else {}
+        valid = [each for each in pictures if each.pixels is not None]
+        arrays = {name: value.cpu().numpy() for name, value in self._score(valid).items()} if valid else {}
         if not all(np.isfinite(each).all() for each in arrays.values()):
             raise InputError(
                 "The encoder gave activations that are NaN or infinite, so it cannot be scored. Its weights are "
                 "probably damaged, or training diverged. Give an earlier checkpoint."
             )
-        places = iter(range(len(sound)))
+        index = {each.image: number for number, each in enumerate(valid)}
         for each in pictures:
             row: dict[str, Any] = {"image": each.image, "name": each.name, "label": each.label, "error": each.error}
-            if each.pixels is None:
+            if each.pixels is not None:
+                row |= {name: array[index[each.image]].astype("<f4").tobytes() for name, array in arrays.items()}
+            elif not self.redacted:
                 _log.warning("Skipping %s: %s.", each.name, each.error)
-            else:
-                place = next(places)
-                row |= {name: array[place].astype("<f4").tobytes() for name, array in arrays.items()}
             yield row
 
     def _score(self, pictures: list[Picture]) -> dict[str, Tensor]:
-        encoder, shape, count = self.subjects[0], self.subjects[0].shape, len(pictures)
-        pixels, compare = [torch.from_numpy(each.pixels) for each in pictures], len(self.subjects) > 1
+        encoder, shape, count = self.models[0], self.models[0].shape, len(pictures)
+        pixels, compare = [torch.from_numpy(each.pixels) for each in pictures], len(self.models) > 1
         if self.embed_only:
             return {"whole": self._embeddings(plain_views(pixels, shape))}
 
-        def aligned(point: Tensor) -> Tensor:
-            return alignments(point.reshape(count, self._views, -1), self.settings.raw)
+        def aligned(activation: Tensor) -> Tensor:
+            return alignments(activation.reshape(count, self._views, -1), self.settings.raw)
 
         ids = [each.image for each in pictures]
         views = views_of(pixels, ids, self.settings.augment, self._views, self.settings.seed, shape)
-        output, hook_points = encoder.read(
-            views, lambda point: (*self._activity(point, count), compare and aligned(point))
-        )
-        arrays = {f"units.{number}": point[0] for number, point in enumerate(hook_points)}
-        arrays["signed"] = torch.stack([point[1] for point in hook_points], 1)
+        output, layers = encoder.read(views, lambda each: (*self._unit_means(each, count), compare and aligned(each)))
+        means, signed, own = zip(*layers, strict=True)
+        arrays = {f"units.{number}": each for number, each in enumerate(means)} | {"signed": torch.stack(signed, 1)}
         if compare:
-            other_output, other_taps = self.subjects[1].read(views, aligned)
-            both = [*(point[2] for point in hook_points), aligned(output)], [*other_taps, aligned(other_output)]
+            other_output, other = self.models[1].read(views, aligned)
+            both = [*own, aligned(output)], [*other, aligned(other_output)]
             arrays["alignment"] = torch.stack([torch.stack(each, 1) for each in both], 1)
         if any(each.label is not None for each in pictures):
             if self.settings.augment != "none":
-                _, hook_points = encoder.read(plain_views(pixels, shape), lambda point: self._activity(point, count))
-            arrays |= {f"clean.{number}": point[0] for number, point in enumerate(hook_points)}
+                _, layers = encoder.read(plain_views(pixels, shape), lambda each: self._unit_means(each, count))
+            arrays |= {f"clean.{number}": layer[0] for number, layer in enumerate(layers)}
             if compare:
                 arrays["corner"] = self._embeddings(plain_views(pixels, shape, corner=True))
         return arrays
 
-    def _activity(self, point: Tensor, images: int) -> tuple[Tensor, Tensor]:
-        """Each image's mean rectified activation of each unit, and whether it needed rectifying."""
-        point = point.unflatten(0, (images, -1))
-        signed = point.amin((1, 2, 3)) < 0
+    def _unit_means(self, activation: Tensor, images: int) -> tuple[Tensor, Tensor]:
+        """Each image's mean rectified activation of each unit, and whether it had negative values."""
+        activation = activation.unflatten(0, (images, -1))
+        signed = activation.amin((1, 2, 3)) < 0
         if signed.any():
-            point = point.relu() if self.settings.signed == "relu" else point.abs()
-        return point.mean(2).mean(1), signed
+            activation = activation.relu() if self.settings.signed == "relu" else activation.abs()
+        return activation.mean(2).mean(1), signed
 
     def _embeddings(self, views: Tensor) -> Tensor:
-        return torch.cat([subject.embed(views) for subject in self.subjects], 1)
+        return torch.cat([model.embed(views) for model in self.models], 1)
 
 
-class Scored:
+class ScoredImages:
     """The parts of one job, read back one array at a time."""
 
     def __init__(self, parts: list[Path]) -> None:
         self._parts = parts
-        self.about = pa.concat_tables(piece for part in parts for piece in read_pieces(part, _ABOUT.names))
-        sound = self.about.filter(self.about["error"].is_null())
-        self.ids: NDArray[np.int64] = sound["image"].to_numpy()
-        self.labels: NDArray[Any] = np.array(sound["label"].to_pylist(), object)
-        self.labelled: NDArray[np.bool_] = sound["label"].is_valid().to_numpy()
+        self.metadata = pa.concat_tables(piece for part in parts for piece in read_pieces(part, _METADATA.names))
+        valid = self.metadata.filter(self.metadata["error"].is_null())
+        self.ids: NDArray[np.int64] = valid["image"].to_numpy()
+        self.labels: NDArray[Any] = np.array(valid["label"].to_pylist(), object)
+        self.labelled: NDArray[np.bool_] = valid["label"].is_valid().to_numpy()
         self.classes: list[str] = sorted(set(self.labels[self.labelled]))
 
     def __len__(self) -> int:

@@ -16,7 +16,7 @@ from byheart.stats import difference_interval, mean_interval
 Floats = NDArray[np.floating[Any]]
 
 EXTREME_IMAGES = 50
-ALL, RANKING, FRESH = range(3)  # the pairs of views behind each alignment
+ALL, RANKING, EVALUATION = range(3)  # the pairs of views behind each alignment
 
 
 def alignments(vectors: Tensor, raw: bool) -> Tensor:
@@ -40,25 +40,25 @@ class Alignments:
 
     def __init__(self, flat: Floats) -> None:
         self.own, self.reference = flat.astype(float).reshape(len(flat), 2, -1, 3).transpose(1, 3, 0, 2)
-        with np.errstate(invalid="ignore"):  # NaN where both encoders give one answer for all views
+        with np.errstate(invalid="ignore"):  # NaN where both encoders give one output for all views
             scores = (self.reference - self.own) / (self.reference + self.own)
         self.layermem: Floats = scores[ALL]  # (images, layers)
-        self._fresh = scores[FRESH]
+        self._evaluation = scores[EVALUATION]
         self.sslmem: Floats = (self.reference - self.own)[:, :, -1]  # (3, images)
         order, count = np.argsort(-self.sslmem[RANKING], kind="stable"), min(EXTREME_IMAGES, len(flat) // 2)
         self.most, self.least = order[:count], order[::-1][:count]
 
     def describe(self, layer: int, prefix: str = "") -> dict[str, Any]:
         values = dict(zip(["layermem", "low", "high"], mean_interval(self.layermem[:, layer]), strict=True))
-        values |= {name: mean_interval(self._fresh[getattr(self, name), layer])[0] for name in ("most", "least")}
+        values |= {name: mean_interval(self._evaluation[getattr(self, name), layer])[0] for name in ("most", "least")}
         values["undefined"] = int(np.isnan(self.layermem[:, layer]).sum())
         return {prefix + name: value for name, value in values.items()}
 
     def delta(self, layer: int, before: int) -> tuple[float | None, ...]:
-        """The rise in LayerMem, with the interval of its per-image changes."""
-        now, then = (mean_interval(self.layermem[:, each])[0] for each in (layer, before))
+        """The rise in LayerMem, with the confidence interval of its per-image changes."""
+        current, previous = (mean_interval(self.layermem[:, each])[0] for each in (layer, before))
         _, low, high = mean_interval(self.layermem[:, layer] - self.layermem[:, before])
-        return None if now is None or then is None else now - then, low, high
+        return None if current is None or previous is None else current - previous, low, high
 
 
 def describe_layer(sets: dict[str, Alignments], layer: int) -> dict[str, Any]:

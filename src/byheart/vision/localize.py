@@ -1,21 +1,21 @@
 """`localize`, from checked encoders and images to a finished run folder."""
 
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from byheart import progress
 from byheart.data.images.dataset import check_enough
 from byheart.runs.executors import Executor
 from byheart.runs.folder import Work, redact
-from byheart.runs.run import Run
+from byheart.runs.run import REDACTED, Run
+from byheart.runs.summaries.vision import ImageSet, LocalizeSummary
 from byheart.runs.tables import finish
 from byheart.vision import tables
 from byheart.vision.inputs import Setup
-from byheart.vision.jobs import Scored, ScoringJob
+from byheart.vision.jobs import ScoredImages, ScoringJob
 from byheart.vision.layermem import ALL, Alignments, describe_layer
 
 _GALLERY_IMAGES, _GALLERY_UNITS = 16, 8
@@ -24,102 +24,104 @@ _TITLES = {"images": "images", "heldout": "held-out", "independent": "independen
 
 def run_localize(setup: Setup, out: Path, executor: Executor, redacting: bool = False) -> Run | None:
     """An array task returns None. Embedding the held-out images depends on all shares, so it is left to the merge."""
-    jobs = {name: ScoringJob(name, setup.subjects, images, setup.settings) for name, images in setup.sets.items()}
+    work = Work("vision localize", setup.settings.result_affecting(), setup.fingerprints, setup.names())
     with executor.working(out):
         with executor.alone(out):
-            executor.begin(
-                out, Work("vision localize", setup.settings.result_affecting(), setup.fingerprints, setup.names())
-            )
+            executor.begin(out, work)
             if redacting:
                 redact(out)
+        new_job = partial(ScoringJob, models=setup.models, settings=setup.settings, redacted=(out / REDACTED).exists())
+        jobs = {name: new_job(name, images=images) for name, images in setup.sets.items()}
         if executor.stops_at_share(((f"Scoring {_TITLES[name]}", job) for name, job in jobs.items()), out):
             return None
         scored = {}
         for name, images in setup.sets.items():
-            scored[name] = Scored(executor.run(jobs[name], out, f"Scoring {_TITLES[name]}"))
+            scored[name] = ScoredImages(executor.run(jobs[name], out, f"Scoring {_TITLES[name]}"))
             check_enough(len(scored[name]), images)
         public = None
         if setup.public and _share_classes(scored["images"], scored["heldout"]):
-            job = ScoringJob("public", setup.subjects, setup.public, setup.settings, embed_only=True)
-            public = Scored(executor.run(job, out, "Embedding held-out"))
+            job = new_job("public", images=setup.public, embed_only=True)
+            public = ScoredImages(executor.run(job, out, "Embedding held-out"))
         with progress.step("Writing the tables"):
-            finish(out, *_results(setup, scored, public))
+            results = tables.unit_tables(scored, setup.models[0].hook_points, setup.settings)
+            summary = _summary(setup, scored, results["units"])
+            if len(setup.models) > 1:
+                results |= _compare_with_reference(setup, scored, public, summary)
+            finish(out, dict(summary), results | _source_tables(setup, scored, summary))
     return Run.open(out)
 
 
-def localize_here(setup: Setup, out: Path) -> Run:
+def localize_locally(setup: Setup, out: Path) -> Run:
     run_localize(setup, out, Executor())
     return Run.open(out)
 
 
-def _share_classes(members: Scored, heldout: Scored) -> bool:
+def _share_classes(members: ScoredImages, heldout: ScoredImages) -> bool:
     return len(heldout.classes) > 1 and bool(set(members.classes) & set(heldout.classes))
 
 
-def _results(setup: Setup, scored: dict[str, Scored], public: Scored | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    subject, summary = setup.subjects[0], _describe(setup, scored)
-    made = tables.unit_tables(scored, subject.hook_points, setup.settings)
-    shown: list[int] = []
-    if len(setup.subjects) > 1:
-        aligned = {name: Alignments(each.array("alignment")) for name, each in scored.items()}
-        layers, members = tables.layer_rows(aligned, subject.hook_points), aligned["images"]
-        made |= tables.image_tables(aligned, scored, subject.hook_points)
-        summary["output"] = describe_layer(aligned, -1) | {"sslmem": float(members.sslmem[ALL].mean())}
-        summary["constant_output"] = not (members.own[ALL, :, -1].any() and members.reference[ALL, :, -1].any())
-        summary["extreme_images"] = len(members.most)
-        order = scored["images"].ids[np.argsort(-members.sslmem[ALL], kind="stable")].tolist()
-        count = min(_GALLERY_IMAGES, len(order) // 2)
-        summary["gallery"] |= {"most": order[:count], "least": order[::-1][:count]}
-        shown += order[:count] + order[-count:]
-        if public:
-            summary["dejavu"], made["dejavu"], agreement = tables.deja_vu(
-                scored, public, members.layermem, subject.width, setup.settings.seed
-            )
-            layers = [row | {"dejavu_correlation": each} for row, each in zip(layers, agreement, strict=True)]
-        made["layers"] = tables.table_of(layers)
-    best = _worth_showing(made["units"]).sort_by([("unitmem", "descending")])
-    summary["gallery"]["units"] = best[:_GALLERY_UNITS].select(["layer", "unit", "unitmem", "top_images"]).to_pylist()
-    shown += [image for unit in summary["gallery"]["units"] for image in unit["top_images"]]
-    made["thumbnails"] = tables.thumbnails(setup.sets["images"], sorted(set(shown)))
-    made["sources"] = pa.concat_tables(
-        each.about.add_column(0, "set", pa.repeat(name, len(each.about))) for name, each in scored.items()
-    )
-    summary["unitmem"] = float(made["units"]["unitmem"].to_numpy().mean())
-    summary |= {"units": len(made["units"]), "dead_units": int(made["units"]["dead"].to_numpy().sum())}
-    return summary, made
-
-
-def _worth_showing(units: pa.Table) -> pa.Table:
-    """A unit that once barely passed zero scores 1, so those far weaker than their layer's typical one are left out."""
-    tops, layers = units["top_activation"].to_numpy(), pc.dictionary_encode(units["layer"].combine_chunks()).indices
-    typical = np.array([np.median(tops[layers.to_numpy() == each]) for each in range(pc.max(layers).as_py() + 1)])
-    return units.filter((tops >= typical[layers] / 4) & ~units["dead"].to_numpy())
-
-
-def _describe(setup: Setup, scored: dict[str, Scored]) -> dict[str, Any]:
-    subject, sets = setup.subjects[0], {}
+def _summary(setup: Setup, scored: dict[str, ScoredImages], units: pa.Table) -> LocalizeSummary:
+    model, names, sets = setup.models[0], setup.names(), {}
     for name, each in scored.items():
-        images = setup.sets[name]
-        sets[name] = {
-            "name": images.name,
-            "total": images.total,
-            "scored": len(each),
-            "corrupt": len(each.about) - len(each),
-            "other_files": images.other_files,
-            "classes": each.classes,
-            "also_seen": setup.dropped if name == "heldout" else None,
-            "dropped": setup.dropped if name == "heldout" else 0,
-        }
-    names, intake = setup.names(), subject.encoder.intake
-    return {
-        "encoder": names["encoder"],
-        "reference": names.get("reference"),
-        "sets": sets,
-        "random_split": setup.random_split,
-        "shape": subject.shape,
-        "mean": intake.mean,
-        "std": intake.std,
-        "layers": len(subject.hook_points),
-        "output_width": subject.width,
-        "gallery": {},
-    }
+        sets[name] = ImageSet(
+            name=names[name],
+            total=setup.sets[name].total,
+            scored=len(each),
+            corrupt=len(each.metadata) - len(each),
+            other_files=setup.sets[name].other_files,
+            classes=each.classes,
+            also_seen=setup.dropped if name == "heldout" else None,
+            dropped=setup.dropped if name == "heldout" else 0,
+        )
+    top_units = _without_weak_units(units).sort_by([("unitmem", "descending")])[:_GALLERY_UNITS]
+    return LocalizeSummary(
+        encoder=names["encoder"],
+        reference=names.get("reference"),
+        sets=sets,
+        random_split=setup.random_split,
+        shape=list(model.shape),
+        mean=model.encoder.intake.mean,
+        std=model.encoder.intake.std,
+        layers=len(model.hook_points),
+        output_width=model.width,
+        unitmem=float(units["unitmem"].to_numpy().mean()),
+        units=len(units),
+        dead_units=int(units["dead"].to_numpy().sum()),
+        gallery={"units": top_units.select(["layer", "unit", "unitmem", "top_images"]).to_pylist()},
+    )
+
+
+def _without_weak_units(units: pa.Table) -> pa.Table:
+    """A unit that once barely passed zero scores 1, so those far weaker than their layer's median are left out."""
+    tops, layers = units["top_activation"].to_numpy(), np.unique(units["layer"].to_numpy(), return_inverse=True)[1]
+    medians = np.array([np.median(tops[layers == each]) for each in range(layers.max() + 1)])
+    return units.filter((tops >= medians[layers] / 4) & ~units["dead"].to_numpy())
+
+
+def _compare_with_reference(
+    setup: Setup, scored: dict[str, ScoredImages], public: ScoredImages | None, summary: LocalizeSummary
+) -> dict[str, pa.Table]:
+    """The tables of SSLMem, LayerMem and Deja Vu. Their headline numbers are added to `summary`."""
+    model, aligned = setup.models[0], {name: Alignments(each.array("alignment")) for name, each in scored.items()}
+    layers, members = tables.layer_rows(aligned, model.hook_points), aligned["images"]
+    results = tables.image_tables(aligned, scored, model.hook_points)
+    summary["output"] = describe_layer(aligned, -1) | {"sslmem": float(members.sslmem[ALL].mean())}
+    summary["constant_output"] = not (members.own[ALL, :, -1].any() and members.reference[ALL, :, -1].any())
+    summary["extreme_images"] = len(members.most)
+    order = scored["images"].ids[np.argsort(-members.sslmem[ALL], kind="stable")].tolist()
+    count = min(_GALLERY_IMAGES, len(order) // 2)
+    summary["gallery"] |= {"most": order[:count], "least": order[::-1][:count]}
+    if public:
+        summary["dejavu"], results["dejavu"], correlations = tables.deja_vu(
+            scored, public, members.layermem, model.width, setup.settings.seed
+        )
+        layers = [row | {"dejavu_correlation": each} for row, each in zip(layers, correlations, strict=True)]
+    return results | {"layers": tables.table_of(layers)}
+
+
+def _source_tables(setup: Setup, scored: dict[str, ScoredImages], summary: LocalizeSummary) -> dict[str, pa.Table]:
+    gallery = summary["gallery"]
+    shown = {image for unit in gallery["units"] for image in unit["top_images"]}
+    shown.update(gallery.get("most", []), gallery.get("least", []))
+    sources = [each.metadata.add_column(0, "set", pa.repeat(name, len(each.metadata))) for name, each in scored.items()]
+    return {"thumbnails": tables.thumbnails(setup.sets["images"], sorted(shown)), "sources": pa.concat_tables(sources)}

@@ -28,17 +28,18 @@ IMAGES = "images.npy"
 ENCODERS = "encoders"
 SPLIT = pa.schema([("image", pa.int64()), *((name, pa.string()) for name in ("set", "name", "label"))])
 TRAINED_ON = {"encoder": ["candidate", "shared"], "reference": ["independent", "shared"]}
+ROLES = list(TRAINED_ON)
 
 
 class Pair:
     def __init__(self, folder: Path, split: pa.Table) -> None:
         self.folder, self._sets = folder, np.array(split["set"].to_pylist())
-        self.encoder, self.reference = (folder / ENCODERS / name for name in TRAINED_ON)
-        self.pixels = read_arrays(folder / IMAGES)[0]  # bytes, in the order of the split table
+        self.encoder, self.reference = (folder / ENCODERS / name for name in ROLES)
+        self.pixels = read_arrays(folder / IMAGES)[0]  # uint8, in the order of the split table
         self.counts = Counter(self._sets.tolist())
         self._ids = split["image"].to_numpy()
         rows = {image: row for row, image in enumerate(self._ids.tolist())}
-        self._source = _Stored(self.pixels, rows, split["name"].to_pylist(), split["label"].to_pylist())
+        self._source = _PairSource(self.pixels, rows, split["name"].to_pylist(), split["label"].to_pylist())
 
     @classmethod
     def at(cls, given: Any) -> Self | None:
@@ -63,7 +64,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _PairSource:
     pixels: Any
     rows: dict[int, int]
     names: list[str]
@@ -81,12 +82,8 @@ class _Stored:
 
 def set_sizes(total: int, settings: PairSettings) -> dict[str, int]:
     candidates = settings.candidates or max(2, total // 10)
-    sizes = {
-        "candidate": candidates,
-        "independent": candidates,
-        "extra": settings.extra or max(candidates, total // 10),
-    }
-    sizes["shared"] = settings.shared or 0
+    extra = settings.extra or max(candidates, total // 10)
+    sizes = {"candidate": candidates, "independent": candidates, "extra": extra, "shared": settings.shared or 0}
     _check_enough(total, sum(sizes.values()))
     return sizes
 
@@ -100,7 +97,7 @@ def _check_enough(total: int, needed: int) -> None:
 
 
 def write_split(images: Images, shape: Shape, settings: PairSettings, folder: Path) -> tuple[pa.Table, dict[str, int]]:
-    """Deal the images into the four sets and store them at their training size. Also counts those left out.
+    """Split the images into the four sets and store them at their training size. Also counts those left out.
 
     A copy of an earlier image is left out, or an encoder could train on an image that it is meant not to see.
     """

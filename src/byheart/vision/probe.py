@@ -16,7 +16,7 @@ from torch import Tensor
 
 from byheart.data.images.dataset import Images
 from byheart.errors import InputError
-from byheart.stats import GroupedRate
+from byheart.stats import weighted_rate
 from byheart.vision.augmentations import Shape, plain_bytes
 from byheart.vision.inputs import sampled
 
@@ -32,10 +32,10 @@ class UnlabelledError(InputError):
 
 
 class Probe:
-    """Up to `most` labelled images, held as bytes: one half of each class to fit, the other to test."""
+    """Up to `limit` labelled images, held in uint8: one half of each class to fit, the other to test."""
 
-    def __init__(self, images: Images, shape: Shape, most: int, seed: int) -> None:
-        self.images = sampled(images, most, seed)
+    def __init__(self, images: Images, shape: Shape, limit: int, seed: int) -> None:
+        self.images = sampled(images, limit, seed)
         pixels, labels, self.corrupt = [], [], 0
         for picture in self.images.pictures(max(shape[1:])):
             if picture.pixels is None:
@@ -63,20 +63,17 @@ class Probe:
             batches = [embed(self.views(rows[at : at + self._batch])).cpu() for at in range(0, len(rows), self._batch)]
         features = torch.cat(batches).double().numpy()
         if not np.isfinite(features).all():
-            raise InputError(
-                "An edited encoder gave NaN or infinite embeddings. Check the donor, or the learning rate."
-            )
+            raise InputError("An edited encoder gave NaN or infinite embeddings. Check the donor or the learning rate.")
         return features
 
     def fit(self, embed: Embed) -> Any:
         """A scaler and a logistic regression, fitted on the training half."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=300))
             return model.fit(self.features(embed, self.train), self.labels[self.train])
 
-    def right(self, embed: Embed) -> NDArray[np.bool_]:
-        """Whether a newly fitted probe gets each test image right."""
+    def correct(self, embed: Embed) -> NDArray[np.bool_]:
+        """Whether a newly fitted probe classifies each test image correctly."""
         return self.fit(embed).predict(self.features(embed, self.test)) == self.labels[self.test]
 
     def describe(self) -> dict[str, Any]:
@@ -84,8 +81,7 @@ class Probe:
         return {"name": self.images.name, **counts, "corrupt": self.corrupt}
 
 
-def accuracy(right: NDArray[np.bool_]) -> dict[str, float | None]:
-    rate = GroupedRate()
-    rate.add(np.arange(len(right)), right)
-    result = rate.result()
-    return {"accuracy": result["rate"], "low": result["low"], "high": result["high"]}
+def accuracy(correct: NDArray[np.bool_]) -> dict[str, float | None]:
+    """With its Clopper-Pearson confidence interval."""
+    rate, low, high = weighted_rate(correct, np.arange(len(correct)), np.ones(len(correct)))
+    return {"accuracy": rate, "low": low, "high": high}

@@ -10,17 +10,16 @@ from PIL import Image
 
 from byheart.data.images.dataset import Images
 from byheart.models.hooks import HookPoint
+from byheart.runs.summaries.vision import DejaVu, Row
 from byheart.stats import draw, rank_correlation
 from byheart.vision import dejavu
 from byheart.vision.augmentations import plain_bytes
-from byheart.vision.jobs import Scored
+from byheart.vision.jobs import ScoredImages
 from byheart.vision.layermem import ALL, Alignments, describe_layer
 from byheart.vision.settings import ScoreSettings
 from byheart.vision.unitmem import against_heldout, classmem, dead_units, shuffled_classmem, unitmem
 
-Row = dict[str, Any]
-
-TOP_IMAGES = 5
+_TOP_IMAGES = 5
 _THUMBNAIL_SIDE = 72
 
 
@@ -34,7 +33,9 @@ def table_of(rows: list[Row]) -> pa.Table:
     return pa.table(columns)
 
 
-def unit_tables(sets: dict[str, Scored], hook_points: list[HookPoint], settings: ScoreSettings) -> dict[str, pa.Table]:
+def unit_tables(
+    sets: dict[str, ScoredImages], hook_points: list[HookPoint], settings: ScoreSettings
+) -> dict[str, pa.Table]:
     members, heldout = sets["images"], sets.get("heldout")
     signed, units, layers = members.array("signed").max(0), [], []
     for number, point in enumerate(hook_points):
@@ -55,11 +56,11 @@ def unit_tables(sets: dict[str, Scored], hook_points: list[HookPoint], settings:
                 if (by_class := classmem(clean, labels)) is not None:
                     scores[name] = by_class
                     layer[f"shuffled_{name}"] = shuffled_classmem(clean, labels, settings.seed)
-        tops = [np.argsort(-unit, kind="stable")[:TOP_IMAGES].copy() for unit in activity.T]
-        driving = [members.ids[top[unit[top] > 0]].tolist() for top, unit in zip(tops, activity.T, strict=True)]
+        tops = [np.argsort(-unit, kind="stable")[:_TOP_IMAGES].copy() for unit in activity.T]
+        top_images = [members.ids[top[unit[top] > 0]].tolist() for top, unit in zip(tops, activity.T, strict=True)]
         columns = {"layer": [point.name] * point.units, "unit": np.arange(point.units), "unitmem": scores["unitmem"]}
         columns |= {"top_image": members.ids[activity.argmax(0)], "dead": dead, "top_activation": activity.max(0)}
-        columns["top_images"] = pa.array(driving, pa.list_(pa.int64()))
+        columns["top_images"] = pa.array(top_images, pa.list_(pa.int64()))
         units.append(pa.table(columns | {"mean_activation": activity.mean(0, dtype=float)} | scores))
         layers.append(layer | {name: float(each.mean()) for name, each in scores.items()})
     return {"units": pa.concat_tables(units), "unit_layers": table_of(layers)}
@@ -81,7 +82,7 @@ def layer_rows(sets: dict[str, Alignments], hook_points: list[HookPoint]) -> lis
 
 
 def image_tables(
-    sets: dict[str, Alignments], scored: dict[str, Scored], hook_points: list[HookPoint]
+    sets: dict[str, Alignments], scored: dict[str, ScoredImages], hook_points: list[HookPoint]
 ) -> dict[str, pa.Table]:
     def by_layer(name: str) -> Iterator[pa.Table]:
         ids, scores = scored[name].ids, sets[name]
@@ -105,8 +106,8 @@ def image_tables(
 
 
 def deja_vu(
-    scored: dict[str, Scored], public: Scored, layermem: Any, width: int, seed: int
-) -> tuple[Row, pa.Table, list[float | None]]:
+    scored: dict[str, ScoredImages], public: ScoredImages, layermem: Any, width: int, seed: int
+) -> tuple[DejaVu, pa.Table, list[float | None]]:
     """The test's summary, its table, and its rank correlation with each column of the images' `layermem`."""
     known = public.labels[public.labelled]
     wholes = np.split(public.array("whole")[public.labelled], [width], axis=1)
@@ -117,14 +118,23 @@ def deja_vu(
             votes = [dejavu.vote(corners[each], scored[name].labels[labelled], wholes[each], known) for each in (0, 1)]
             own, other = votes[trained], votes[1 - trained]
             directions.append((own, other))
-            columns = {"set": [name] * len(own.right), "image": scored[name].ids[labelled]}
+            columns = {"set": [name] * len(own.correct), "image": scored[name].ids[labelled]}
             columns |= {"outcome": dejavu.outcomes(own, other), "margin": own.true_share - other.true_share}
             pieces.append(pa.table(columns))
     margin = pieces[0]["margin"].to_numpy()
-    agreement = [rank_correlation(margin, column) for column in layermem[scored["images"].labelled].T]
-    summary = dejavu.summarize(directions, seed) | {"public": len(known), "neighbours": dejavu.neighbour_count(known)}
-    summary |= {"classes": len(set(known)), "correlated_images": len(margin), "correlation": agreement[-1]}
-    return summary, pa.concat_tables(pieces), agreement[:-1]
+    *by_layer, at_output = [rank_correlation(margin, column) for column in layermem[scored["images"].labelled].T]
+    accuracies, table = dejavu.summarize(directions, seed), pa.concat_tables(pieces)
+    summary = DejaVu(
+        images=len(table),
+        all=accuracies["all"],
+        confident=accuracies["confident"],
+        public=len(known),
+        neighbours=dejavu.neighbour_count(known),
+        classes=len(set(known)),
+        correlated_images=len(margin),
+        correlation=at_output,
+    )
+    return summary, table, by_layer
 
 
 def thumbnails(images: Images, ids: list[int]) -> pa.Table:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _DEAD_BELOW = 1e-6  # of the layer's highest activation
-_RESPLITS = 199  # with the real split, 200
+_PERMUTATIONS = 199  # with the real split, 200
 _LABEL_SHUFFLES = 5
 
 
@@ -40,7 +40,7 @@ def classmem(activity: Array, labels: Array) -> Array | None:
 
 
 def shuffled_classmem(activity: Array, labels: Array, seed: int) -> float:
-    """The layer's mean ClassMem when the labels mean nothing."""
+    """The layer's mean ClassMem under shuffled labels."""
     random = np.random.default_rng(seed)
     scores = [classmem(activity, random.permutation(labels)) for _ in range(_LABEL_SHUFFLES)]
     return float(np.mean([each for each in scores if each is not None]))
@@ -49,7 +49,7 @@ def shuffled_classmem(activity: Array, labels: Array, seed: int) -> float:
 def against_heldout(members: Array, heldout: Array, others: str, seed: int) -> dict[str, float]:
     """The gap in mean UnitMem between two equally large sets, and the share of units whose top image is a member.
 
-    A maximum defeats the bootstrap, so the intervals come from splitting the pooled images again at random.
+    The bootstrap fails for a maximum, so the confidence intervals come from a permutation test on the pooled images.
     """
     pooled, count = np.concatenate([members, heldout]), len(members)
     alive = ~dead_units(pooled)
@@ -59,9 +59,9 @@ def against_heldout(members: Array, heldout: Array, others: str, seed: int) -> d
         return (unitmem(first, others) - unitmem(second, others)).mean(), wins.mean() if alive.any() else 0.5
 
     random = np.random.default_rng(seed)
-    orders = (random.permutation(2 * count) for _ in range(_RESPLITS))
-    chance = np.array([measure(pooled[order[:count]], pooled[order[count:]]) for order in orders]) - [0, 0.5]
-    gap_spread, share_spread = np.quantile(np.abs(chance), 0.95, axis=0, method="higher")
+    orders = (random.permutation(2 * count) for _ in range(_PERMUTATIONS))
+    null = np.array([measure(pooled[order[:count]], pooled[order[count:]]) for order in orders]) - [0, 0.5]
+    gap_spread, share_spread = np.quantile(np.abs(null), 0.95, axis=0, method="higher")
     gap, share = measure(members, heldout)
     values = {"gap": gap, "gap_low": gap - gap_spread, "gap_high": gap + gap_spread, "member_share": share}
     values |= {"member_share_low": max(0, share - share_spread), "member_share_high": min(1, share + share_spread)}

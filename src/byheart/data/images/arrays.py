@@ -55,15 +55,15 @@ def read_arrays(path: Path, key: str | None = None) -> tuple[Array, Array | None
 def _from_archive(archive: Any, path: Path, key: str | None) -> tuple[Array, Array | None]:
     names = {name.lower(): name for name in archive.files}
     if key is None:
-        fitting = [names[name] for name in _IMAGE_KEYS if name in names][:1]
-        fitting = fitting or [name for name in archive.files if archive[name].ndim >= 3]
-        key = fitting[0] if len(fitting) == 1 else None
+        candidates = [names[name] for name in _IMAGE_KEYS if name in names][:1]
+        candidates = candidates or [name for name in archive.files if archive[name].ndim >= 3]
+        key = candidates[0] if len(candidates) == 1 else None
     if key is None or key not in archive.files:
         raise InputError(f"{path} holds {', '.join(archive.files)}. Name the images among them, as {path}:NAME.")
     # x_train goes with y_train, and train_images with train_labels.
     partner = re.sub(r"(?<![a-z])x(?![a-z])", "y", key.lower()).replace("images", "labels")
-    is_main = key.lower() in _IMAGE_KEYS or len(names) == 2
-    labels = [names[name] for name in (partner, *_LABEL_KEYS * is_main) if name in names and names[name] != key]
+    label_keys = [partner, *_LABEL_KEYS] if key.lower() in _IMAGE_KEYS or len(names) == 2 else [partner]
+    labels = [names[name] for name in label_keys if name in names and names[name] != key]
     return archive[key], archive[labels[0]] if labels else None
 
 

@@ -18,7 +18,7 @@ from byheart.data.images.pixels import CorruptImageError, Pixels, from_array, fr
 from byheart.data.paths import find_files, printable
 from byheart.errors import InputError
 
-# Formats that Pillow cannot read are here too, so that such files are named rather than passed over.
+# Formats that Pillow cannot read are here too, so that such files are named rather than silently skipped.
 _SUFFIXES = ".avif .bmp .gif .heic .heif .jfif .jp2 .jpeg .jpg .jxl .pbm .pgm .png .ppm .tif .tiff .webp"
 _SIZE_SAMPLE = 32
 
@@ -52,8 +52,8 @@ class Images:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, places: Any) -> Self:
-        return replace(self, ids=[self.ids[place] for place in places])
+    def take(self, indices: Any) -> Self:
+        return replace(self, ids=[self.ids[index] for index in indices])
 
     def picture(self, image: int, side: int | None) -> Picture:
         try:
@@ -77,8 +77,8 @@ class Images:
         """The most channels, and the commonest height and width, among readable images from all over the set."""
         order = np.argsort(np.arange(len(self)) % max(1, len(self) // _SIZE_SAMPLE), kind="stable")
         shapes = []
-        for place in order:
-            if (pixels := self.picture(self.ids[place], None).pixels) is not None:
+        for index in order:
+            if (pixels := self.picture(self.ids[index], None).pixels) is not None:
                 shapes.append(pixels.shape)
             if len(shapes) == _SIZE_SAMPLE:
                 break
@@ -141,17 +141,17 @@ def _from_items(name: str, items: Any, labels: Any) -> Images:
 
 def _checked(labels: Any, count: int, name: str) -> Any:
     if len(labels) != count:
-        raise InputError(f"{name} has {count:,} images and {len(labels):,} labels. Give one label an image.")
+        raise InputError(f"{name} has {count:,} images and {len(labels):,} labels. Give one label per image.")
     return labels
 
 
 def _folder_labels(files: list[Path], given: Sequence[Any]) -> list[str | None]:
     """The first subfolder of the given folder that holds each file; else that of the files' common root."""
-    whole = [Path(os.path.abspath(file)) for file in files]
+    absolute = [Path(os.path.abspath(file)) for file in files]
     folders = {Path(os.path.abspath(each)) for each in map(os.path.expanduser, given) if os.path.isdir(each)}
-    common = os.path.commonpath([*(file.parent for file in whole), *folders])
-    roots = [next((above for above in file.parents[1:] if above in folders), common) for file in whole]
-    steps = [file.relative_to(root).parts for file, root in zip(whole, roots, strict=True)]
+    common = os.path.commonpath([*(file.parent for file in absolute), *folders])
+    roots = [next((above for above in file.parents[1:] if above in folders), common) for file in absolute]
+    steps = [file.relative_to(root).parts for file, root in zip(absolute, roots, strict=True)]
     return [printable(each[0]) if len(each) > 1 else None for each in steps]
 
 
@@ -192,17 +192,11 @@ class _Items:
     labels: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A mapped file goes to workers by its name."""
-        is_file = (
-            isinstance(self.items, np.memmap)
-            and isinstance(self.items.base, mmap.mmap)
-            and str(self.items.filename).endswith(".npy")
-        )
-        return (
-            (_mapped_items, (self.origin, self.items.filename, self.labels))
-            if is_file
-            else (_Items, tuple(vars(self).values()))
-        )
+        """A memory-mapped file goes to workers by its path."""
+        items = self.items
+        if isinstance(items, np.memmap) and isinstance(items.base, mmap.mmap) and str(items.filename).endswith(".npy"):
+            return _mapped_items, (self.origin, items.filename, self.labels)
+        return _Items, (self.origin, items, self.labels)
 
     def name(self, image: int) -> str:
         return f"image {image}"

@@ -26,11 +26,10 @@ class CorruptImageError(Exception):
 def opened(path: Path) -> Iterator[Image.Image]:
     """The image with only its header read. Pillow's many errors become `CorruptImageError`."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about size, which is checked here, and about odd metadata
-            with Image.open(path) as image:
-                check_size(image.width * image.height, str(path))
-                yield image
+        # Pillow warns about size, which is checked here, and about odd metadata.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            check_size(image.width * image.height, str(path))
+            yield image
     except InputError:
         raise
     except Image.DecompressionBombError:
@@ -51,10 +50,10 @@ def _too_large(name: str) -> InputError:
 
 
 def from_pillow(image: Image.Image, name: str, side: int | None = None) -> Pixels:
-    """Upright, over white if it is transparent, and shrunk where its shorter side is far above `side`."""
-    bits = _depth(image)  # which a turned copy does not know
+    """With EXIF rotation, over white if it is transparent, and shrunk where its shorter side is far above `side`."""
+    bits = _depth(image)  # which a rotated copy loses
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("F", "I")):  # deep grey, which Pillow's own conversion would clip at 255
+    if image.mode.startswith(("F", "I")):  # grey of more than 8 bits, which Pillow's own conversion would clip at 255
         array, white = np.asarray(image), (1 << bits) - 1
         if image.mode == "F":
             return from_array(array, name)
@@ -73,7 +72,7 @@ def from_pillow(image: Image.Image, name: str, side: int | None = None) -> Pixel
 
 
 def _depth(image: Image.Image) -> int:
-    """The bits that the values of a deep grey image span, by its format. 32-bit integers are taken to hold bytes."""
+    """The bit depth of a grey image, by its format. 32-bit integers are taken to hold 8-bit values."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         bits = image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (8,))[0]
         return bits if bits <= 16 else 8

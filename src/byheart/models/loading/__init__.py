@@ -1,1 +1,1 @@
-"""Loading weights whole, and telling one model from another."""
+"""Loading and fingerprinting models."""

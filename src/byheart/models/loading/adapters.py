@@ -1,6 +1,5 @@
-"""PEFT adapters: loaded whole or not at all, and merged into their base where that changes nothing."""
+"""PEFT adapters: loaded completely or refused, and merged into their base where that changes nothing."""
 
-import importlib
 import json
 import os
 from collections.abc import Callable
@@ -12,18 +11,10 @@ import torch
 from byheart.errors import InputError
 from byheart.models.devices import evaluating
 from byheart.models.loading.fingerprints import weights_fingerprint
+from byheart.models.loading.hub import import_extra, optional_file
 from byheart.models.loading.live import converted
 
 _PROBE_TOKENS = 8
-
-
-def _peft() -> Any:
-    try:
-        return importlib.import_module("peft")
-    except ImportError as error:
-        raise InputError(
-            "An adapter needs peft. Install byheart with its lora extra: pip install '.[lora]' in its folder."
-        ) from error
 
 
 def named_base(name: str, config_file: str) -> tuple[str, str | None]:
@@ -37,7 +28,7 @@ def named_base(name: str, config_file: str) -> tuple[str, str | None]:
 
 
 def same_weights(first: Any, second: Any) -> bool:
-    """Whether two models are one, apart from having been saved in half precision or given more tokens."""
+    """Whether two models are equal, apart from having been saved in half precision or given more tokens."""
     ours, theirs = dict(first.named_parameters()), dict(second.named_parameters())
     return ours.keys() == theirs.keys() and all(_same_values(ours[name], theirs[name]) for name in ours)
 
@@ -54,8 +45,8 @@ def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], allow_pickle: bool) -> tuple[Any, str]:
     """The model, and the fingerprint of its weights before merging."""
-    peft = _peft()
-    if not allow_pickle and not _has_safetensors(name, revision):
+    peft = import_extra("peft", "lora")
+    if not allow_pickle and not optional_file(name, "adapter_model.safetensors", revision):
         raise InputError(
             f"{name} has no adapter_model.safetensors. Save it again with save_pretrained; "
             "if it has an adapter_model.bin that you trust, pass --allow-pickle."
@@ -64,11 +55,10 @@ def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], 
 
     def adapted() -> Any:
         base = load_base()
-        _make_room(base, saved)
+        _resize_embeddings(base, saved)
         model = peft.PeftModel.from_pretrained(base, name, revision=revision, torch_device="cpu")
-        _check_whole(
-            name, saved, *(peft.get_peft_model_state_dict(model, save_embedding_layers=each) for each in (False, True))
-        )
+        needed, possible = (peft.get_peft_model_state_dict(model, save_embedding_layers=each) for each in (False, True))
+        _check_fully_loaded(name, saved, needed, possible)
         return model
 
     model = adapted()
@@ -76,15 +66,7 @@ def load_adapter(name: str, revision: str | None, load_base: Callable[[], Any], 
     return _merged(model) or adapted(), fingerprint
 
 
-def _has_safetensors(name: str, revision: str | None) -> bool:
-    from transformers.utils.hub import cached_file
-
-    return bool(
-        cached_file(name, "adapter_model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False)
-    )
-
-
-def _make_room(base: Any, saved: dict[str, torch.Tensor]) -> None:
+def _resize_embeddings(base: Any, saved: dict[str, torch.Tensor]) -> None:
     """An adapter that was trained with added tokens brings a larger embedding."""
     embedding = base.get_input_embeddings()
     own = next(name for name, module in base.named_modules() if module is embedding)
@@ -97,7 +79,7 @@ def _make_room(base: Any, saved: dict[str, torch.Tensor]) -> None:
             return
 
 
-def _check_whole(name: str, saved: dict[str, Any], needed: dict[str, Any], possible: dict[str, Any]) -> None:
+def _check_fully_loaded(name: str, saved: dict[str, Any], needed: dict[str, Any], possible: dict[str, Any]) -> None:
     """peft only warns of weights that it did not find, and the model would then be its base."""
     unused = sorted(
         key for key in saved if key not in possible or not torch.equal(saved[key].float(), possible[key].float().cpu())

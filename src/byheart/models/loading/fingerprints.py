@@ -1,4 +1,4 @@
-"""Telling one model from another."""
+"""Fingerprints of a model's weights."""
 
 import hashlib
 
@@ -15,6 +15,6 @@ def weights_fingerprint(module: torch.nn.Module, *, buffers: bool = False) -> st
 
 
 def weights_stamp(module: torch.nn.Module) -> list[tuple[int, int]]:
-    """Changes when a weight is replaced or written to, and costs nothing: a sign to take the fingerprint again."""
+    """A cheap value that changes when a weight is replaced or written to, and so invalidates a fingerprint."""
     tensors = [*module.parameters(), *module.buffers()]
     return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors]

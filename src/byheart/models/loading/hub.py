@@ -24,8 +24,8 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:  # each library underneath has error classes of its own
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise
-        way = "Save or copy it again" if Path(name).is_dir() else "Check the name, your login and the network"
-        raise InputError(f"Cannot load the model {name} ({first_line(error)}). {way}.") from error
+        advice = "Save or copy it again" if Path(name).is_dir() else "Check the name, your login and the network"
+        raise InputError(f"Cannot load the model {name} ({first_line(error)}). {advice}.") from error
     finally:
         os.environ.pop(switch) if before is None else os.environ.update({switch: before})
 
@@ -36,19 +36,21 @@ def check_exists(name: str) -> None:
         raise InputError(f"The model folder {name} does not exist. Give a folder or a hub name.")
 
 
+def optional_file(name: str, file: str, revision: str | None = None) -> str | None:
+    """The local path of a file in the folder or hub repository `name`, or None if it has none."""
+    from transformers.utils.hub import cached_file
+
+    return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
 def has_tokenizer(name: str, revision: str | None) -> bool:
     if os.path.isdir(name):
         return any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab.*"))
-    from transformers.utils.hub import cached_file
-
-    files = ("tokenizer_config.json", "tokenizer.json")
-    return any(
-        cached_file(name, each, revision=revision, _raise_exceptions_for_missing_entries=False) for each in files
-    )
+    return any(optional_file(name, each, revision) for each in ("tokenizer_config.json", "tokenizer.json"))
 
 
 def load_classifier(name: str, **options: Any) -> tuple[Any, list[str]]:
-    """A Hugging Face text classifier in float32, and the names of the weights that it had to make up."""
+    """A Hugging Face text classifier in float32, and the names of the weights that were initialized at random."""
     import torch
     from transformers import AutoModelForSequenceClassification
 
@@ -60,10 +62,14 @@ def load_classifier(name: str, **options: Any) -> tuple[Any, list[str]]:
     return model, sorted(found["missing_keys"])
 
 
-def timm() -> Any:
+def import_extra(module: str, extra: str) -> Any:
     try:
-        return importlib.import_module("timm")
+        return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            "This model needs timm. Install byheart with its vision extra: pip install '.[vision]' in its folder."
+            f"This model needs {module}. Install byheart's {extra} extra: pip install '.[{extra}]' in its folder."
         ) from error
+
+
+def timm() -> Any:
+    return import_extra("timm", "vision")

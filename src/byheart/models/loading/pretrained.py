@@ -1,4 +1,4 @@
-"""The files of a causal model in a folder or on the hub: which there are, their commit, and loading them whole."""
+"""The files of a causal model in a folder or on the hub: which there are, their commit, and loading them."""
 
 import copy
 import os
@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.utils.hub import cached_file
 
 from byheart.errors import InputError
-from byheart.models.loading.hub import check_exists, loading
+from byheart.models.loading.hub import check_exists, loading, optional_file
 
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin.index.json", "pytorch_model.bin"]
 
@@ -31,7 +30,7 @@ class Pretrained:
     def file(self, name: str) -> str | None:
         """The local path of this file, or None if there is none."""
         with self.loading():
-            return cached_file(self.place, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+            return optional_file(self.place, name, self.revision)
 
     def commit(self) -> str | None:
         """The commit that the revision stands for at present. A folder has none."""
@@ -51,12 +50,8 @@ class Pretrained:
             raise InputError(f"{path} is a file. The model comes first: a hub name, or a folder with config.json.")
         if path.is_dir() and not (path / "config.json").exists():
             latest = max(path.glob("checkpoint-*"), key=lambda each: (len(each.name), each.name), default=None)
-            way = (
-                f"Give one of its checkpoints, such as {latest}"
-                if latest
-                else "Give a folder that save_pretrained wrote"
-            )
-            raise InputError(f"{path} has no config.json. {way}.")
+            wanted = f"one of its checkpoints, such as {latest}" if latest else "a folder that save_pretrained wrote"
+            raise InputError(f"{path} has no config.json. Give {wanted}.")
         with self.loading():
             return transformers.AutoConfig.from_pretrained(
                 self.place, revision=self.revision, trust_remote_code=self.trust_remote_code
@@ -83,7 +78,7 @@ class Pretrained:
                 f"{self.name} has {len(unusable)} weights that are missing or of the wrong shape, such as "
                 f"{unusable[0]}. Random ones in their place would reproduce nothing. Save the whole model again."
             )
-        # Stored masks and rotation tables are harmless leftovers; learned weights are not.
+        # Stored attention masks and rotary tables are harmless leftovers; learned weights are not.
         unused = sorted(key for key in found["unexpected_keys"] if _is_part_of(model, key))
         if unused:
             raise InputError(

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
+from typing import cast
 
-import numpy as np
 from markupsafe import Markup
 
-from byheart.report.document import Document, Row, Section, estimate, number, side, tabulate
+from byheart.report.document import Document, Row, Section, Table, estimate, number, side, tabulate
 from byheart.report.formatting import count, listed
 from byheart.report.plots import Line, lines
 from byheart.report.vision import SOURCE
 from byheart.runs.run import Run
+from byheart.runs.summaries.vision import PairSummary, StudySummary
 
 _SEEN_BY = {"shared": "both", "candidate": "the encoder", "independent": "the reference", "extra": "neither"}
 _CURVES = {  # column -> title and sentence
@@ -22,19 +23,16 @@ _CURVES = {  # column -> title and sentence
 
 
 def build_pair(run: Run) -> Document:
-    summary, settings, losses = run.summary, run.manifest["settings"], run.table("losses").to_pydict()
+    summary, settings = cast(PairSummary, run.summary), run.manifest["settings"]
     learned = "The extra images have no labels, so nothing checks that the encoders learned anything useful."
     if probe := summary["probe"]:
         names = {"encoder": "the encoder", "reference": "the reference", "untrained": "the untrained network"}
         scores = [f"{estimate(*probe[name].values(), '.1%')} for {words}" for name, words in names.items()]  # type: ignore[call-arg]
-        learned = f"On {probe['test']:,} extra images, a linear probe gives {listed(scores)}, with 95% intervals."
-    left_out = summary["left_out"]
-    columns: dict[str, Callable[[Row], str]] = {
-        "set": lambda row: row["set"],
-        "images": lambda row: f"{summary['sets'].get(row['set'], 0):,}",
-        "seen by": lambda row: _SEEN_BY[row["set"]],
-    }
+        learned = f"On {probe['test']:,} extra images, a linear probe gives {listed(scores)}, with 95% CIs."
+    left_out, losses = summary["left_out"], run.table("losses").to_pydict()
+    sets = [[name, f"{summary['sets'].get(name, 0):,}", seen_by] for name, seen_by in _SEEN_BY.items()]
     drawn = [Line(name, losses[name]) for name in ("encoder", "reference")]
+    chart = partial(lines, "loss", drawn, losses["epoch"], "epoch", "loss")
     return Document(
         f"A pair of encoders, trained on {summary['images']}",
         f"Two {settings['architecture']} encoders were trained with {settings['method']} "
@@ -44,21 +42,15 @@ def build_pair(run: Run) -> Document:
             f"The split holds {sum(summary['sets'].values()):,} of {summary['total']:,} images. Left out of it: "
             f"{left_out['corrupt']:,} corrupt, and {count(left_out['copies'], 'copy', 'copies')} of others.",
         ],
-        tabulate([{"set": name} for name in _SEEN_BY], columns),
+        Table(["set", "images", "seen by"], sets),
         ["Nothing has been scored yet. Give this folder to byheart vision localize."],
-        [
-            Section(
-                "Training",
-                "The mean loss of each epoch.",
-                partial(lines, "loss", drawn, losses["epoch"], "epoch", "loss"),
-            )
-        ],
+        [Section("Training", "The mean loss of each epoch.", chart)],
         source=SOURCE,
     )
 
 
 def build_study(run: Run) -> Document:
-    summary, settings = run.summary, run.manifest["settings"]
+    summary, settings = cast(StudySummary, run.summary), run.manifest["settings"]
     repeats, stability = run.table("repeats").to_pylist(), run.table("stability").to_pylist()
     outputs = [row for row in repeats if row["layer"] == repeats[-1]["layer"]]
     clear = sum(side(row["gap_low"], row["gap_high"]) > 0 for row in outputs)
@@ -73,16 +65,12 @@ def build_study(run: Run) -> Document:
         "overlap": lambda row: f"{row['overlap']:.1f} of {row['top']:.0f}",
     }
     sections = [
-        Section(
-            title,
-            f"{text} A band spans the seeds.",
-            partial(_curves, column, repeats, column, column.replace("_", " ")),
-        )
+        Section(title, f"{text} A band spans the seeds.", partial(_curves, repeats, column, column.replace("_", " ")))
         for column, (title, text) in _CURVES.items()
     ]
     text = f"How many of the top {alike[0]['top']} candidates two seeds share."
     text += f" Chance gives {alike[0]['chance_overlap']:.1f}."
-    sections.append(Section("The most memorized images", text, partial(_curves, "overlap", alike, "overlap", "images")))
+    sections.append(Section("The most memorized images", text, partial(_curves, alike, "overlap", "images")))
     return Document(
         f"Stability of memorization scores, on {summary['images']}",
         f"The candidates score clearly above unseen images in {clear:,} of {count(summary['pairs'], 'pair')}.",
@@ -90,7 +78,7 @@ def build_study(run: Run) -> Document:
             _agreement("Between seeds", alike)
             + (_agreement(f" Between values of {settings['vary']}", across) if across else ""),
             f"All pairs share one split, with {summary['sets']['candidate']:,} candidates. The table is for the "
-            f"encoder's output, with 95% intervals over {settings['seeds']} seeds.",
+            f"encoder's output, with 95% confidence intervals over {settings['seeds']} seeds.",
         ],
         tabulate(summary["values"], columns),
         [
@@ -108,18 +96,17 @@ def _agreement(between: str, rows: list[Row]) -> str:
     correlations = [row["correlation"] for row in rows if row["correlation"] is not None]
     return (
         f"{between}, the images' scores have a rank correlation of "
-        f"{number(float(np.mean(correlations)) if correlations else None, '+.2f')}, and the top {rows[0]['top']} share "
-        f"{np.mean([row['overlap'] for row in rows]):.1f} images where chance gives {rows[0]['chance_overlap']:.1f}."
+        f"{number(fmean(correlations) if correlations else None, '+.2f')}, and the top {rows[0]['top']} share "
+        f"{fmean(row['overlap'] for row in rows):.1f} images where chance gives {rows[0]['chance_overlap']:.1f}."
     )
 
 
-def _curves(name: str, rows: list[Row], column: str, up: str) -> Markup:
+def _curves(rows: list[Row], column: str, y_label: str) -> Markup:
     """For each value of the varied setting, the mean and the range of a column by layer."""
     layers, drawn = list(dict.fromkeys(row["layer"] for row in rows)), []
     for value in dict.fromkeys(row["value"] for row in rows):
         own = [row for row in rows if row["value"] == value]
         known = [[row[column] for row in own if row["layer"] == layer and row[column] is not None] for layer in layers]
-        drawn.append(
-            Line(value or "all pairs", *([how(each) if each else None for each in known] for how in (fmean, min, max)))
-        )
-    return lines(name, drawn, layers, "", up)
+        mean_and_range = ([how(each) if each else None for each in known] for how in (fmean, min, max))
+        drawn.append(Line(value or "all pairs", *mean_and_range))
+    return lines(column, drawn, layers, "", y_label)

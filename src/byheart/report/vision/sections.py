@@ -11,6 +11,7 @@ from byheart.report.document import Row, Section, Table, Tile, estimate, estimat
 from byheart.report.formatting import count
 from byheart.report.plots import distributions, line_of, lines
 from byheart.runs.run import Run
+from byheart.runs.summaries.vision import DejaVu, LocalizeSummary
 
 SETS = {"images": "given", "heldout": "held-out", "independent": "independent", "shared": "shared"}
 
@@ -22,18 +23,18 @@ _LEGEND = {
 }
 
 
-def sections(run: Run, layers: list[Row], units: list[Row]) -> Iterator[Section]:
+def sections(run: Run, summary: LocalizeSummary, layers: list[Row], units: list[Row]) -> Iterator[Section]:
     if layers:
         yield _by_depth(layers)
         if {"attention", "mlp"} <= {row["kind"] for row in layers}:
             yield _attention_against_mlp(layers)
-        yield _extremes(run, layers)
+        yield _extremes(run, summary, layers)
     yield _units(run, units, with_table=bool(layers))
-    yield _top_units(run)
+    yield _top_units(run, summary)
     if "classmem" in units[0] or "class_selectivity" in units[0]:
         yield _classes(units)
-    if "dejavu" in run.summary:
-        yield _deja_vu(run.summary["dejavu"], layers)
+    if "dejavu" in summary:
+        yield _deja_vu(summary["dejavu"], layers)
 
 
 def unit_table(units: list[Row]) -> Table:
@@ -45,7 +46,7 @@ def unit_table(units: list[Row]) -> Table:
     }
     if "gap" in units[0]:
         columns["held-out"] = lambda row: number(row["heldout_unitmem"])
-        columns["gap (95% interval)"] = lambda row: estimate_of(row, "gap")
+        columns["gap (95% CI)"] = lambda row: estimate_of(row, "gap")
         columns["top image is a member"] = lambda row: estimate_of(row, "member_share", ".0%")
     return tabulate(units, columns)
 
@@ -57,7 +58,7 @@ def _names(rows: list[Row]) -> list[str]:
 def _by_depth(layers: list[Row]) -> Section:
     present = {prefix: label for prefix, label in _LEGEND.items() if f"{prefix}layermem" in layers[0]}
     drawn = [line_of(label, layers, f"{each}layermem", f"{each}low", f"{each}high") for each, label in present.items()]
-    text = "Bands are 95% intervals."
+    text = "Bands are 95% confidence intervals."
     if len(drawn) > 1:
         text += " Memorization is the distance between the first line and the held-out one."
     return Section("LayerMem by depth", text, partial(lines, "depth", drawn, _names(layers), "", "LayerMem"))
@@ -66,16 +67,15 @@ def _by_depth(layers: list[Row]) -> Section:
 def _attention_against_mlp(layers: list[Row]) -> Section:
     attention, mlp = ([row for row in layers if row["kind"] == kind] for kind in ("attention", "mlp"))
     blocks = min(len(attention), len(mlp))
-    columns, up = (
-        (["gap", "gap_low", "gap_high"], "gap") if "gap" in mlp[0] else (["layermem", "low", "high"], "LayerMem")
-    )
+    label = "gap" if "gap" in mlp[0] else "LayerMem"
+    columns = ["gap", "gap_low", "gap_high"] if "gap" in mlp[0] else ["layermem", "low", "high"]
     drawn = [line_of("fully connected", mlp[:blocks], *columns), line_of("attention", attention[:blocks], *columns)]
     higher = sum((a or 0) > (b or 0) for a, b in zip(drawn[0].values, drawn[1].values, strict=True))
     return Section(
         "Attention against fully connected",
-        f"The fully connected part has the higher {up} in {higher:,} of {count(blocks, 'block')}. Each is read before "
-        "it is added to the stream.",
-        partial(lines, "kinds", drawn, range(1, blocks + 1), "block", up),
+        f"The fully connected part has the higher {label} in {higher:,} of {count(blocks, 'block')}. Each is read "
+        "before it is added to the residual stream.",
+        partial(lines, "kinds", drawn, range(1, blocks + 1), "block", label),
     )
 
 
@@ -86,19 +86,19 @@ def _tiles(run: Run, images: list[int], caption: Callable[[int], str]) -> list[T
     return [Tile(base64.b64encode(pngs[image]).decode(), names[image], caption(image)) for image in images]
 
 
-def _extremes(run: Run, layers: list[Row]) -> Section:
-    many, gallery = run.summary["extreme_images"], run.summary["gallery"]
+def _extremes(run: Run, summary: LocalizeSummary, layers: list[Row]) -> Section:
+    many, gallery = summary["extreme_images"], summary["gallery"]
     table = run.table("sslmem").filter(pc.field("set") == "images")
     sslmem = dict(zip(table["image"].to_pylist(), table["sslmem"].to_pylist(), strict=True))
     labels = {"most": "most", "heldout_most": "most, held-out", "least": "least", "heldout_least": "least, held-out"}
     drawn = [line_of(label, layers, column) for column, label in labels.items() if column in layers[0]]
-    fresh = "They are chosen on half of the views and scored on the other half."
+    selection = "They are chosen on half of the views and scored on the other half."
     if run.manifest["settings"]["views"] < 4:
-        fresh = "With under 4 views they are chosen and scored on the same ones, so noise widens the spread."
+        selection = "With under 4 views they are chosen and scored on the same ones, so noise widens the spread."
     return Section(
         "The most and least memorized images",
         f"The lines follow the {many:,} images with the highest and the lowest SSLMem, the gain in alignment at the "
-        f"output. {fresh} Some unseen images always score high too.",
+        f"output. {selection} Some unseen images always score high too.",
         partial(lines, "extremes", drawn, _names(layers), "", "LayerMem"),
         galleries={
             title: _tiles(run, gallery[key], lambda image: f"{sslmem[image]:+.3f}")
@@ -121,18 +121,13 @@ def _units(run: Run, units: list[Row], with_table: bool) -> Section:
     return Section("UnitMem by layer", text, chart, unit_table(units) if with_table else None)
 
 
-def _top_units(run: Run) -> Section:
-    galleries = {
-        f"{unit['layer']}, unit {unit['unit']}: UnitMem {unit['unitmem']:.3f}": _tiles(
-            run, unit["top_images"], lambda _: ""
-        )
-        for unit in run.summary["gallery"]["units"]
-    }
-    return Section(
-        "The top units' images",
-        "The images that drive each unit most, strongest first. Very weak units are left out.",
-        galleries=galleries,
-    )
+def _top_units(run: Run, summary: LocalizeSummary) -> Section:
+    galleries = {}
+    for unit in summary["gallery"]["units"]:
+        title = f"{unit['layer']}, unit {unit['unit']}: UnitMem {unit['unitmem']:.3f}"
+        galleries[title] = _tiles(run, unit["top_images"], lambda _: "")
+    text = "The images that activate each unit most, strongest first. Very weak units are left out."
+    return Section("The top units' images", text, galleries=galleries)
 
 
 def _classes(units: list[Row]) -> Section:
@@ -148,24 +143,24 @@ def _classes(units: list[Row]) -> Section:
     )
 
 
-def _deja_vu(test: Row, layers: list[Row]) -> Section:
+def _deja_vu(test: DejaVu, layers: list[Row]) -> Section:
     rows = [test["all"] | {"part": "all"}, test["confident"] | {"part": "each encoder's most confident 20%"}]
     columns: dict[str, Callable[[Row], str]] = {
         "images": lambda row: row["part"],
         "trained on them": lambda row: number(row["trained"], ".1%"),
         "did not": lambda row: number(row["other"], ".1%"),
-        "gap (95% interval)": lambda row: estimate(row["gap"], row["low"], row["high"], "+.1%"),
+        "gap (95% CI)": lambda row: estimate(row["gap"], row["low"], row["high"], "+.1%"),
     }
     blind = max(test["all"]["trained"], test["all"]["other"]) < 1.5 / test["classes"]
     drawn = [line_of("Deja Vu against LayerMem", layers, "dejavu_correlation")]
     return Section(
         "Deja Vu",
-        f"Each encoder guesses the class of {count(test['images'], 'image')} from their lower left corner, by the "
+        f"Each encoder predicts the class of {count(test['images'], 'image')} from their lower left corner, by the "
         f"{test['neighbours']:,} nearest of {test['public']:,} held-out images in {test['classes']:,} classes (Meehan "
-        "et al.). If the one that trained on an image guesses better, it remembers what goes with that corner. "
+        "et al.). If the one that trained on an image predicts better, it remembers what goes with that corner. "
         f"Image by image, the rank correlation of this with LayerMem is {number(test['correlation'], '+.2f')} at the "
         f"output; chance stays within {1.96 / max(test['correlated_images'] - 1, 4) ** 0.5:.2f} of zero."
-        + (" Neither guesses much better than chance, so the corners say too little for this test." if blind else ""),
+        + (" Neither does much better than chance, so the corners say too little for this test." if blind else ""),
         partial(lines, "dejavu", drawn, _names(layers), "", "rank correlation"),
         tabulate(rows, columns),
     )

@@ -1,1 +1,1 @@
-"""Edits that the scores guide, each beside its controls."""
+"""Pruning, fine-tuning and swapping the layers that the scores select, with controls."""

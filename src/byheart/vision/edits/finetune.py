@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,12 @@ import numpy as np
 import torch
 
 from byheart.runs.run import Run
-from byheart.vision.edits.runner import Edit, layer_edit, open_probe, prepare_layers, probe_images, ranked, run_edits
+from byheart.vision.edits.runner import Edit, layer_edit, open_probe, prepare_layers, ranked, run_edits
 from byheart.vision.encoders.encoder import Encoder
 from byheart.vision.probe import Probe
-from byheart.vision.scored_encoder import Subject
+from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import FinetuneSettings
-from byheart.vision.training.trainer import rate_at
+from byheart.vision.training.trainer import warmup_cosine
 
 _BATCH_IMAGES = 32
 
@@ -22,37 +23,30 @@ _BATCH_IMAGES = 32
 def run_finetune(
     encoder: Any, images: Any, reference: Any, labels: Any, probe: Any, out: Path, settings: FinetuneSettings
 ) -> Run:
-    setup, hook_points = prepare_layers(encoder, images, reference, labels, settings, out)
-    subject = setup.subjects[0]
-    task = open_probe(probe_images(probe, encoder, images, labels, out), setup, settings, out)
+    setup, editable = prepare_layers(encoder, images, reference, labels, settings, out)
+    model, task = setup.models[0], open_probe(probe, encoder, images, labels, setup, settings, out)
+    unedited_probe = functools.cache(lambda: task.fit(model.embed))
 
-    unedited_probe = functools.cache(lambda: task.fit(subject.embed))
+    def tune(copy: Encoder, modules: list[str]) -> None:
+        _tune(copy, modules, model, task, unedited_probe(), settings)
 
-    def change(copy: Encoder, modules: list[str]) -> None:
-        _tune(copy, modules, subject, task, unedited_probe(), settings)
-
-    def plan(scores: Run) -> list[Edit]:
-        orders = {
-            "highest-delta": ranked(hook_points, scores, "delta", max(settings.counts)),
-            "last": hook_points[::-1],
-        }
-        return [
-            layer_edit(strategy, order[:count], subject.encoder, change)
-            for count in settings.counts
-            for strategy, order in orders.items()
-        ]
+    def plan(scores: Run) -> Iterator[Edit]:
+        by_delta = ranked(editable, scores, "delta", max(settings.counts))
+        for count in settings.counts:
+            yield layer_edit("highest-delta", by_delta[:count], model.encoder, tune)
+            yield layer_edit("last", editable[-count:], model.encoder, tune)
 
     return run_edits("vision finetune", setup, {"probe": task}, plan, settings, out)
 
 
 def _tune(
-    encoder: Encoder, modules: list[str], subject: Subject, task: Probe, head: Any, settings: FinetuneSettings
+    encoder: Encoder, modules: list[str], model: ScoredEncoder, task: Probe, head: Any, settings: FinetuneSettings
 ) -> None:
-    """Train `modules` and a linear head on the probe's training half, in eval mode so that no statistics move."""
-    # A random head would first wreck the features, so it starts as the probe of the unedited encoder.
+    """Train `modules` and a linear head on the probe's training half, in eval mode to freeze running statistics."""
+    # A random head would first distort the features, so it starts as the probe of the unedited encoder.
     scaler, probe = head
     mean, scale, weight, bias = (
-        torch.tensor(each, dtype=torch.float32, device=subject.device)
+        torch.tensor(each, dtype=torch.float32, device=model.device)
         for each in (scaler.mean_, scaler.scale_, probe.coef_, probe.intercept_)
     )
     if len(weight) == 1:  # two classes share one row
@@ -63,10 +57,10 @@ def _tune(
     random, batches = np.random.default_rng(settings.seed), math.ceil(len(task.train) / _BATCH_IMAGES)
     steps = [rows for _ in range(settings.epochs) for rows in np.array_split(random.permutation(task.train), batches)]
     for step, rows in enumerate(steps):
-        optimizer.param_groups[0]["lr"] = settings.learning_rate * rate_at((step + 0.5) / len(steps))
-        targets = torch.from_numpy(np.searchsorted(probe.classes_, task.labels[rows])).to(subject.device)
+        optimizer.param_groups[0]["lr"] = settings.learning_rate * warmup_cosine((step + 0.5) / len(steps))
+        targets = torch.from_numpy(np.searchsorted(probe.classes_, task.labels[rows])).to(model.device)
         with torch.enable_grad():
-            logits = (subject.embed(task.views(rows), encoder) - mean) / scale @ weight.T + bias
+            logits = (model.embed(task.views(rows), encoder) - mean) / scale @ weight.T + bias
             torch.nn.functional.cross_entropy(logits, targets).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -18,14 +18,14 @@ _VIT_HEAD_WIDTH = 64
 def build_backbone(
     architecture: str, norm: str, channels: int, size: int, width: int | None, depth: int | None, pool: str
 ) -> nn.Module:
-    """An untrained network from images to embeddings. `pool` is how a ViT sums up its tokens: token or avg."""
+    """An untrained network from images to embeddings. `pool` is how a ViT pools its tokens: token or avg."""
     if architecture == "resnet9":
         return ResNet9(channels, width or 32, norm)
     if architecture == VIT:
         width = width or 192
         return timm().models.VisionTransformer(
             img_size=size,
-            patch_size=patch_size(size),
+            patch_size=4 if size <= 64 else 16,
             in_chans=channels,
             num_classes=0,
             global_pool=pool,
@@ -47,10 +47,6 @@ def build_backbone(
     return net
 
 
-def patch_size(size: int) -> int:
-    return 4 if size <= 64 else 16
-
-
 def _norm(kind: str, channels: int) -> nn.Module:
     if kind == "batch":
         return nn.BatchNorm2d(channels)
@@ -60,7 +56,7 @@ def _norm(kind: str, channels: int) -> nn.Module:
 
 
 class Add(nn.Module):
-    """A residual sum as a module, so that it can be tapped."""
+    """A residual sum as a module, so that it can be a hook point."""
 
     def forward(self, branch: Tensor, stream: Tensor) -> Tensor:
         return branch + stream
@@ -73,8 +69,8 @@ class ResNet9(nn.Module):
         super().__init__()
 
         def layer(inputs: int, outputs: int, pool: bool) -> nn.Sequential:
-            conv = nn.Conv2d(inputs, outputs, 3, padding=1)
-            return nn.Sequential(conv, _norm(norm, outputs), nn.ReLU(), *[nn.MaxPool2d(2, ceil_mode=True)][:pool])
+            block = nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), _norm(norm, outputs), nn.ReLU())
+            return block.append(nn.MaxPool2d(2, ceil_mode=True)) if pool else block
 
         self.layer1 = layer(channels, width, True)
         self.layer2 = layer(width, 2 * width, True)

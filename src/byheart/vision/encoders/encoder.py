@@ -1,4 +1,4 @@
-"""Any vision network, with what it needs around it, as one function from images to embeddings."""
+"""Any vision network, with its preprocessing and pooling, as one function from images to embeddings."""
 
 import copy
 import hashlib
@@ -17,7 +17,7 @@ PROJECTION = "visual_projection"  # its name in the image-text models of transfo
 
 
 @dataclass(frozen=True)
-class Intake:
+class Preprocessing:
     """What an encoder expects of its images. None leaves them as they are."""
 
     size: tuple[int, int] | None = None
@@ -30,27 +30,27 @@ class Intake:
 class Encoder(nn.Module):
     """Takes images (N, C, H, W) from 0 to 1 and gives embeddings (N, D). `net` is the network itself."""
 
-    def __init__(self, net: nn.Module, name: str, intake: Intake, recipe: dict[str, Any]) -> None:
-        """`recipe` says how to build `net` again; see `encoder_files`."""
+    def __init__(self, net: nn.Module, name: str, preprocessing: Preprocessing, architecture: dict[str, Any]) -> None:
+        """`architecture` says how to build `net` again; see `store`."""
         super().__init__()
         self.net: Any = net
-        self.name, self.intake, self.recipe = name, intake, recipe
+        self.name, self.intake, self.architecture = name, preprocessing, architecture
         self.masks: list[Mask] = []
         self.channel_order: list[int] | None = None  # in which `net` takes the channels, after normalization
-        self.output_key: str | None = None  # which of the things that `net` returns is the embedding
+        self.output_key: str | None = None  # which output of `net` is the embedding
         self.projects = False  # whether the embedding then passes through the PROJECTION module of `net`
         self.prefers_pooler = False
         self.is_saved = False  # then its output was chosen before it was saved
         self._family = family_of(net)
 
     def choose_output(self, pixels: Tensor, wanted: str | None) -> None:
-        """Settle which of the things that the network returns for `pixels` is the embedding."""
+        """Decide which of the network's outputs for `pixels` is the embedding."""
         if wanted is not None or not (self.is_saved or self.projects):
             self.output_key = choose_key(self._run(pixels), wanted, self.prefers_pooler, self.name)
             self.projects = False
 
-    def noise(self) -> Tensor:
-        """Two fixed images of the size that it takes, on its device."""
+    def example_input(self) -> Tensor:
+        """Two fixed random images of the size that it takes, on its device."""
         assert self.intake.channels and self.intake.size
         shape, generator = (2, self.intake.channels, *self.intake.size), torch.Generator().manual_seed(0)
         device = next(self.parameters(), torch.empty(0)).device
@@ -60,7 +60,7 @@ class Encoder(nn.Module):
         mask.reset()
         self.masks.append(mask)
         self.net.register_forward_pre_hook(mask.reset)
-        # In front, so that taps on the same module see the masked output.
+        # In front, so that hook points on the same module see the masked output.
         self.net.get_submodule(mask.module).register_forward_hook(mask, prepend=True)
 
     def normalize(self, pixels: Tensor) -> Tensor:
@@ -96,15 +96,15 @@ class Encoder(nn.Module):
     def copy(self) -> "Encoder":
         return copied(self)
 
-    def wiring(self) -> dict[str, Any]:
-        """What departs from the usual channel order and output, by attribute."""
+    def io_options(self) -> dict[str, Any]:
+        """The attributes that differ from the default channel order and output."""
         found = {"channel_order": self.channel_order, "output_key": self.output_key, "projects": self.projects}
         return {name: value for name, value in found.items() if value}
 
     def fingerprint(self) -> str:
-        """A hash of the weights, buffers, layers and their options, masks, intake and wiring."""
+        """A hash of the weights, buffers, layers and their options, masks, preprocessing and `io_options`."""
         layers = [(type(each).__name__, re.sub("0x[0-9a-f]+", "", each.extra_repr())) for each in self.net.modules()]
-        facts = [layers, asdict(self.intake), self.masks, *self.wiring().items()]
+        facts = [layers, asdict(self.intake), self.masks, *self.io_options().items()]
         digest = hashlib.sha256(repr(facts).encode())
         for tensor in self.net.state_dict().values():
             if isinstance(tensor, Tensor):

@@ -1,4 +1,4 @@
-"""What a transformers image processor does to pixels, measured by passing plain colours through it."""
+"""What a transformers image processor does to pixels, measured by passing solid colours through it."""
 
 import json
 from pathlib import Path
@@ -10,13 +10,13 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundE
 from numpy.typing import NDArray
 
 from byheart.errors import InputError, first_line
-from byheart.vision.encoders.encoder import Intake
+from byheart.vision.encoders.encoder import Preprocessing
 
 PROCESSOR = "preprocessor_config.json"
 _NESTING_PROCESSOR = "processor_config.json"
-_PROBE_SIDE = 64
+_TEST_SIDE = 64
 _TOLERANCE = 1e-4
-_WAY_OUT = "Load the model in Python, and pass it with its size, mean and std."
+_ADVICE = "Load the model in Python, and pass it with its size, mean and std."
 
 
 def model_file(name: str, file: str) -> Path:
@@ -24,12 +24,12 @@ def model_file(name: str, file: str) -> Path:
     return Path(name) / file if Path(name).is_dir() else Path(huggingface_hub.hf_hub_download(name, file))
 
 
-def processor_intake(name: str, config: Any) -> tuple[Intake, list[int] | None]:
+def processor_preprocessing(name: str, config: Any) -> tuple[Preprocessing, list[int] | None]:
     """The preprocessing of the model `name`, and the order in which it takes the channels if that is not RGB."""
     channels, own_size = getattr(config, "num_channels", 3), _as_size(getattr(config, "image_size", None))
     found = _processor_settings(name)
     if found is None:
-        return Intake(own_size, channels), None
+        return Preprocessing(own_size, channels), None
     folder, declared = found
     # Black, each channel alone, and a mixed colour that checks what those predict.
     colours = np.vstack([np.zeros(channels), 255 * np.eye(channels), np.linspace(50, 200, channels)]).astype(np.uint8)
@@ -37,38 +37,45 @@ def processor_intake(name: str, config: Any) -> tuple[Intake, list[int] | None]:
         from transformers import AutoImageProcessor
 
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        images = [np.tile(colour, (_PROBE_SIDE, _PROBE_SIDE, 1)) for colour in colours]
+        images = [np.tile(colour, (_TEST_SIDE, _TEST_SIDE, 1)) for colour in colours]
         outputs = processor(images, input_data_format="channels_last", return_tensors="pt")["pixel_values"].numpy()
     except Exception as error:  # each processor has errors of its own
-        raise InputError(f"The image processor of {name} cannot be run ({first_line(error)}). {_WAY_OUT}") from error
+        raise InputError(f"The image processor of {name} cannot be run ({first_line(error)}). {_ADVICE}") from error
     if outputs.ndim != 4 or outputs.shape[1] != channels:
-        raise InputError(f"The image processor of {name} gives no image of {channels} channels. {_WAY_OUT}")
+        raise InputError(f"The image processor of {name} gives no image of {channels} channels. {_ADVICE}")
     height, width = outputs.shape[2:]
     order, mean, std = _solve(colours / 255, outputs[:, :, height // 2, width // 2].astype(float), name)
     crop = declared.get("crop_size") if getattr(processor, "do_center_crop", False) else None
-    resized = None if (height, width) == (_PROBE_SIDE, _PROBE_SIDE) else (height, width)
+    resized = None if (height, width) == (_TEST_SIDE, _TEST_SIDE) else (height, width)
     size = _as_size(crop) or _as_size(declared.get("size")) or own_size or resized
-    return Intake(size, channels, *_exact(processor, mean, std)), None if order == sorted(order) else order
+    return Preprocessing(size, channels, *_exact(processor, mean, std)), None if order == sorted(order) else order
 
 
-def processor_config(intake: Intake, channel_order: list[int] | None) -> dict[str, Any] | None:
-    """The settings of a processor that prepares images as `intake` does, if transformers has one."""
-    if intake.size is None:
+def processor_config(preprocessing: Preprocessing, channel_order: list[int] | None) -> dict[str, Any] | None:
+    """The settings of a processor that prepares images as `preprocessing` does, if transformers has one."""
+    if preprocessing.size is None:
         return None
-    size = dict(zip(["height", "width"], intake.size, strict=True))
+    size = dict(zip(["height", "width"], preprocessing.size, strict=True))
     if channel_order is None:
-        config = {"image_processor_type": "ViTImageProcessor", "size": size, "do_normalize": intake.mean is not None}
-        if intake.mean is None or intake.std is None:
+        config = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": size,
+            "do_normalize": preprocessing.mean is not None,
+        }
+        if preprocessing.mean is None or preprocessing.std is None:
             return config
-        mean, std = (np.broadcast_to(each, intake.channels or 3).tolist() for each in (intake.mean, intake.std))
+        mean, std = (
+            np.broadcast_to(each, preprocessing.channels or 3).tolist()
+            for each in (preprocessing.mean, preprocessing.std)
+        )
         return config | {"image_mean": mean, "image_std": std}
-    if channel_order == [2, 1, 0] and intake.mean is None:
+    if channel_order == [2, 1, 0] and preprocessing.mean is None:
         return {"image_processor_type": "MobileViTImageProcessor", "size": size, "crop_size": size}
     return None
 
 
 def _processor_settings(name: str) -> tuple[Path, dict[str, Any]] | None:
-    """The folder that holds the processor's settings, and those. None if the model is known to have no processor."""
+    """The processor's folder and settings. None if the model is known to have no processor."""
     unfetched = None
     for file in (_NESTING_PROCESSOR, PROCESSOR):
         try:
@@ -98,7 +105,7 @@ def _solve(colours: NDArray[Any], outputs: NDArray[Any], name: str) -> tuple[lis
     scale = gains[order, np.arange(len(order))]
     fits = np.allclose(colours[:, order] * scale + black, outputs, rtol=0, atol=_TOLERANCE * np.abs(outputs).max())
     if not (fits and scale.all() and len(set(order)) == len(order)):
-        raise InputError(f"The image processor of {name} does more than scale and reorder channels. {_WAY_OUT}")
+        raise InputError(f"The image processor of {name} does more than scale and reorder channels. {_ADVICE}")
     back = np.argsort(order)
     return order.tolist(), (-black / scale)[back], (1 / scale)[back]
 

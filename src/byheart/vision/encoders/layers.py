@@ -1,7 +1,7 @@
-"""Choosing which taps to score: by pattern, or by what suits the architecture."""
+"""A network's layers: which hook points to score, by pattern or by architecture, and whether two networks match."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -19,7 +19,7 @@ _ACTIVATIONS = ("ReLU", "ReLU6", "ELU", "GELU", "GELUActivation", "SiLU", "Mish"
 
 
 def choose_hook_points(net: nn.Module, hook_points: list[HookPoint], patterns: Sequence[str] | None) -> list[HookPoint]:
-    """The taps that match `patterns`, or the default ones, in the order of the forward pass."""
+    """The hook points that match `patterns`, or the default ones, in the order of the forward pass."""
     kinds = _transformer_kinds(net) | {(name, False): "stream" for name, m in net.named_modules() if type(m) is Add}
     hook_points = [replace(point, kind=kinds.get((point.module, point.is_input), "layer")) for point in hook_points]
     if not patterns:
@@ -34,6 +34,22 @@ def weighted_layers(net: nn.Module, hook_points: list[HookPoint]) -> list[HookPo
     return [point for point in hook_points if not point.is_input and isinstance(net.get_submodule(point.module), kinds)]
 
 
+def stem_channels(net: nn.Module) -> int | None:
+    """The input channels of the first convolution, if it takes grey or RGB images."""
+    channels = next((each.in_channels for each in net.modules() if isinstance(each, nn.Conv2d)), None)
+    return channels if channels in (1, 3) else None
+
+
+def check_same_layers(ours: Mapping[str, object], theirs: Mapping[str, object], other: str, advice: str) -> None:
+    """Compare the shapes, by name, of the encoder and the `other` network."""
+    for name in [*ours, *theirs]:
+        if ours.get(name) != theirs.get(name):
+            raise InputError(
+                f"The layers of the encoder and the {other} differ: {name} is {ours.get(name, 'missing')} in one and "
+                f"{theirs.get(name, 'missing')} in the other. {advice}"
+            )
+
+
 def _matching(hook_points: list[HookPoint], pattern: str) -> list[HookPoint]:
     side = [point for point in hook_points if point.is_input == pattern.endswith(":input")]
     inner = [point for point in side if point.module or point.name == pattern]
@@ -45,7 +61,7 @@ def _matching(hook_points: list[HookPoint], pattern: str) -> list[HookPoint]:
 
 
 def _transformer_kinds(net: nn.Module) -> dict[tuple[str, bool], str]:
-    """The paper's four taps in each block: attention, the stream after it, the MLP, and the stream after that."""
+    """The paper's four hook points in a block: attention, the MLP, and the residual stream after each."""
     kinds = {}
     for name, module in net.named_modules():
         children, prefix = dict(module.named_children()), f"{name}." if name else ""
@@ -53,7 +69,7 @@ def _transformer_kinds(net: nn.Module) -> dict[tuple[str, bool], str]:
             next((each for each in names if each in children), None) for names in (_ATTENTION, _MLP, _SECOND_NORM)
         )
         if attention and mlp and norm:
-            mlp += ".dense" * (mlp == "output" and hasattr(children[mlp], "dense"))  # "output" adds the stream too
+            mlp += ".dense" * (mlp == "output" and hasattr(children[mlp], "dense"))  # "output" includes the residual
             kinds[prefix + attention, False], kinds[prefix + mlp, False] = "attention", "mlp"
             kinds[prefix + norm, True] = kinds[name, False] = "stream"
     return kinds

@@ -1,4 +1,4 @@
-"""Which of the things that a network returns is its embedding."""
+"""Finding the embedding among a network's outputs."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from byheart.models.hooks import first_tensor
 
 POOLED = "pooler_output"
 
-# A key of an earlier group is preferred. Two keys of one group leave the choice open.
+# A key of an earlier group is preferred. Two keys of one group are ambiguous.
 _EMBEDDING_KEYS = [
     {"image_embeds", "image_features", "x_norm_clstoken"},
     {"embedding", "embeddings", "embeds", "feature", "features", "feat", "feats", "representation", "representations"},
@@ -48,8 +48,8 @@ def choose_key(returned: Any, wanted: str | None, pooled: bool, name: str) -> st
     entries = _entries(returned)
     keys = ", ".join(entries)
     if wanted is not None and wanted not in entries:
-        way = f"Choose one of {keys}" if entries else "Leave out --output-key"
-        raise InputError(f"{name} returns nothing under the key {wanted!r}. {way}.")
+        advice = f"Choose one of {keys}" if entries else "Leave out --output-key"
+        raise InputError(f"{name} returns nothing under the key {wanted!r}. {advice}.")
     if wanted is None:
         if not entries or _is_plain_sequence(returned):
             return None
@@ -73,10 +73,8 @@ def _entries(returned: Any) -> dict[str, Tensor]:
     """The named tensors that may have a row for each image. The names of a tuple's items are their positions."""
     if isinstance(returned, Mapping):
         named = returned
-    elif _is_plain_sequence(returned):
-        named = dict(enumerate(returned))
-    elif hasattr(returned, "_asdict"):
-        named = returned._asdict()
+    elif isinstance(returned, tuple | list):
+        named = dict(zip(getattr(returned, "_fields", range(len(returned))), returned, strict=True))
     elif dataclasses.is_dataclass(returned) or isinstance(returned, SimpleNamespace):
         named = vars(returned)
     else:

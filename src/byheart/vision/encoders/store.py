@@ -14,20 +14,12 @@ from byheart.errors import InputError
 from byheart.files import check_version, publish_json, publishing
 from byheart.models.hooks import Mask
 from byheart.models.loading.hub import check_exists, loading, timm
+from byheart.vision.encoders import timm_encoders, transformers_encoders
 from byheart.vision.encoders.backbones import build_backbone
-from byheart.vision.encoders.encoder import Encoder, Intake, copied
+from byheart.vision.encoders.encoder import Encoder, Preprocessing, copied
 from byheart.vision.encoders.image_processors import PROCESSOR, model_file
 from byheart.vision.encoders.mask_folding import fold_masks
 from byheart.vision.encoders.outputs import trains_its_pooler
-from byheart.vision.encoders.timm_encoders import build_timm, from_timm, timm_config, timm_intake, timm_recipe
-from byheart.vision.encoders.transformers_encoders import (
-    add_projection,
-    from_live_transformers,
-    from_transformers,
-    load_net,
-    save_transformers,
-    stored_projection,
-)
 
 FORMAT_VERSION = 2
 INDEX = "encoder.json"
@@ -36,7 +28,7 @@ _UNPRUNED = "unpruned"  # in the name of weights that lack their masks, where no
 
 
 def open_encoder(given: Any) -> Encoder:
-    """A float32 encoder in eval mode that is ours to change."""
+    """A float32 encoder in eval mode that byheart may change: a module is copied."""
     if isinstance(given, str | os.PathLike):
         with torch.random.fork_rng([]):
             return _by_name(os.path.expanduser(given)).float().eval()
@@ -50,11 +42,11 @@ def open_encoder(given: Any) -> Encoder:
         return given.copy().float().eval()
     net, name = copied(given), type(given).__name__
     if type(net).__module__.startswith("transformers.models.") and hasattr(net, "base_model"):
-        encoder = from_live_transformers(net)
+        encoder = transformers_encoders.from_module(net)
     else:
-        encoder = Encoder(net, name, Intake(), {"library": "own", "class": name})
+        encoder = Encoder(net, name, Preprocessing(), {"library": "own", "class": name})
         encoder.prefers_pooler = trains_its_pooler(net)
-    encoder.intake = timm_intake(encoder.net)
+    encoder.intake = timm_encoders.preprocessing_of(encoder.net)
     return encoder.float().eval()
 
 
@@ -69,20 +61,22 @@ def load_encoder(path: str | os.PathLike[str], into: nn.Module | None = None) ->
     with loading(str(folder)), torch.random.fork_rng([]):
         index = json.loads((folder / INDEX).read_bytes())
         check_version(index, FORMAT_VERSION, folder)
-        recipe, variant = index["recipe"], _UNPRUNED if index.get("unfolded") else None
-        if recipe["library"] == "transformers":
-            net = load_net(str(folder), variant)
+        spec, variant = index["recipe"], _UNPRUNED if index.get("unfolded") else None
+        if spec["library"] == "transformers":
+            net = transformers_encoders.load_net(str(folder), variant)
         else:
-            net = _build(recipe, into, folder).float()
+            net = _build(spec, into, folder).float()
             net.load_state_dict(safetensors.torch.load_file(_weights(folder, variant)))
-        intake: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in index["intake"].items()}
-        encoder = Encoder(net, str(folder), Intake(**intake), recipe)
+        preprocessing: Any = {
+            key: tuple(each) if isinstance(each, list) else each for key, each in index["intake"].items()
+        }
+        encoder = Encoder(net, str(folder), Preprocessing(**preprocessing), spec)
         encoder.is_saved = True
         encoder.channel_order, encoder.output_key = index.get("channel_order"), index.get("output_key")
         if index.get("projects"):
-            weight = stored_projection(str(folder), variant)
+            weight = transformers_encoders.stored_projection(str(folder), variant)
             assert weight is not None, "its projection is missing"
-            add_projection(encoder, weight)
+            transformers_encoders.add_projection(encoder, weight)
         for mask in index["masks"]:
             encoder.add_mask(Mask(**mask))
     return encoder.eval()
@@ -94,18 +88,18 @@ def save_encoder(encoder: Encoder, folder: Path) -> None:
     for stale in [folder / INDEX, folder / _CONFIG, folder / PROCESSOR, *folder.glob("model*.safetensors*")]:
         stale.unlink(missing_ok=True)
     encoder, unfolded = fold_masks(encoder)
-    recipe, variant = encoder.recipe, _UNPRUNED if unfolded else None
-    if recipe["library"] == "transformers":
-        save_transformers(encoder, folder, variant)
+    spec, variant = encoder.architecture, _UNPRUNED if unfolded else None
+    if spec["library"] == "transformers":
+        transformers_encoders.save(encoder, folder, variant)
     else:
         save_tensors(encoder.net.state_dict(), _weights(folder, variant))
-    if recipe["library"] == "own" and not unfolded:
-        recipe = timm_recipe(encoder) or recipe
-    if recipe["library"] == "timm" and not unfolded:
-        publish_json(folder / _CONFIG, timm_config(encoder, recipe))
-    about = {"recipe": recipe, "intake": asdict(encoder.intake), "masks": list(map(asdict, encoder.masks))}
-    about |= encoder.wiring() | {"unfolded": unfolded}
-    publish_json(folder / INDEX, {"format": "byheart-encoder", "format_version": FORMAT_VERSION, **about})
+    if spec["library"] == "own" and not unfolded:
+        spec = timm_encoders.architecture_of(encoder) or spec
+    if spec["library"] == "timm" and not unfolded:
+        publish_json(folder / _CONFIG, timm_encoders.config_of(encoder, spec))
+    index = {"recipe": spec, "intake": asdict(encoder.intake), "masks": list(map(asdict, encoder.masks))}
+    index |= encoder.io_options() | {"unfolded": unfolded}
+    publish_json(folder / INDEX, {"format": "byheart-encoder", "format_version": FORMAT_VERSION, **index})
 
 
 def unfolded_layers(folder: Path) -> list[str]:
@@ -124,15 +118,15 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
         file.write(safetensors.torch.save(own))
 
 
-def _build(recipe: dict[str, Any], into: nn.Module | None, folder: Path) -> nn.Module:
-    if recipe["library"] == "byheart":
-        return build_backbone(**recipe["options"])
-    if recipe["library"] == "timm":
-        return build_timm(recipe)
+def _build(spec: dict[str, Any], into: nn.Module | None, folder: Path) -> nn.Module:
+    if spec["library"] == "byheart":
+        return build_backbone(**spec["options"])
+    if spec["library"] == "timm":
+        return timm_encoders.build(spec)
     if into is None:
         raise InputError(
-            f"{folder} holds weights for your own class {recipe['class']}. In Python, load them with "
-            f"byheart.load_encoder(path, into={recipe['class']}(...))."
+            f"{folder} holds weights for your own class {spec['class']}. In Python, load them with "
+            f"byheart.load_encoder(path, into={spec['class']}(...))."
         )
     return copied(into)
 
@@ -153,4 +147,4 @@ def _by_name(name: str) -> Encoder:
         name = hub
     with loading(name):
         config = json.loads(model_file(name, _CONFIG).read_bytes())
-        return from_timm(name, config) if "pretrained_cfg" in config else from_transformers(name)
+        return (timm_encoders if "pretrained_cfg" in config else transformers_encoders).load(name, config)

@@ -10,34 +10,33 @@ from torch import nn
 
 from byheart.errors import InputError
 from byheart.files import publish_json
-from byheart.vision.encoders.encoder import PROJECTION, Encoder, Intake
-from byheart.vision.encoders.image_processors import PROCESSOR, model_file, processor_config, processor_intake
+from byheart.models.loading.hub import optional_file
+from byheart.vision.encoders.encoder import PROJECTION, Encoder, Preprocessing
+from byheart.vision.encoders.image_processors import PROCESSOR, model_file, processor_config, processor_preprocessing
 from byheart.vision.encoders.outputs import POOLED, is_image_text_family, trains_its_pooler
 
 
-def from_transformers(name: str) -> Encoder:
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+def load(name: str, config: dict[str, Any]) -> Encoder:
     net = load_net(name)
-    intake, channel_order = processor_intake(name, net.config)
-    architecture = (config.architectures or [""])[0]
+    preprocessing, channel_order = processor_preprocessing(name, net.config)
     weight = stored_projection(name) if trains_its_pooler(net) else None
-    encoder = _encoder(net, name, intake, architecture, weight)
+    encoder = _encoder(net, name, preprocessing, (config.get("architectures") or [""])[0], weight)
     encoder.channel_order = channel_order
     return encoder
 
 
-def from_live_transformers(model: Any) -> Encoder:
+def from_module(model: Any) -> Encoder:
     """The part of `model` that embeds images. It becomes the encoder's, so pass a copy."""
     name, projection = type(model).__name__, getattr(model, PROJECTION, None)
     net = getattr(model, "vision_model", model)
     weight = projection.weight if isinstance(projection, nn.Linear) and projection.bias is None else None
-    return _encoder(getattr(net, "base_model", net), name, Intake(), name, weight)
+    return _encoder(getattr(net, "base_model", net), name, Preprocessing(), name, weight)
 
 
-def _encoder(net: Any, name: str, intake: Intake, architecture: str, projection: torch.Tensor | None) -> Encoder:
-    encoder = Encoder(net, name, intake, {"library": "transformers"})
+def _encoder(
+    net: Any, name: str, preprocessing: Preprocessing, architecture: str, projection: torch.Tensor | None
+) -> Encoder:
+    encoder = Encoder(net, name, preprocessing, {"library": "transformers"})
     if projection is not None:
         add_projection(encoder, projection)
         encoder.output_key = POOLED
@@ -47,7 +46,7 @@ def _encoder(net: Any, name: str, intake: Intake, architecture: str, projection:
 
 
 def add_projection(encoder: Encoder, weight: torch.Tensor) -> None:
-    """Hang the projection of an image-text model on its tower, whose layers so keep their names."""
+    """Attach an image-text model's projection to its vision tower, so that the tower's layers keep their names."""
     projection = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     projection.weight = nn.Parameter(weight.detach().float())
     encoder.net.add_module(PROJECTION, projection)
@@ -56,10 +55,8 @@ def add_projection(encoder: Encoder, weight: torch.Tensor) -> None:
 
 
 def stored_projection(name: str, variant: str | None = None) -> torch.Tensor | None:
-    from transformers.utils.hub import cached_file
-
     key, suffix = f"{PROJECTION}.weight", f".{variant}" if variant else ""
-    index = cached_file(name, f"model.safetensors.index{suffix}.json", _raise_exceptions_for_missing_entries=False)
+    index = optional_file(name, f"model.safetensors.index{suffix}.json")
     file = json.loads(Path(index).read_bytes())["weight_map"].get(key) if index else f"model{suffix}.safetensors"
     if file is None:
         return None
@@ -94,7 +91,7 @@ def load_net(name: str, variant: str | None = None) -> Any:
     return net
 
 
-def save_transformers(encoder: Encoder, folder: Path, variant: str | None) -> None:
+def save(encoder: Encoder, folder: Path, variant: str | None) -> None:
     net = encoder.net.to(memory_format=torch.contiguous_format)
     if encoder.projects:  # under the names that the classes with a projection read
         tensors = net.state_dict().items()

@@ -25,6 +25,6 @@ def dino_loss(student: tuple[Tensor, ...], teacher: tuple[Tensor, ...], centre: 
     return functional.cross_entropy(torch.cat(student) / 0.1, targets)
 
 
-def mae_loss(predicted: Tensor, patches: Tensor, hidden: Tensor) -> Tensor:
-    """He et al. (arXiv 2111.06377): the squared error on the `hidden` ones of (images, patches, pixels)."""
-    return ((predicted - patches).square().mean(2) * hidden).sum() / hidden.sum()
+def mae_loss(predicted: Tensor, patches: Tensor, masked: Tensor) -> Tensor:
+    """He et al. (arXiv 2111.06377): the squared error on the `masked` patches of (images, patches, pixels)."""
+    return ((predicted - patches).square().mean(2) * masked).sum() / masked.sum()

@@ -13,7 +13,7 @@ from byheart.vision.training.losses import dino_loss, mae_loss, simclr_loss, sim
 _PROTOTYPES = 256
 _TEACHER_MOMENTUM = 0.99  # at the start; the paper's 0.996 suits far longer runs
 _CENTRE_MOMENTUM = 0.9
-_HIDDEN_SHARE = 0.75
+_MASK_RATIO = 0.75
 
 
 class Objective(nn.Module):
@@ -30,7 +30,7 @@ class Objective(nn.Module):
         return nn.Sequential(nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU(), nn.Linear(hidden, outputs))
 
     def after_step(self, done: float) -> None:
-        """Update what the optimizer does not. `done` is the share of training behind us."""
+        """Update what the optimizer does not. `done` is the finished share of training."""
 
 
 class SimCLR(Objective):
@@ -56,7 +56,7 @@ class SimSiam(Objective):
 
 
 class _Prototypes(nn.Linear):
-    """Cosines with learned directions."""
+    """Cosine similarities with learned prototypes."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(functional.normalize(input), functional.normalize(self.weight))
@@ -74,9 +74,9 @@ class DINO(Objective):
         self.register_buffer("centre", torch.zeros(_PROTOTYPES))
 
     def forward(self, views: Tensor, generator: torch.Generator) -> Tensor:
-        taught = self.teacher(views)
-        loss = dino_loss(self.projector(self.net(views)).chunk(2), taught.chunk(2), self.centre)
-        self.centre.lerp_(taught.mean(0), 1 - _CENTRE_MOMENTUM)
+        teacher_output = self.teacher(views)
+        loss = dino_loss(self.projector(self.net(views)).chunk(2), teacher_output.chunk(2), self.centre)
+        self.centre.lerp_(teacher_output.mean(0), 1 - _CENTRE_MOMENTUM)
         return loss
 
     def after_step(self, done: float) -> None:
@@ -95,9 +95,9 @@ class MAE(Objective):
         super().__init__(net)
         stem, width = net.patch_embed.proj, max(32, net.num_features // 8 * 4)
         self.patch = stem.kernel_size[0]
-        self.narrow = nn.Linear(net.num_features, width)
-        self.blank = nn.Parameter(torch.zeros(width))
-        self.places = nn.Parameter(0.2 * torch.randn(net.pos_embed.shape[1], width))
+        self.narrow = nn.Linear(net.num_features, width)  # the decoder's embedding; checkpoints store these names
+        self.blank = nn.Parameter(torch.zeros(width))  # the mask token
+        self.places = nn.Parameter(0.2 * torch.randn(net.pos_embed.shape[1], width))  # position embeddings
         options: Any = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
         blocks = [nn.TransformerEncoderLayer(width, 4, 2 * width, **options) for _ in range(2)]
         self.decoder = nn.Sequential(*blocks, nn.LayerNorm(width), nn.Linear(width, stem.weight[0].numel()))
@@ -105,9 +105,9 @@ class MAE(Objective):
     def forward(self, views: Tensor, generator: torch.Generator) -> Tensor:
         patches = functional.unfold(views, self.patch, stride=self.patch).mT
         order = torch.rand(patches.shape[:2], generator=generator).argsort(1).to(views.device)
-        visible = order[:, : max(1, round((1 - _HIDDEN_SHARE) * order.shape[1]))]
-        hidden = torch.ones_like(order).scatter(1, visible, 0)
-        return mae_loss(self.reconstruct(views, visible), patches, hidden)
+        visible = order[:, : max(1, round((1 - _MASK_RATIO) * order.shape[1]))]
+        masked = torch.ones_like(order).scatter(1, visible, 0)
+        return mae_loss(self.reconstruct(views, visible), patches, masked)
 
     def reconstruct(self, views: Tensor, visible: Tensor) -> Tensor:
         """All patches, (images, patches, pixels), from those with the numbers in `visible`."""

@@ -1,7 +1,7 @@
 """`train-pair`: two encoders that differ only in which images they see."""
 
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ from byheart.models.devices import choose_device, evaluating
 from byheart.models.threads import run_threads, threads_up_to
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import PARTS, Run
+from byheart.runs.summaries.vision import PairSummary, Row
 from byheart.runs.tables import finish
 from byheart.vision.encoders.encoder import Encoder
 from byheart.vision.encoders.store import save_encoder
@@ -21,7 +22,7 @@ from byheart.vision.probe import Probe, UnlabelledError, accuracy
 from byheart.vision.settings import EditSettings, PairSettings
 from byheart.vision.training.trainer import Trainer, untrained
 
-_OTHER_START = 1 << 40  # added to the seed of the reference's weights, clear of the seeds that people use
+_REFERENCE_SEED_OFFSET = 1 << 40  # with --separate-starts; far from the seeds that people use
 
 
 def run_train_pair(images: Images, out: Path, settings: PairSettings) -> Run:
@@ -37,30 +38,30 @@ def run_train_pair(images: Images, out: Path, settings: PairSettings) -> Run:
         split, left_out = write_split(images, shape, settings, out)
         pair, trainers = Pair(out, split), {}
         for name, sets in TRAINED_ON.items():
-            seed = settings.seed + _OTHER_START * (name == "reference" and settings.separate_starts)
+            seed = settings.seed + (_REFERENCE_SEED_OFFSET if name == "reference" and settings.separate_starts else 0)
             checkpoint = out / PARTS / "training" / f"{name}.safetensors"
             trainers[name] = Trainer(pair.pixels, pair.rows(*sets), settings, seed, device, checkpoint)
         _train(list(trainers.values()), device)
         encoders = {name: trainer.encoder for name, trainer in trainers.items()}
         for name, encoder in encoders.items():
             save_encoder(encoder, out / ENCODERS / name)
-        summary = {"images": images.name, "total": len(images), "sets": dict(pair.counts), "left_out": left_out}
-        summary["probe"] = _probe(pair, encoders | {"untrained": start.to(device)}, device, settings)
+        probe = _probe(pair, encoders | {"untrained": start.to(device)}, device, settings)
+        summary = PairSummary(images=images.name, total=len(images), sets=pair.counts, left_out=left_out, probe=probe)
         by_epoch = {name: np.reshape(each.losses, (settings.epochs, -1)).mean(1) for name, each in trainers.items()}
-        finish(out, summary, {"split": split, "losses": pa.table({"epoch": range(1, settings.epochs + 1), **by_epoch})})
+        losses = pa.table({"epoch": range(1, settings.epochs + 1), **by_epoch})
+        finish(out, dict(summary), {"split": split, "losses": losses})
     return Run.open(out)
 
 
 def _train(trainers: list[Trainer], device: torch.device) -> None:
     total, done = sum(each.steps for each in trainers), sum(len(each.losses) for each in trainers)
-    lanes = [each.run() for each in trainers]
-    side_by_side = device.type == "cpu" and threads_up_to(len(lanes)) == len(lanes)
+    loops = [each.run() for each in trainers]
+    parallel = device.type == "cpu" and threads_up_to(len(loops)) == len(loops)
     with progress.step("Training steps", total, done) as advance:
-        for together in [lanes] if side_by_side else [[lane] for lane in lanes]:
-            run_threads(together, advance)
+        run_threads(loops if parallel else [chain(*loops)], advance)
 
 
-def _probe(pair: Pair, encoders: dict[str, Encoder], device: torch.device, settings: PairSettings) -> Any:
+def _probe(pair: Pair, encoders: dict[str, Encoder], device: torch.device, settings: PairSettings) -> Row | None:
     """Probe accuracy on the extra images, or None if they have no labels."""
     try:
         probe = Probe(pair.images("extra"), pair.pixels.shape[1:], EditSettings.probe_sample, settings.split_seed)
@@ -69,5 +70,5 @@ def _probe(pair: Pair, encoders: dict[str, Encoder], device: torch.device, setti
     result = probe.describe()
     for name, encoder in encoders.items():
         with evaluating(encoder, device):
-            result[name] = accuracy(probe.right(lambda views, encoder=encoder: encoder(views.to(device))))  # type: ignore[misc]
+            result[name] = accuracy(probe.correct(lambda views, encoder=encoder: encoder(views.to(device))))  # type: ignore[misc]
     return result

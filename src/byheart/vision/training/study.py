@@ -1,4 +1,4 @@
-"""`study`: one pair trained again over seeds and one varied setting, and how far its scores repeat."""
+"""`study`: a pair trained for several seeds and values of one setting, and how stable its scores are."""
 
 import logging
 from collections.abc import Iterator
@@ -13,19 +13,20 @@ from scipy.stats import hypergeom
 from byheart.data.images.dataset import Images
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import Run
+from byheart.runs.summaries.vision import Row, StudySummary
 from byheart.runs.tables import finish
 from byheart.stats import mean_interval, rank_correlation
 from byheart.vision.inputs import prepare
 from byheart.vision.layermem import EXTREME_IMAGES
-from byheart.vision.localize import localize_here
+from byheart.vision.localize import localize_locally
 from byheart.vision.pair import set_sizes
 from byheart.vision.settings import ScoreSettings, StudySettings
-from byheart.vision.tables import Row, table_of
+from byheart.vision.tables import table_of
 from byheart.vision.training.runner import run_train_pair
 
 _log = logging.getLogger(__name__)
 
-OUTPUT = "output"
+_OUTPUT = "output"
 
 
 class _Repeat(NamedTuple):
@@ -50,20 +51,20 @@ def run_study(images: Images, out: Path, settings: StudySettings) -> Run:
             pair = run_train_pair(images, out / "pairs" / name, settings.pair(value, seed))
             runs = []
             for kind in ("scores", "raw-scores"):
-                # Each repeat draws its own views, or luck in the views would pass for stability.
+                # Each repeat draws its own views, or shared noise would look like stability.
                 scoring = ScoreSettings(views=settings.views, seed=seed, raw=kind != "scores", device=settings.device)
-                runs.append(localize_here(prepare(pair, None, None, None, None, scoring, out), out / kind / name))
+                runs.append(localize_locally(prepare(pair, None, None, None, None, scoring, out), out / kind / name))
             repeats.append(_Repeat(value, seed, pair, *runs))
         rows = [row for repeat in repeats for row in _rows(repeat)]
         stability = [row for both in combinations(repeats, 2) for row in _agreement(*both)]
-        summary = {"images": images.name, "sets": repeats[0].pair.summary["sets"], "pairs": len(repeats)}
-        summary["values"] = [_summarize(value, rows, stability) for value in dict.fromkeys(each[0] for each in cases)]
-        finish(out, summary, {"repeats": table_of(rows), "stability": table_of(stability)})
+        values = [_summarize(value, rows, stability) for value in settings.values or [None]]
+        summary = StudySummary(images=images.name, sets=pair.summary["sets"], pairs=len(repeats), values=values)
+        finish(out, dict(summary), {"repeats": table_of(rows), "stability": table_of(stability)})
     return Run.open(out)
 
 
 def _layers(run: Run) -> list[Row]:
-    return [*run.table("layers").to_pylist(), run.summary["output"] | {"layer": OUTPUT}]
+    return [*run.table("layers").to_pylist(), run.summary["output"] | {"layer": _OUTPUT}]
 
 
 def _rows(repeat: _Repeat) -> Iterator[Row]:
@@ -86,11 +87,11 @@ def _per_image(run: Run) -> dict[str, Any]:
     """Each layer's LayerMem of the candidates, which are the same images in every repeat."""
     table, layers = run.table("images"), run.table("layers")["layer"].to_pylist()
     scores = dict(zip(layers, table["layermem"].to_numpy().reshape(len(layers), -1), strict=True))
-    return scores | {OUTPUT: run.table("sslmem").filter(pc.field("set") == "images")["layermem"].to_numpy()}
+    return scores | {_OUTPUT: run.table("sslmem").filter(pc.field("set") == "images")["layermem"].to_numpy()}
 
 
 def _agreement(first: _Repeat, second: _Repeat) -> Iterator[Row]:
-    """How alike two repeats rank the candidates. Repeats with one seed share their start, so they are left out."""
+    """How alike two repeats rank the candidates. Those with one seed share initial weights, and are left out."""
     if first.seed == second.seed:
         return
     ours, theirs = _per_image(first.scores), _per_image(second.scores)
@@ -109,14 +110,13 @@ def _agreement(first: _Repeat, second: _Repeat) -> Iterator[Row]:
 
 
 def _summarize(value: str | None, rows: list[Row], stability: list[Row]) -> Row:
-    """The encoder's output under one value, with intervals over the seeds."""
-    own = [row for row in rows if row["value"] == value and row["layer"] == OUTPUT]
+    """The encoder's output under one value, with confidence intervals over the seeds."""
+    own = [row for row in rows if row["value"] == value and row["layer"] == _OUTPUT]
     result: Row = {"value": value}
     for name in ("gap", "raw_gap", "accuracy"):
-        result[name] = dict(
-            zip(["mean", "low", "high"], mean_interval(np.array([row[name] for row in own], float)), strict=True)
-        )
-    alike = [row for row in stability if row["value"] == row["other_value"] == value and row["layer"] == OUTPUT]
+        mean, low, high = mean_interval(np.array([row[name] for row in own], float))
+        result[name] = {"mean": mean, "low": low, "high": high}
+    alike = [row for row in stability if row["value"] == row["other_value"] == value and row["layer"] == _OUTPUT]
     for name in ("correlation", "top", "overlap", "chance_overlap"):
         result[name] = mean_interval(np.array([row[name] for row in alike], float))[0]
     return result

@@ -15,7 +15,7 @@ import torch
 from byheart.errors import InputError
 from byheart.vision.augmentations import DRAWS, PRESETS, augmented
 from byheart.vision.encoders.backbones import build_backbone
-from byheart.vision.encoders.encoder import Encoder, Intake
+from byheart.vision.encoders.encoder import Encoder, Preprocessing
 from byheart.vision.encoders.store import save_tensors
 from byheart.vision.settings import PairSettings
 from byheart.vision.training.objectives import OBJECTIVES
@@ -27,7 +27,7 @@ _WARM_UP = 0.1
 _GRADIENT_NORM = 3.0
 
 
-def rate_at(done: float) -> float:
+def warmup_cosine(done: float) -> float:
     """The share of the peak learning rate: a linear warm-up, then a cosine."""
     if done < _WARM_UP:
         return done / _WARM_UP
@@ -36,22 +36,22 @@ def rate_at(done: float) -> float:
 
 def untrained(settings: PairSettings, channels: int, seed: int) -> tuple[Encoder, Any]:
     """An encoder with its initial weights, and the objective around its network."""
-    options: dict[str, Any] = {
-        name: getattr(settings, name) for name in ("architecture", "norm", "size", "width", "depth")
-    }
+    options = {name: getattr(settings, name) for name in ("architecture", "norm", "size", "width", "depth")}
     options |= {"channels": channels, "pool": "avg" if settings.method == "mae" else "token"}
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed)
         objective = OBJECTIVES[settings.method](build_backbone(**options)).float()
-    intake = Intake((settings.size, settings.size), channels, (0.5,), (0.5,), settings.augment)
-    return Encoder(objective.net, settings.architecture, intake, {"library": "byheart", "options": options}), objective
+    preprocessing = Preprocessing((settings.size, settings.size), channels, (0.5,), (0.5,), settings.augment)
+    return Encoder(
+        objective.net, settings.architecture, preprocessing, {"library": "byheart", "options": options}
+    ), objective
 
 
 class Trainer:
     def __init__(
         self, pixels: Any, rows: Any, settings: PairSettings, start_seed: int, device: torch.device, checkpoint: Path
     ) -> None:
-        """Trains on `pixels[rows]`, which are bytes (N, C, H, W), and goes on from `checkpoint` if there is one."""
+        """Trains on `pixels[rows]`, which are (N, C, H, W) in uint8, and resumes from `checkpoint` if there is one."""
         self._pixels, self._rows, self._settings = pixels, rows, settings
         self._device, self._checkpoint = device, checkpoint
         self.encoder, self._objective = untrained(settings, pixels.shape[1], start_seed)
@@ -63,9 +63,9 @@ class Trainer:
         ]
         self._optimizer = torch.optim.AdamW(groups, foreach=True)
         self._batch = min(settings.batch_size, len(rows))
-        self.steps_an_epoch = len(rows) // self._batch
-        self.steps = settings.epochs * self.steps_an_epoch
-        self.losses: list[float] = []  # one a step
+        self.steps_per_epoch = len(rows) // self._batch
+        self.steps = settings.epochs * self.steps_per_epoch
+        self.losses: list[float] = []  # one per step
         if checkpoint.exists():
             self._restore()
 
@@ -82,12 +82,11 @@ class Trainer:
 
     def _step(self, step: int) -> float:
         settings, objective = self._settings, self._objective
-        epoch, place = divmod(step, self.steps_an_epoch)
+        epoch, index = divmod(step, self.steps_per_epoch)
         order = np.random.default_rng([settings.seed, 1, epoch]).permutation(self._rows)
-        batch = torch.from_numpy(self._pixels[order[place * self._batch :][: self._batch]]).to(self._device) / 255
-        generator = torch.Generator().manual_seed(
-            int(np.random.default_rng([settings.seed, 2, step]).integers(1 << 62))
-        )
+        batch = torch.from_numpy(self._pixels[order[index * self._batch :][: self._batch]]).to(self._device) / 255
+        step_seed = int(np.random.default_rng([settings.seed, 2, step]).integers(1 << 62))
+        generator = torch.Generator().manual_seed(step_seed)
         draws = torch.rand(len(batch), objective.views, DRAWS, generator=generator).to(self._device)
         views = augmented(batch, draws, PRESETS[str(settings.augment)], self._pixels.shape[1:])
         views = self.encoder.normalize(views.unflatten(0, (len(batch), -1)).transpose(0, 1).flatten(0, 1))
@@ -95,7 +94,7 @@ class Trainer:
         if not loss.isfinite():
             raise InputError(f"Training diverged at step {step:,}. Lower --learning-rate, and choose another --out.")
         for group in self._optimizer.param_groups:
-            group["lr"] = (settings.learning_rate or 0) * rate_at((step + 0.5) / self.steps)
+            group["lr"] = (settings.learning_rate or 0) * warmup_cosine((step + 0.5) / self.steps)
         self._optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(objective.parameters(), _GRADIENT_NORM, foreach=True)
