@@ -8,6 +8,7 @@ from sklearn.preprocessing import StandardScaler
 import byheart
 from byheart import InputError, Run
 from byheart.data.images.dataset import open_images
+from byheart.vision.encoders.encoder import Encoder
 from byheart.vision.probe import Probe
 
 pytestmark = pytest.mark.usefixtures("no_reports")
@@ -134,9 +135,7 @@ def test_bad_edits_are_named(pair, tmp_path):
 def test_a_large_negative_unit_is_not_the_least_active(monkeypatch, tmp_path):
     net, masked = convnet(), []
     net[3].bias.data = torch.tensor([-50.0, 5, 5, 0, 5, 5])
-    monkeypatch.setattr(
-        "byheart.vision.encoders.encoder.Encoder.add_mask", lambda self, mask: masked.append(mask.units)
-    )
+    monkeypatch.setattr(Encoder, "add_mask", lambda self, mask: masked.append(mask.units))
     byheart.prune(net, IMAGES, labels=LABELS, out=tmp_path, fractions=0.2, layers=["3"], draws=1)
     assert masked[2] == [3]
 

@@ -75,10 +75,10 @@ def _batching(model: CausalModel) -> _Batching:
         first, second = np.random.default_rng(0).integers(model.vocabulary, size=(2, _PROBE_PROMPT_TOKENS))
         if _matches_unbatched(model, [first, second[:1]]):
             _PROBED[model.module] = _Batching.ANY
+        elif _matches_unbatched(model, [first, second]):
+            _PROBED[model.module] = _Batching.ONE_LENGTH
         else:
-            _PROBED[model.module] = (
-                _Batching.ONE_LENGTH if _matches_unbatched(model, [first, second]) else _Batching.NONE
-            )
+            _PROBED[model.module] = _Batching.NONE
     return _PROBED[model.module]
 
 

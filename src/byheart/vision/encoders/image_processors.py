@@ -56,20 +56,13 @@ def processor_config(preprocessing: Preprocessing, channel_order: list[int] | No
     if preprocessing.size is None:
         return None
     size = dict(zip(["height", "width"], preprocessing.size, strict=True))
+    mean, std, channels = preprocessing.mean, preprocessing.std, preprocessing.channels or 3
     if channel_order is None:
-        config = {
-            "image_processor_type": "ViTImageProcessor",
-            "size": size,
-            "do_normalize": preprocessing.mean is not None,
-        }
-        if preprocessing.mean is None or preprocessing.std is None:
-            return config
-        mean, std = (
-            np.broadcast_to(each, preprocessing.channels or 3).tolist()
-            for each in (preprocessing.mean, preprocessing.std)
-        )
-        return config | {"image_mean": mean, "image_std": std}
-    if channel_order == [2, 1, 0] and preprocessing.mean is None:
+        config = {"image_processor_type": "ViTImageProcessor", "size": size, "do_normalize": mean is not None}
+        if mean is not None and std is not None:
+            config["image_mean"], config["image_std"] = (np.broadcast_to(x, channels).tolist() for x in (mean, std))
+        return config
+    if channel_order == [2, 1, 0] and mean is None:
         return {"image_processor_type": "MobileViTImageProcessor", "size": size, "crop_size": size}
     return None
 

@@ -67,10 +67,8 @@ def load_encoder(path: str | os.PathLike[str], into: nn.Module | None = None) ->
         else:
             net = _build(spec, into, folder).float()
             net.load_state_dict(safetensors.torch.load_file(_weights(folder, variant)))
-        preprocessing: Any = {
-            key: tuple(each) if isinstance(each, list) else each for key, each in index["intake"].items()
-        }
-        encoder = Encoder(net, str(folder), Preprocessing(**preprocessing), spec)
+        fields: Any = {key: tuple(each) if isinstance(each, list) else each for key, each in index["intake"].items()}
+        encoder = Encoder(net, str(folder), Preprocessing(**fields), spec)
         encoder.is_saved = True
         encoder.channel_order, encoder.output_key = index.get("channel_order"), index.get("output_key")
         if index.get("projects"):
@@ -147,4 +145,5 @@ def _by_name(name: str) -> Encoder:
         name = hub
     with loading(name):
         config = json.loads(model_file(name, _CONFIG).read_bytes())
-        return (timm_encoders if "pretrained_cfg" in config else transformers_encoders).load(name, config)
+        load = timm_encoders.load if "pretrained_cfg" in config else transformers_encoders.load
+        return load(name, config)

@@ -27,9 +27,8 @@ def load(name: str, config: dict[str, Any]) -> Encoder:
     options.pop("num_classes", None)
     if net.pretrained_cfg.get("fixed_input_size"):
         options["img_size"] = preprocessing.size
-    return Encoder(
-        net, name, preprocessing, {"library": "timm", "architecture": config["architecture"], "options": options}
-    )
+    spec = {"library": "timm", "architecture": config["architecture"], "options": options}
+    return Encoder(net, name, preprocessing, spec)
 
 
 def preprocessing_of(net: nn.Module) -> Preprocessing:
@@ -70,11 +69,8 @@ def config_of(encoder: Encoder, spec: dict[str, Any]) -> dict[str, Any]:
     """The config.json with which timm opens the saved folder."""
     preprocessing, own, classes = encoder.intake, encoder.net.pretrained_cfg, spec["options"].get("num_classes", 0)
     config = {key: own[key] for key in _KEPT_SETTINGS if key in own} | {"num_classes": classes}
-    config |= {
-        "input_size": [preprocessing.channels, *(preprocessing.size or ())],
-        "mean": preprocessing.mean,
-        "std": preprocessing.std,
-    }
+    config["input_size"] = [preprocessing.channels, *(preprocessing.size or ())]
+    config |= {"mean": preprocessing.mean, "std": preprocessing.std}
     model = {"architecture": spec["architecture"], "num_classes": classes, "model_args": spec["options"]}
     return model | {"pretrained_cfg": config}
 
