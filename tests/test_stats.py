@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.stats import binomtest, ttest_1samp, ttest_ind
+from scipy.stats import binomtest
 
 from byheart.stats import (
     GroupedRate,
@@ -53,13 +53,19 @@ def test_the_interval_covers_the_truth_when_hits_come_in_clumps(documents):
     assert covered >= 0.94 * 400
 
 
-def test_intervals_of_means_equal_scipys_and_skip_nan():
-    random = np.random.default_rng(0)
-    first, second = random.normal(1, 1, 9), random.normal(0, 3, 20)
-    assert mean_interval(np.append(first, np.nan))[1:] == pytest.approx(ttest_1samp(first, 0).confidence_interval())
-    welch = ttest_ind(first, second, equal_var=False).confidence_interval()
-    assert difference_interval(first, second)[1:] == pytest.approx(welch)
-    assert mean_interval(np.array([np.nan])) == (None, None, None)
+def test_intervals_of_means_equal_textbook_values_and_skip_nan():
+    first, second = np.array([1, 2, 3, np.nan]), np.array([5.0, 5.0])
+    half_width = 4.302653 / 3**0.5  # Student's quantile for 2 degrees of freedom, which are Welch's too here
+    assert mean_interval(first) == pytest.approx((2, 2 - half_width, 2 + half_width))
+    assert difference_interval(first, second) == pytest.approx((-3, -3 - half_width, -3 + half_width))
+
+
+@pytest.mark.filterwarnings("error")
+def test_too_few_values_give_no_interval_and_constant_ones_a_point():
+    assert mean_interval(np.array([np.nan])) == difference_interval(np.ones(1), np.ones(5)) == (None, None, None)
+    assert mean_interval(np.array([2.0])) == (2, None, None)
+    assert mean_interval(np.zeros(3)) == difference_interval(np.ones(2), np.ones(3)) == (0, 0, 0)
+    assert mean_interval(np.full(3, 2.0)) == difference_interval(np.full(2, 3.0), np.ones(3)) == (2, 2, 2)
 
 
 def test_a_larger_draw_contains_a_smaller_one():

@@ -1,5 +1,6 @@
-"""Samples, and 95% intervals for rates, means and differences."""
+"""Samples, and 95% confidence intervals for rates, means and differences."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv, stdtrit
 
-Estimate = tuple[float | None, float | None, float | None]  # a value, and the ends of its interval
+Estimate = tuple[float | None, float | None, float | None]  # a value, and the ends of its confidence interval
 
 
 class Rate(TypedDict):
@@ -21,11 +22,10 @@ class Rate(TypedDict):
 class GroupedRate:
     """A rate of hits, added up in constant memory from outcomes that arrive group by group.
 
-    The 95% interval is Clopper-Pearson's, generalised to groups. Each end is a quantile of a Beta
-    distribution with the rate's mean and between-group variance, after adding one imagined group of the
-    size that a typical outcome sits in: all hits for the upper end, none for the lower. That group stands
-    for what a finite number of groups can miss, so zero hits still get a bound that rests on the number of
-    groups. With groups of one, the result is exactly Clopper-Pearson's.
+    The confidence interval is Clopper-Pearson's, generalised to clustered data. Each end is a quantile of a Beta
+    distribution with the rate's mean and between-group variance, after adding a pseudo-count of one group of the
+    size-weighted mean size: all hits for the upper end, none for the lower. Zero hits thus still get a bound that
+    rests on the number of groups. With groups of one, the result is exactly Clopper-Pearson's.
     """
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class GroupedRate:
         self._tested = self._hits = 0
 
     def add(self, groups: NDArray[np.int64], hits: NDArray[Any], weights: NDArray[Any] | None = None) -> None:
-        """An outcome may stand for `weights` of them. That changes the rate and its interval, and not the counts."""
+        """Sampling `weights` change the rate and its confidence interval, and not the counts."""
         if not len(groups):
             return
         firsts = np.flatnonzero(np.diff(groups, prepend=groups[0] - 1))
@@ -57,7 +57,7 @@ class GroupedRate:
 
 
 def weighted_rate(hits: NDArray[np.bool_], groups: NDArray[Any], weights: NDArray[Any]) -> Estimate:
-    """`GroupedRate`'s, for outcomes that each stand for `weights` of them."""
+    """The rate of `GroupedRate` with sampling weights, for outcomes in any order."""
     numbers = np.unique(groups, return_inverse=True)[1]
     return _grouped_rate(_moments(np.bincount(numbers, weights), np.bincount(numbers, weights * hits)))
 
@@ -81,52 +81,60 @@ def _beta_quantile(sums: NDArray[np.float64], quantile: float) -> float:
     size, hits, size_size, size_hits, hits_hits = sums
     rate = hits / size
     variance = (hits_hits - 2 * rate * size_hits + rate * rate * size_size) / size**2
-    # Groups that happen to look alike never count for more than independent outcomes would.
+    # The effective sample size is capped at that of independent outcomes.
     effective = rate * (1 - rate) / max(variance, rate * (1 - rate) / size)
     return float(betaincinv(rate * effective, (1 - rate) * effective, quantile))
 
 
 def mean_interval(values: NDArray[Any]) -> Estimate:
-    """The mean of the values that are not NaN, with Student's interval."""
+    """The mean of the values that are not NaN, with Student's confidence interval."""
+    from scipy.stats import ttest_1samp  # a second to import, which an audit need not pay
+
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return float(values[0]) if len(values) else None, None, None
-    return _around(values.mean(), values.var(ddof=1) / len(values), len(values) - 1)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # SciPy warns of constant values
+        low, high = ttest_1samp(values, 0).confidence_interval()
+    return float(values.mean()), float(low), float(high)
 
 
 def paired_interval(first: NDArray[Any], second: NDArray[Any], groups: NDArray[Any] | None = None) -> Estimate:
     """The difference between two rates on the same items, which may come in `groups` that vary together.
 
-    The spread counts one imagined win for each side, so that a few items that all agree give no certainty.
+    The variance includes a pseudo-count of one win a side, so that a few items that all agree give no certainty.
     """
     differences = first.astype(float) - second
-    mean, low, high = grouped_interval(differences, np.arange(len(first)) if groups is None else groups, (1, -1))
-    return mean, low and max(low, -1.0), high and min(high, 1.0)
+    return _clipped(*grouped_interval(differences, np.arange(len(first)) if groups is None else groups, (1, -1)))
 
 
-def grouped_interval(values: NDArray[Any], groups: NDArray[Any], imagined: tuple[float, ...] = ()) -> Estimate:
-    """The mean of values that vary together within a group. `imagined` values widen the interval only."""
+def _clipped(difference: float | None, low: float | None, high: float | None) -> Estimate:
+    return difference, low and max(low, -1.0), high and min(high, 1.0)
+
+
+def grouped_interval(values: NDArray[Any], groups: NDArray[Any], pseudo_values: tuple[float, ...] = ()) -> Estimate:
+    """The mean, with a cluster-robust confidence interval. `pseudo_values` enter only the variance."""
     numbers, mean = np.unique(groups, return_inverse=True)[1], float(np.mean(values))
-    if not numbers.any() and (len(values) > 1 or not imagined):
+    if not numbers.any() and (len(values) > 1 or not pseudo_values):
         return mean, None, None
     totals, sizes = np.bincount(numbers, values), np.bincount(numbers)
-    return _ratio_interval(mean, _moments(sizes, totals), len(sizes), imagined)
+    return _ratio_interval(mean, _moments(sizes, totals), len(sizes), pseudo_values)
 
 
 def _ratio_interval(
-    mean: float, sums: NDArray[np.float64], groups: int, imagined: tuple[float, ...], imagined_size: float = 1
+    mean: float, sums: NDArray[np.float64], groups: int, pseudo_values: tuple[float, ...], pseudo_size: float = 1
 ) -> Estimate:
-    sizes = np.full(len(imagined), imagined_size)
-    size, total, size_size, size_total, total_total = sums + _moments(sizes, sizes * imagined)
-    groups, ratio = groups + len(imagined), total / size
+    sizes = np.full(len(pseudo_values), pseudo_size)
+    size, total, size_size, size_total, total_total = sums + _moments(sizes, sizes * pseudo_values)
+    groups, ratio = groups + len(pseudo_values), total / size
     spread = max(total_total - 2 * ratio * size_total + ratio**2 * size_size, 0) * groups / (groups - 1)
-    return _around(mean, spread / size**2, groups - 1)
+    half_width = float(stdtrit(groups - 1, 0.975) * (spread / size**2) ** 0.5)
+    return mean, mean - half_width, mean + half_width
 
 
 class PairedRates(GroupedRate):
     """The difference between two rates on the same items, from outcomes that arrive sorted by group.
 
-    Each side gets one imagined group of wins, as large as the one that `GroupedRate` imagines.
+    Each side gets a pseudo-count of one group of wins, of the size that `GroupedRate` uses.
     """
 
     only_first = 0
@@ -147,12 +155,11 @@ class PairedRates(GroupedRate):
         sums = self._sums + _moments(*self._open[1:])
         if not sums[0] or (self._groups < 2 and self._tested > 1):
             return float(sums[1] / sums[0]) if sums[0] else None, None, None
-        mean, low, high = _ratio_interval(float(sums[1] / sums[0]), sums, self._groups, (1, -1), sums[2] / sums[0])
-        return mean, low and max(low, -1.0), high and min(high, 1.0)
+        return _clipped(*_ratio_interval(float(sums[1] / sums[0]), sums, self._groups, (1, -1), sums[2] / sums[0]))
 
 
 def rate_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> Estimate:
-    """Between the rates of two separate samples. Newcombe's method builds the interval from their own."""
+    """The difference between the rates of two independent samples, with Newcombe's confidence interval."""
     if not (first["tested"] and second["tested"]):
         return None, None, None
     value = first["rate"] - second["rate"]
@@ -162,24 +169,20 @@ def rate_difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> Esti
 
 
 def difference_interval(first: NDArray[Any], second: NDArray[Any]) -> Estimate:
-    """The difference between the means of two independent samples, without their NaNs, with Welch's interval."""
+    """The difference between the means of two independent samples, without NaNs, with Welch's confidence interval."""
+    from scipy.stats import ttest_ind
+
     first, second = first[~np.isnan(first)], second[~np.isnan(second)]
-    sizes = np.array([len(first), len(second)])
-    if sizes.min() < 2:
+    if min(len(first), len(second)) < 2:
         return None, None, None
-    variances = np.array([first.var(ddof=1), second.var(ddof=1)]) / sizes
-    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if (variances**2).any() else 1
-    return _around(first.mean() - second.mean(), variances.sum(), freedom)
-
-
-def _around(value: float, variance: float, freedom: float) -> Estimate:
-    reach = stdtrit(freedom, 0.975) * variance**0.5
-    return float(value), float(value - reach), float(value + reach)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        low, high = ttest_ind(first, second, equal_var=False).confidence_interval()
+    return float(first.mean() - second.mean()), float(low), float(high)
 
 
 def rank_correlation(first: NDArray[Any], second: NDArray[Any]) -> float | None:
     """Spearman's, over the pairs without NaN. None where either side is constant."""
-    from scipy.stats import spearmanr  # a second to import, which an audit need not pay
+    from scipy.stats import spearmanr
 
     known = ~(np.isnan(first) | np.isnan(second))
     if known.sum() < 3 or not (np.ptp(first[known]) and np.ptp(second[known])):
