@@ -18,10 +18,10 @@ def slow(keys, queries, count):
 
 @pytest.fixture(params=["float32", "bfloat16", "int8", "accelerator", "cuda"])
 def search(request, monkeypatch):
-    """Each way to search, with blocks so small that every seam is crossed."""
+    """Each way to search, with blocks so small that every boundary is crossed."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("There is no GPU.")
-    if request.param == "int8" and not dot_products.is_sound("int8", 64):
+    if request.param == "int8" and not dot_products.is_valid("int8", 64):
         pytest.skip("This processor's int8 kernel saturates, and is never used.")
     small = {"_TILE": (16, 100), "_ACCELERATOR_TILE": (16, 100), "_SPARE_ROWS": 8, "_BLOCK_NUMBERS": 2000}
     for name, value in (small | {"_COARSE_FROM": (4, 1), "_MOST_EXACT_SHARE": 0.3}).items():

@@ -10,20 +10,19 @@ from numpy.typing import NDArray
 from byheart.models.devices import choose_device, full_precision
 from byheart.models.threads import run_threads, threads_up_to
 from byheart.neighbors import dot_products, kernels
+from byheart.neighbors.kernels import Array
 from byheart.progress import Advance, ignore
 from byheart.runs.executors import DeviceName
 
-Array = NDArray[Any]
-
 _TILE = (256, 1024)  # queries and keys whose products stay in the processor's cache
 _ACCELERATOR_TILE = (2048, 32_768)
-_BLOCK_NUMBERS = 1 << 22  # in one lane's queries and shortlists
+_BLOCK_NUMBERS = 1 << 22  # in one thread's queries and shortlists
 _SPARE_ROWS = 256  # on a shortlist, beyond four times the neighbours wanted
 _COARSE_FROM = (32, 1 << 24)  # queries, and pairs, from which rounding the keys pays
 _MOST_EXACT_SHARE = 0.02  # of the pairs; if coarse bounds leave more undecided, float32 is quicker
 _CENTRE_SAMPLE = 1024
 _SIMILAR_NUMBERS = 1 << 24
-_MOST_LANES = 8  # more would wait for one another in Python
+_MOST_THREADS = 8  # more would wait for one another in Python
 
 
 class Nearest(NamedTuple):
@@ -63,7 +62,7 @@ def similar(keys: Array, queries: Array, least: float, *, device: DeviceName = "
 
 
 class _Space:
-    """The keys, moved to the origin and scaled to about 1: far from it, |q|^2 - 2qk + |k|^2 loses what matters."""
+    """The keys, centred and scaled to about 1: far from the origin, |q|^2 - 2qk + |k|^2 loses precision."""
 
     def __init__(self, keys: Array) -> None:
         keys = keys if keys.dtype in (np.float16, np.float32, np.float64) else keys.astype(np.float64)
@@ -71,7 +70,7 @@ class _Space:
         self.keys, self._centre = kernels.compilable(keys), sample.mean(0)
         self.scale = 2.0 ** -int(np.clip(np.frexp(abs(sample - self._centre).max())[1], -400, 400))
 
-    def moved(self, rows: Array) -> tuple[Array, Array]:
+    def normalized(self, rows: Array) -> tuple[Array, Array]:
         return kernels.centred(rows, self._centre, self.scale)
 
 
@@ -81,43 +80,43 @@ def _as_queries(queries: Array) -> Array:
 
 def _search_on_cpu(space: _Space, queries: Array, result: Nearest, advance: Advance) -> None:
     total, (stored, width) = len(queries), space.keys.shape
-    room = min(4 * result.rows.shape[1] + _SPARE_ROWS, stored + 1)
-    lanes = threads_up_to(min(_MOST_LANES, total // _COARSE_FROM[0]))
-    rounds = -(-total // (lanes * max(1, _BLOCK_NUMBERS // (room + width))))
-    edges = np.linspace(0, total, lanes * rounds + 1).astype(int)
+    capacity = min(4 * result.rows.shape[1] + _SPARE_ROWS, stored + 1)
+    threads = threads_up_to(min(_MOST_THREADS, total // _COARSE_FROM[0]))
+    rounds = -(-total // (threads * max(1, _BLOCK_NUMBERS // (capacity + width))))
+    edges = np.linspace(0, total, threads * rounds + 1).astype(int)
     coarse = total >= _COARSE_FROM[0] and total * stored >= _COARSE_FROM[1] and width < 1 << 16
     arithmetic = dot_products.fastest(width) if coarse else "float32"
 
-    def lane(number: int) -> Iterator[int]:
-        for rows in map(slice, edges[number:-1:lanes], edges[number + 1 :: lanes]):
-            yield from _search_block(space, _as_queries(queries[rows]), result.part(rows), room, arithmetic)
+    def thread(number: int) -> Iterator[int]:
+        for rows in map(slice, edges[number:-1:threads], edges[number + 1 :: threads]):
+            yield from _search_block(space, _as_queries(queries[rows]), result.part(rows), capacity, arithmetic)
 
-    run_threads([lane(number) for number in range(lanes)], advance)
+    run_threads([thread(number) for number in range(threads)], advance)
 
 
 def _search_block(
-    space: _Space, queries: Array, result: Nearest, room: int, arithmetic: dot_products.Arithmetic
+    space: _Space, queries: Array, result: Nearest, capacity: int, arithmetic: dot_products.Arithmetic
 ) -> Iterator[int]:
-    total, spent = len(queries), 0
+    total, exact_distances = len(queries), 0
     highs, filled = np.full(result.rows.shape, np.inf, np.float32), np.zeros(total, np.int64)
-    rows, lows = np.empty((total, room), np.int64), np.empty((total, room), np.float32)
-    asked = dot_products.rounded(*space.moved(queries), arithmetic)
+    rows, lows = np.empty((total, capacity), np.int64), np.empty((total, capacity), np.float32)
+    rounded = dot_products.quantized(*space.normalized(queries), arithmetic)
     for first in range(0, len(space.keys), _TILE[1]):
-        if arithmetic != "float32" and spent > _MOST_EXACT_SHARE * total * first:
+        if arithmetic != "float32" and exact_distances > _MOST_EXACT_SHARE * total * first:
             arithmetic = "float32"
-            asked = dot_products.rounded(*space.moved(queries), arithmetic)
-        keys = dot_products.rounded(*space.moved(space.keys[first : first + _TILE[1]]), arithmetic)
-        doubts = dot_products.doubts(asked, keys)
+            rounded = dot_products.quantized(*space.normalized(queries), arithmetic)
+        keys = dot_products.quantized(*space.normalized(space.keys[first : first + _TILE[1]]), arithmetic)
+        error_bounds = dot_products.error_bounds(rounded, keys)
         for start in range(0, total, _TILE[0]):
             tile = slice(start, start + _TILE[0])
-            some = asked.part(tile)
-            spent += kernels.sift(
-                dot_products.multiply(some, keys), first, keys.lengths, keys.steps,
-                some.lengths, some.steps, doubts[tile], space.scale, space.keys, queries[tile],
+            some = rounded.part(tile)
+            exact_distances += kernels.update_shortlists(
+                dot_products.multiply(some, keys), first, keys.norms, keys.scales,
+                some.norms, some.scales, error_bounds[tile], space.scale, space.keys, queries[tile],
                 highs[tile], rows[tile], lows[tile], filled[tile],
             )  # fmt: skip
         yield 0
-    kernels.settle(space.keys, queries, highs[:, 0].copy(), rows, lows, filled, *result)
+    kernels.rank_shortlists(space.keys, queries, highs[:, 0].copy(), rows, lows, filled, *result)
     yield total
 
 
@@ -128,29 +127,29 @@ def _search_on_accelerator(
     count = result.rows.shape[1]
     for start in range(0, len(queries), _ACCELERATOR_TILE[0]):
         block = _as_queries(queries[start : start + _ACCELERATOR_TILE[0]])
-        moved, lengths = space.moved(block)
-        rows, left_out = _shortlists(space, moved, lengths, 2 * count + _SPARE_ROWS // 8, device)
+        normalized, norms = space.normalized(block)
+        rows, left_out = _shortlists(space, normalized, norms, 2 * count + _SPARE_ROWS // 8, device)
         found = result.part(slice(start, start + len(block)))
         limits, filled = np.zeros(len(block), np.float32), np.full(len(block), rows.shape[1])
-        kernels.settle(space.keys, block, limits, rows, np.zeros(rows.shape, np.float32), filled, *found)
-        doubtful = ~((found.distances[:, -1] * space.scale) ** 2 < left_out) & (rows.shape[1] < len(space.keys))
-        if doubtful.any():
-            again = found.part(doubtful)
-            _search_on_cpu(space, block[doubtful], again, ignore)
-            found.rows[doubtful], found.distances[doubtful] = again
+        kernels.rank_shortlists(space.keys, block, limits, rows, np.zeros(rows.shape, np.float32), filled, *found)
+        uncertain = ~((found.distances[:, -1] * space.scale) ** 2 < left_out) & (rows.shape[1] < len(space.keys))
+        if uncertain.any():
+            again = found.part(uncertain)
+            _search_on_cpu(space, block[uncertain], again, ignore)
+            found.rows[uncertain], found.distances[uncertain] = again
         advance(len(block))
 
 
-def _shortlists(space: _Space, moved: Array, lengths: Array, room: int, device: torch.device) -> tuple[Array, Array]:
+def _shortlists(space: _Space, points: Array, norms: Array, capacity: int, device: torch.device) -> tuple[Array, Array]:
     """The rows with the least lower bounds, in order of row, and the least squared distance of any other."""
-    queries, safe = torch.from_numpy(moved).to(device), 1 - (moved.shape[1] + 64) * 2.0**-23
+    queries, safe = torch.from_numpy(points).to(device), 1 - (points.shape[1] + 64) * 2.0**-23
     lows, rows = queries[:, :0], torch.empty(len(queries), 0, dtype=torch.long, device=device)
     for first in range(0, len(space.keys), _ACCELERATOR_TILE[1]):
-        block = space.moved(space.keys[first : first + _ACCELERATOR_TILE[1]])
-        keys, key_lengths = (torch.from_numpy(each).to(device) for each in block)
-        bounds = torch.addmm(safe * key_lengths**2, queries, keys.T, alpha=-2)
-        least, places = bounds.nan_to_num_(*[-torch.inf] * 3).topk(min(room, len(keys)), largest=False)
+        block = space.normalized(space.keys[first : first + _ACCELERATOR_TILE[1]])
+        keys, key_norms = (torch.from_numpy(each).to(device) for each in block)
+        bounds = torch.addmm(safe * key_norms**2, queries, keys.T, alpha=-2)
+        least, places = bounds.nan_to_num_(*[-torch.inf] * 3).topk(min(capacity, len(keys)), largest=False)
         lows, order = torch.cat([lows, least], 1).sort()
-        lows, rows = lows[:, :room], torch.cat([rows, places + first], 1).gather(1, order[:, :room])
+        lows, rows = lows[:, :capacity], torch.cat([rows, places + first], 1).gather(1, order[:, :capacity])
     with np.errstate(invalid="ignore"):
-        return rows.sort().values.cpu().numpy(), lows[:, -1].cpu().numpy() + safe * lengths.astype(float) ** 2 - 1e-30
+        return rows.sort().values.cpu().numpy(), lows[:, -1].cpu().numpy() + safe * norms.astype(float) ** 2 - 1e-30
