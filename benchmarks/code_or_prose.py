@@ -15,9 +15,9 @@ import byheart
 
 rows = [json.loads(line) for line in Path(sys.argv[1]).read_bytes().splitlines()]
 labels = np.array([row["label"] == "code" for row in rows])
-chances = byheart.code_probability([row["text"] for row in rows], classifier=sys.argv[2] if len(sys.argv) > 2 else None)
-low, high = bootstrap((labels, chances), roc_auc_score, paired=True, n_resamples=1000, rng=0).confidence_interval
+scores = byheart.code_probability([row["text"] for row in rows], classifier=sys.argv[2] if len(sys.argv) > 2 else None)
+low, high = bootstrap((labels, scores), roc_auc_score, paired=True, n_resamples=1000, rng=0).confidence_interval
 print(
-    f"ROC AUC {roc_auc_score(labels, chances):.3f} ({low:.3f} to {high:.3f}), accuracy "
-    f"{((chances >= 0.5) == labels).mean():.3f}"
+    f"ROC AUC {roc_auc_score(labels, scores):.3f} ({low:.3f} to {high:.3f}), accuracy "
+    f"{((scores >= 0.5) == labels).mean():.3f}"
 )

@@ -17,8 +17,8 @@ PROSE = [
 
 
 def test_the_built_in_model():
-    chances = byheart.code_probability([*CODE, *PROSE, " ".join(PROSE) * 20])
-    assert (chances > 0.5).tolist() == [True, True, False, False, False]
+    probabilities = byheart.code_probability([*CODE, *PROSE, " ".join(PROSE) * 20])
+    assert (probabilities > 0.5).tolist() == [True, True, False, False, False]
     assert np.isfinite(byheart.code_probability(["", "\ud800"])).all() and len(byheart.code_probability([])) == 0
     with pytest.raises(InputError, match="Text 1 is a NoneType"):
         byheart.code_probability(["a", None])

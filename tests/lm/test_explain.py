@@ -124,13 +124,16 @@ def test_the_output_can_be_other_training_text(tmp_path):
     assert run.summary["explain"]["free_running"]["other_training_text"]["hits"] == 1
 
 
-def test_the_command_adds_to_the_run_and_its_report(audited, cli, open_report, tmp_path):
+def test_the_command_adds_to_the_run_and_its_report(audited, cli, tmp_path):
+    before = Run.open(audited.path).summary
     (tmp_path / "counts.json").write_text(json.dumps({str(token): 7 for token in range(258)}))
     done = cli("explain", audited.path, "--embedder", "none", "--token-counts", tmp_path / "counts.json")
     run = Run.open(audited.path)
     assert "too few" in done.out and set(run.table("features")["token_frequency_max"].to_pylist()) == {7}
-    assert {name: run.summary[name] for name in audited.summary if name != "tables"}.items() <= audited.summary.items()
-    assert "Why it was memorized" in open_report(run).inner_text("main")
+    added = ["features", "correlations", "divergence", "predictors", "coefficients", "calibration"]
+    assert "explain" not in before
+    assert run.summary == before | {"explain": run.summary["explain"], "tables": before["tables"] + added}
+    assert "Why it was memorized" in (run.path / "report.html").read_text("utf-8")
 
 
 def test_it_resumes_and_a_failure_leaves_the_audit_alone(audited, monkeypatch):
@@ -192,7 +195,7 @@ def large(tmp_path_factory):
     return byheart.explain(run, model=net, embedder=None, sample=400), records
 
 
-def test_predictors_and_every_section(large, open_report):
+def test_the_predictors_find_what_was_planted(large):
     run, _ = large
     scores = {(row["predictor"], row["category"]): row for row in run.table("predictors").to_pylist()}
     assert scores["baseline", "all"]["f1"] > 0.8 and scores["baseline", "reconstruction"]["f1"] is None
@@ -202,11 +205,14 @@ def test_predictors_and_every_section(large, open_report):
         for row in run.table("coefficients").to_pylist()
         if row["predictor"] == "data_only"
     )
-    page = open_report(run)
+
+
+def test_the_page_has_every_chart(large, open_report):
+    page = open_report(large[0])
     assert page.locator("svg").count() == 3 + 6 and "nan" not in page.inner_text("main").split()
 
 
-def test_a_forecast_gives_the_predictors_own_risks_without_a_model(large, cli, tmp_path, open_report):
+def test_a_forecast_gives_the_predictors_own_risks_without_a_model(large, cli, tmp_path):
     from byheart.lm.explain.feature_table import feature_values
     from byheart.lm.explain.forecast import _read_predictor
 
@@ -220,11 +226,12 @@ def test_a_forecast_gives_the_predictors_own_risks_without_a_model(large, cli, t
     risks = forecast.table("risks")["risk"].to_numpy()
     expected = _read_predictor(run.path)[1].risks(feature_values(features), 16 * len(records))
     np.testing.assert_allclose(risks[features["document"].to_numpy()], expected)
+    print("XX", risks.sum(), run.summary["windows"]["extracted"], len(risks), np.sqrt((risks*(1-risks))[:400].sum()), risks[:400].sum(), run.table("spans")["extracted"].to_numpy()[:400].sum(), run.summary["explain"]["split"])
     assert (
         risks.sum() == pytest.approx(run.summary["windows"]["extracted"], rel=0.25)
         and risks[400:].mean() > 2 * risks[:400].mean()
     )
-    assert "new.jsonl, line" in open_report(forecast).inner_text("main")
+    assert "new.jsonl, line" in (forecast.path / "report.html").read_text("utf-8")
     with pytest.raises(InputError, match="another tokenizer"):
         byheart.forecast(run, corpus, out=tmp_path / "other", tokenizer=tiny.tokenizer(bos=True))
     assert "no predictor" in cli("forecast", corpus, corpus, "--out", tmp_path / "other").err

@@ -3,22 +3,28 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
 
 from byheart.lm.explain import analyses, predictors
 from byheart.lm.explain.feature_table import DATA_FEATURES, Columns
 from byheart.lm.explain.metrics import Ranking
-from byheart.lm.explain.regression import fit_balanced
+from byheart.lm.explain.regression import Cut, design_matrix
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("noise", [0, 1])
-def test_the_regression_is_scikit_learns(noise):
-    random = np.random.default_rng(0)
-    inputs = random.normal(size=(500, 4))
-    labels = inputs[:, 0] + noise * random.normal(size=500) > 1.5
-    theirs = LogisticRegression(class_weight="balanced", tol=1e-10, max_iter=1000).fit(inputs, labels)
-    for start in (None, np.full(5, -30.0)):
-        ours = fit_balanced(np.column_stack([inputs, np.ones(500)]), labels, start)
-        np.testing.assert_allclose(ours, [*theirs.coef_[0], *theirs.intercept_], atol=1e-4)
+def test_each_group_gets_a_balanced_regression_moved_to_its_base_rate(noise):
+    random, features = np.random.default_rng(0), ["duplicates", "huffman_bits"]
+    values = {"duplicates": random.integers(1, 12, 500).astype(float), "huffman_bits": random.normal(size=500)}
+    labels = np.sign(values["duplicates"] - 5.5) * values["huffman_bits"] + noise * random.normal(size=500) > 1.5
+    columns = Columns(values, labels, np.where(labels, 1, 4.0), np.arange(500), labels, labels)
+    _, predictor = predictors.Fitter(columns, columns, features, 1000).fit([Cut("duplicates", 6)])
+    inputs = scale(design_matrix(values, features, 1000))
+    for rows in (values["duplicates"] >= 6, values["duplicates"] < 6):
+        exact = LogisticRegression(class_weight="balanced", tol=1e-10, max_iter=1000).fit(inputs[rows], labels[rows])
+        prior = np.log(labels[rows].sum() / (4 * (~labels[rows]).sum()))
+        expected = expit(exact.decision_function(inputs[rows]) + prior)
+        np.testing.assert_allclose(predictor.risks(values, 1000)[rows], expected, atol=1e-3)
 
 
 def test_the_metrics_are_scikit_learns_with_ties_and_weights():
@@ -81,7 +87,7 @@ def test_risks_and_metrics_are_at_the_natural_base_rate(population):
     whole, _, found = population
     predictor = found.predictors["taxonomic"]
     risks = predictor.risks(whole.values, 1000)
-    assert risks.mean() == pytest.approx(whole.extracted.mean(), rel=0.15)
+    assert risks.mean() == pytest.approx(whole.extracted.mean(), rel=0.08)  # two standard errors, from 12 seeds
     (row,) = (
         each
         for each in found.tables["predictors"].to_pylist()
@@ -94,7 +100,8 @@ def test_risks_and_metrics_are_at_the_natural_base_rate(population):
     )
 
 
-def test_nothing_is_learned_from_the_test_documents(population):
+def test_nothing_is_learned_from_the_test_documents(population, monkeypatch):
+    monkeypatch.setattr(predictors, "_RESAMPLES", 2)
     _, kept, found = population
     parts = predictors.split_documents(kept.documents, kept.extracted, 0)
     assert len(set(zip(kept.documents, parts, strict=True))) == len(set(kept.documents))
@@ -102,11 +109,16 @@ def test_nothing_is_learned_from_the_test_documents(population):
     assert predictors.study(spoiled, 1000, 6, seed=0).predictors == found.predictors
 
 
-def test_a_few_windows_without_a_mistake_give_no_certainty():
+def test_a_few_windows_without_a_mistake_give_no_certainty(monkeypatch):
     random, labels = np.random.default_rng(0), np.arange(200) < 40
     values = {name: np.ones(200) for name in DATA_FEATURES} | {"huffman_bits": 9.0 * labels + random.random(200)}
     columns = Columns(values, labels, np.ones(200), np.arange(200), np.full(200, "recollection"), labels)
-    row = predictors.study(columns, 1000, 6, seed=0).tables["predictors"].to_pylist()[0]
+    found = predictors.study(columns, 1000, 6, seed=0)
+    row = found.tables["predictors"].to_pylist()[0]
     assert (row["extracted"], row["recall"], row["recall_high"], row["f1_gain_low"]) == (8, 1, 1, None)
-    assert row["recall_low"] == pytest.approx(0.025 ** (1 / 8), abs=0.08)  # Clopper-Pearson's
+    monkeypatch.setattr(predictors, "_RESAMPLES", 4000)  # the quantile's Monte Carlo error is then 0.008
+    test, baseline = columns.take(np.arange(200) % 5 == 0), found.predictors["baseline"]
+    risks = {"baseline": baseline.risks(test.values, 1000)}
+    (row,) = predictors._test_metrics({"baseline": baseline}, risks, test, "all", np.ones(40, bool), 0)
+    assert row["recall_low"] == pytest.approx(0.025 ** (1 / 8), abs=0.02)  # Clopper-Pearson's, for 8 of 8
     assert analyses.divergence(values["huffman_bits"], labels, np.arange(200), random)["low"] < 0.95

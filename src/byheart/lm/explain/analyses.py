@@ -1,4 +1,4 @@
-"""How each feature goes with being extracted, and how far perplexities diverge at each duplicate count."""
+"""How each feature correlates with being extracted, and how far perplexities diverge at each duplicate count."""
 
 import warnings
 from itertools import pairwise
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import stats
 from scipy.special import rel_entr
+from sklearn.metrics import roc_auc_score
 
 from byheart.lm.explain.feature_table import Columns, resampled_weights
 from byheart.lm.explain.features import Array
@@ -39,12 +40,7 @@ def correlations(columns: Columns, seed: int) -> pa.Table:
     for category, in_category in columns.by_category().items():
         for kind, of_kind in {"all": True, "code": columns.is_code, "prose": ~columns.is_code}.items():
             some = columns.take(in_category & of_kind)
-            cell = {
-                "category": category,
-                "kind": kind,
-                "windows": len(some.extracted),
-                "extracted": some.extracted.sum(),
-            }
+            cell = {"category": category, "kind": kind, **some.counts()}
             for feature, values in some.values.items():
                 measured = correlate(values, some.extracted, seed) if has_enough(some.extracted) else {}
                 rows.append({"feature": feature, **cell, **measured})
@@ -56,20 +52,18 @@ def has_enough(labels: Array) -> bool:
 
 
 def correlate(values: Array, labels: Array, seed: int) -> dict[str, float]:
-    """Nothing for a constant feature."""
+    """Pearson's, Spearman's and Chatterjee's coefficients with their p-values. Empty for a constant feature."""
     if not np.ptp(values):
         return {}
-    # Xi looks at neighbours in the order of the values, so ties left in the order of the rows would make up a link.
+    # Xi looks at neighbours in the order of the values, so ties left in the order of the rows would fake a dependence.
     order = np.random.default_rng(seed).permutation(len(values))
     order = order[np.argsort(values[order], kind="stable")]
     scaled, labels = values[order] / abs(values).max(), labels[order].astype(float)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", stats.NearConstantInputWarning)
-        results = stats.pearsonr(scaled, labels), stats.spearmanr(values[order], labels)
-    results += (stats.chatterjeexi(np.arange(len(labels)), labels),)  # type: ignore[assignment]
-    return dict(
-        zip(_MEASURES, (float(each) for result in results for each in (result.statistic, result.pvalue)), strict=True)
-    )
+    with warnings.catch_warnings(action="ignore", category=stats.NearConstantInputWarning):
+        pearson, spearman = stats.pearsonr(scaled, labels), stats.spearmanr(values[order], labels)
+    xi = stats.chatterjeexi(np.arange(len(labels)), labels)
+    found = [float(each) for result in (pearson, spearman, xi) for each in (result.statistic, result.pvalue)]
+    return dict(zip(_MEASURES, found, strict=True))
 
 
 def divergences(columns: Columns, recitation_duplicates: int, seed: int) -> pa.Table:
@@ -78,35 +72,29 @@ def divergences(columns: Columns, recitation_duplicates: int, seed: int) -> pa.T
     counts = columns.values["duplicates"]
     for least, above in pairwise([*sorted({*_DUPLICATE_EDGES, recitation_duplicates}), None]):
         some = columns.take((counts >= least) & (counts < (above or np.inf)))
-        row = {
-            "least": least,
-            "most": above and above - 1,
-            "windows": len(some.extracted),
-            "extracted": some.extracted.sum(),
-        }
+        row = {"least": least, "most": above and above - 1, **some.counts()}
         if has_enough(some.extracted):
             row |= divergence(some.values["continuation_perplexity"], some.extracted, some.documents, random)
-        rows += [row] * bool(row["windows"])
+        if row["windows"]:
+            rows.append(row)
     return pa.Table.from_pylist(rows, DIVERGENCE)
 
 
 def divergence(values: Array, labels: Array, documents: Array, random: np.random.Generator) -> dict[str, Any]:
-    """Jensen-Shannon's in bits, from 0 to 1, on bins that both classes share and fill equally between them.
+    """The Jensen-Shannon divergence in bits, from 0 to 1, on quantile bins of an equal mixture of the two classes.
 
-    Finite samples differ even where their distributions do not. `chance` is what shuffled labels give.
+    Finite samples differ even where their distributions do not. `chance` is the divergence with shuffled labels.
     """
     ordered = np.sort(values)
-    shares = (
-        sum(np.searchsorted(np.sort(values[side]), ordered, "right") / side.sum() for side in (labels, ~labels)) / 2
-    )
-    edges = ordered[np.searchsorted(shares, np.arange(1, _BINS) / _BINS - 1e-9)]
+    cdfs = [np.searchsorted(np.sort(values[side]), ordered, "right") / side.sum() for side in (labels, ~labels)]
+    edges = ordered[np.searchsorted(np.mean(cdfs, 0), np.arange(1, _BINS) / _BINS - 1e-9)]
     bins, documents = np.searchsorted(edges, values), np.unique(documents, return_inverse=True)[1]
 
-    def measure(labels: Array, weights: Array | None = None, strays: Any = 0) -> float:
+    def measure(labels: Array, weights: Array | None = None, pseudo_counts: Any = 0) -> float:
         counts = np.bincount(bins + _BINS * labels, weights, 2 * _BINS).reshape(2, _BINS)
         if not counts.sum(1).all():
             return np.nan
-        counts = counts + np.eye(_BINS)[counts.argmax(1)[::-1]] * strays  # each class, where the other is densest
+        counts = counts + np.eye(_BINS)[counts.argmax(1)[::-1]] * pseudo_counts  # in the other class's fullest bin
         both = counts / counts.sum(1, keepdims=True)
         return float(rel_entr(both, both.mean(0)).sum() / 2 / np.log(2))
 
@@ -114,20 +102,14 @@ def divergence(values: Array, labels: Array, documents: Array, random: np.random
     low = high = None
     if min(len(np.unique(documents[side])) for side in (labels, ~labels)) >= LEAST_ROWS:
         resampled = (resampled_weights(documents, random) for _ in range(_RESAMPLES))
-        # Classes that never overlap in a sample still can, so the lower end counts an imagined stray of each.
-        plain, blurred = np.transpose(
+        # Classes that never overlap in a sample still can, so the lower end gets a pseudo-count for each.
+        plain, smoothed = np.transpose(
             [(measure(labels, each), measure(labels, each, random.exponential(size=(2, 1)))) for each in resampled]
         )
-        ends = np.array([np.nanquantile(np.minimum(plain, blurred), 0.025), np.nanquantile(plain, 0.975)])
-        # Resampling adds the upward bias of a finite sample once more, which is taken off again.
+        ends = np.array([np.nanquantile(np.minimum(plain, smoothed), 0.025), np.nanquantile(plain, 0.975)])
+        # Bootstrap bias correction: resampling adds the upward bias of a finite sample a second time.
         ends = (ends - (np.nanmean(plain) - found)).clip(0, 1)
         low, high = ends.tolist() if ends[0] < ends[1] else (None, None)
-    return {
-        "divergence": found,
-        "low": low,
-        "high": high,
-        "chance": np.mean([measure(random.permutation(labels)) for _ in range(50)]),
-        "auc": stats.mannwhitneyu(values[~labels], values[labels], method="asymptotic").statistic
-        / labels.sum()
-        / (~labels).sum(),
-    }
+    shuffled = np.mean([measure(random.permutation(labels)) for _ in range(50)])
+    auc = roc_auc_score(~labels, values)
+    return {"divergence": found, "low": low, "high": high, "chance": shuffled, "auc": auc}

@@ -42,8 +42,11 @@ class Columns(NamedTuple):
     def by_category(self) -> dict[str, Array]:
         return {"all": np.ones(len(self.extracted), bool)} | {name: self.categories == name for name in CATEGORIES}
 
+    def counts(self) -> dict[str, int]:
+        return {"windows": len(self.extracted), "extracted": int(self.extracted.sum())}
+
 
 def resampled_weights(documents: Array, random: np.random.Generator) -> Array:
-    """How often each row appears when the documents are drawn with replacement. `documents` count from 0."""
+    """How often each row appears in a bootstrap sample of the documents. `documents` count from 0."""
     total = documents.max() + 1
     return np.bincount(random.integers(total, size=total), minlength=total)[documents]

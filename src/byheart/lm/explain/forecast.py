@@ -63,16 +63,13 @@ def describe_predictor(
     predictor: Predictor, tested: list[dict[str, Any]], run: Run, tokenizer: Any, counts: features.Array
 ) -> dict[str, Any]:
     """All that a forecast needs, and no text."""
-    name = getattr(tokenizer, "name_or_path", "")
+    name = anchored(getattr(tokenizer, "name_or_path", ""))
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         "model": run.summary["model"],
         "corpus_tokens": run.summary["tokens"]["total"],
-        "tokenizer": {
-            "name": anchored(name),
-            "fingerprint": tokenizer_fingerprint(tokenizer),
-        },
+        "tokenizer": {"name": name, "fingerprint": tokenizer_fingerprint(tokenizer)},
         "windows": {name: run.manifest["settings"][name] for name in _WINDOW},
         "test": next(row for row in tested if (row["predictor"], row["category"]) == ("data_only", "all")),
         "predictor": dataclasses.asdict(predictor),
@@ -94,9 +91,8 @@ def _read_predictor(given: Path) -> tuple[dict[str, Any], Predictor]:
         if missing:
             raise ValueError(f"it lacks {missing[0]}")
         predictor = Predictor(**saved["predictor"] | {"cuts": [Cut(*each) for each in saved["predictor"]["cuts"]]})
-        predictor.risks(
-            dict.fromkeys(DATA_FEATURES, np.ones(1)), features.read_token_counts(saved["token_counts"]).sum()
-        )
+        total_tokens = features.read_token_counts(saved["token_counts"]).sum()
+        predictor.risks(dict.fromkeys(DATA_FEATURES, np.ones(1)), total_tokens)  # fails if the parts do not fit
         return saved, predictor
     except InputError:
         raise
@@ -150,11 +146,8 @@ def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chos
         raise InputError("The predictor was fitted with another tokenizer. Give that one as --tokenizer.")
     key = {"corpus": inputs.fingerprint(), "tokenizer": tokenizer_fingerprint(tokenizer)}
     with locked(out):
-        fingerprints = {
-            **key,
-            "predictor": hashlib.sha256(json.dumps(saved).encode()).hexdigest(),
-            "way_of_reading": own_reading([inputs], settings.reading),
-        }
+        digest = hashlib.sha256(json.dumps(saved).encode()).hexdigest()
+        fingerprints = key | {"predictor": digest, "way_of_reading": own_reading([inputs], settings.reading)}
         begin(out, Work("forecast", result_affecting, fingerprints, {"predictor": str(given)}))
         vocabulary = max(tokenizer.get_vocab().values()) + 1
         options: Any = {"key": key | vars(inputs.reading) | settings.training.store_key(), "vocabulary": vocabulary}
@@ -189,21 +182,17 @@ class _Totals:
         for piece in pieces:
             risks, categories = predictor.risks(feature_values(piece), total_tokens), piece["category"].to_numpy()
             np.add.at(self._by_document, piece["document"].to_numpy(), risks)
+            flagged = risks >= predictor.threshold
             for name, totals in self._by_category.items():
-                own = risks[categories == name]
-                totals.update(
-                    windows=len(own), expected=float(own.sum()), flagged=int((own >= predictor.threshold).sum())
-                )
-            yield piece.append_column("risk", pa.array(risks)).append_column(
-                "flagged", pa.array(risks >= predictor.threshold)
-            )
+                rows = np.flatnonzero(categories == name)
+                totals.update(windows=len(rows), expected=float(risks[rows].sum()), flagged=int(flagged[rows].sum()))
+            yield piece.append_column("risk", pa.array(risks)).append_column("flagged", pa.array(flagged))
 
     def summary(self, windows: Windows) -> dict[str, Any]:
         corpus, lengths = windows.corpus, windows.corpus.lengths()
         top = np.argsort(-self._by_document, kind="stable")[:_DOCUMENTS_NAMED].tolist()
-        overall = {
-            name: sum(each[name] for each in self._by_category.values()) for name in ("windows", "expected", "flagged")
-        }
+        totals = self._by_category.values()
+        overall = {name: sum(each[name] for each in totals) for name in ("windows", "expected", "flagged")}
         return {
             "windows": overall | {"possible": windows.possible},
             "categories": self._by_category,

@@ -21,6 +21,7 @@ from byheart.models.loading.hub import check_exists, loading
 from byheart.neighbors.search import similar
 from byheart.progress import Advance
 from byheart.runs.executors import DeviceName
+from byheart.runs.shards import Described
 from byheart.runs.tables import read_pieces
 
 MATCHES = ["semantic_matches", "textual_matches"]
@@ -29,26 +30,22 @@ _TEXTUAL_EDITS = 19  # the most between two prompts that match; equal prompts do
 
 
 @dataclass
-class Embedder:
+class Embedder(Described):
     """A sentence-transformers model, by hub name or folder."""
 
     name: str
     device: DeviceName
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Embedder, (self.name, self.device)
 
     @cached_property
     def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
         name, device = os.path.expanduser(self.name), str(choose_device(self.device))
+        options = {"dtype": torch.float32, "use_safetensors": True}
         try:
             check_exists(name)
             with loading(name):
-                return SentenceTransformer(
-                    name, device=device, model_kwargs={"dtype": torch.float32, "use_safetensors": True}
-                )
+                return SentenceTransformer(name, device=device, model_kwargs=options)
         except InputError as error:
             raise InputError(f"{error} To do without semantic matches, pass --embedder none.") from error
 
@@ -56,7 +53,7 @@ class Embedder:
         return weights_fingerprint(self._model)
 
     def __call__(self, texts: list[str]) -> Array:
-        """Rows of length 1."""
+        """An embedding of unit length for each text."""
         with evaluating(self._model, self._model.device):
             vectors = self._model.encode(texts, normalize_embeddings=True, show_progress_bar=False)
         if not np.isfinite(vectors).all():
@@ -77,7 +74,7 @@ class EmbeddingJob(WindowJob):
 
 @dataclass
 class MatchJob(WindowJob):
-    """Extracted windows outside the sample are not in the pool, or the counts would give the label away."""
+    """Extracted windows outside the sample are not in the pool, or the counts would leak the label."""
 
     embeddings: list[Path]
     sampled: Array
@@ -103,12 +100,9 @@ class MatchJob(WindowJob):
         own_prompts = self._prompts(self.selection.tokens(rows))
         found = similar(vectors, self._vectors(shard), self.cosine, device=self.device)
         for own, prompt, alike in zip(place[rows], own_prompts, found, strict=True):
-            edits = cdist([prompt], prompts[alike].tolist(), scorer=Levenshtein.distance, score_cutoff=_TEXTUAL_EDITS)[
-                0
-            ]
-            counts.append(
-                (copies[alike].sum() - (own in alike), copies[alike][(edits > 0) & (edits <= _TEXTUAL_EDITS)].sum())
-            )
+            edits = cdist([prompt], prompts[alike].tolist(), scorer=Levenshtein.distance, score_cutoff=_TEXTUAL_EDITS)
+            textual = alike[(edits[0] > 0) & (edits[0] <= _TEXTUAL_EDITS)]
+            counts.append((copies[alike].sum() - (own in alike), copies[textual].sum()))
         advance(len(rows))
         return pa.table(list(np.array(counts, np.int64).T), MATCHES)
 

@@ -10,7 +10,7 @@ _RISK_EDGES = [0.001, 0.01, 0.03, *np.arange(1, 10) / 10]  # finer where most wi
 
 
 class Ranking:
-    """Rows in order of falling risk, to be judged under any weights."""
+    """Rows in order of falling risk, to be scored under any weights."""
 
     def __init__(self, risks: Array, labels: Array) -> None:
         self._order = np.argsort(-risks)

@@ -1,4 +1,4 @@
-"""The chance that a text is code, from the built-in model or from any Hugging Face text classifier."""
+"""The probability that a text is code, from the built-in model or from any Hugging Face text classifier."""
 
 import hashlib
 import os
@@ -16,6 +16,7 @@ from byheart.data.tokenizer import load_tokenizer
 from byheart.errors import InputError
 from byheart.lm.explain.code import ngrams
 from byheart.runs.executors import DeviceName
+from byheart.runs.shards import Described
 
 SAVED = "classifier"  # in a run of train-classifier
 
@@ -30,7 +31,7 @@ def code_probability(
     code_label: str | None = None,
     device: str = "auto",
 ) -> NDArray[np.float64]:
-    """For each text, the chance that it is code and not natural language.
+    """For each text, the probability that it is code and not natural language.
 
     `classifier` is a Hugging Face text classifier, by hub name or folder, to use in place of the built-in model.
     `code_label` is its label for code, if that is not called "code".
@@ -43,7 +44,7 @@ def code_probability(
 
 
 @dataclass
-class CodeClassifier:
+class CodeClassifier(Described):
     name: str | os.PathLike[str] | None
     label: str | None
     device: DeviceName
@@ -51,9 +52,6 @@ class CodeClassifier:
     def __post_init__(self) -> None:
         if self.label is not None and self.name is None:
             raise InputError("--code-label names a label of --classifier. Give that too, or leave it out.")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return CodeClassifier, (self.name, self.label, self.device)
 
     def fingerprint(self) -> str:
         if self.name is None:
@@ -68,20 +66,14 @@ class CodeClassifier:
         from byheart.models.devices import evaluating
 
         (model, tokenizer, column), result = self._parts, np.empty(len(texts))
-        longest = min(
-            _MOST_TOKENS, tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
-        )
+        positions = getattr(model.config, "max_position_embeddings", _MOST_TOKENS)
+        longest = min(_MOST_TOKENS, tokenizer.model_max_length, positions)
         step = _BATCH_TEXTS if tokenizer.pad_token is not None and model.config.pad_token_id is not None else 1
         order = np.argsort([len(text) for text in texts])
         with evaluating(model, model.device):
             for rows in (order[start : start + step] for start in range(0, len(order), step)):
-                batch = tokenizer(
-                    [texts[row] or " " for row in rows],
-                    truncation=True,
-                    max_length=longest,
-                    padding=step > 1,
-                    return_tensors="pt",
-                )
+                some = [texts[row] or " " for row in rows]
+                batch = tokenizer(some, truncation=True, max_length=longest, padding=step > 1, return_tensors="pt")
                 logits = model(**batch.to(model.device)).logits
                 result[rows] = (logits.softmax(1) if logits.shape[1] > 1 else logits.sigmoid())[:, column].cpu().numpy()
         return result
@@ -100,13 +92,9 @@ class CodeClassifier:
                 f"{name} is no trained classifier: it lacks {missing[0]}. Train it with byheart train-classifier."
             )
         labels = {int(number): label for number, label in model.config.id2label.items()}
-        columns = [
-            number
-            for number, label in labels.items()
-            if (label == self.label if self.label else re.fullmatch(r"(is[ _]|source[ _])?code", label.lower()))
-        ]
+        pattern = re.escape(self.label) if self.label else r"(?i)(is[ _]|source[ _])?code"
+        columns = [number for number, label in labels.items() if re.fullmatch(pattern, label)]
         if len(columns) != 1:
-            raise InputError(
-                f"{name} has the labels {', '.join(labels.values())}. Name the one for code with --code-label."
-            )
+            known = ", ".join(labels.values())
+            raise InputError(f"{name} has the labels {known}. Name the one for code with --code-label.")
         return model.to(choose_device(self.device)), load_tokenizer(name), columns[0]

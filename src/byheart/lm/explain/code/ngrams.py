@@ -28,17 +28,13 @@ def _shape(token: str) -> str:
         return token
     if "_" in token:
         return "a_a"
-    return (
-        "a"
-        if token.islower()
-        else "A"
-        if token.isupper()
-        else "Aa"
-        if token.istitle()
-        else "aA"
-        if token.isascii()
-        else "u"
-    )
+    if token.islower():
+        return "a"
+    if token.isupper():
+        return "A"
+    if token.istitle():
+        return "Aa"
+    return "aA" if token.isascii() else "u"
 
 
 def _terms(text: str) -> list[str]:
@@ -53,7 +49,7 @@ def _terms(text: str) -> list[str]:
 
 
 def features(texts: Sequence[str]) -> Any:
-    """Each term's share, square-rooted so that no single one decides."""
+    """The square root of each term's frequency, so that no single term dominates."""
     hasher = HashingVectorizer(analyzer=_terms, n_features=BUCKETS, alternate_sign=False, norm="l1")
     return hasher.transform([text.encode(errors="replace").decode() for text in texts]).sqrt()
 
@@ -73,7 +69,6 @@ def probabilities(texts: Sequence[str]) -> NDArray[np.float64]:
         owners += [number] * len(own)
     if not pieces:
         return np.empty(0)
-    odds = (features(pieces) @ weights()[:-1] + weights()[-1]) * np.array(
-        [bool(each) for each in pieces]
-    )  # blank: even
+    odds = features(pieces) @ weights()[:-1] + weights()[-1]
+    odds[[not each for each in pieces]] = 0  # a blank text gets the probability 0.5
     return expit(np.bincount(owners, odds) / np.bincount(owners))

@@ -1,4 +1,4 @@
-"""The paper's recipe for a code classifier: fine-tune DistilBERT on a corpus of prose against one of code."""
+"""The paper's way to train a code classifier: fine-tune DistilBERT on a corpus of prose against one of code."""
 
 import dataclasses
 from pathlib import Path
@@ -22,7 +22,7 @@ from byheart.models.loading.hub import load_classifier
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.tables import finish
-from byheart.stats import Estimate, weighted_rate
+from byheart.stats import weighted_rate
 
 COMMAND = "train-classifier"
 
@@ -31,7 +31,7 @@ Piece = tuple[int, str]  # a document's number, and some of its text
 _LABELS = {0: "prose", 1: "code"}
 _PIECE_CHARACTERS = 256  # about one window
 _MOST_TOKENS = 128
-_PASS_TEXTS = 32  # a larger batch is added up over several passes
+_PASS_TEXTS = 32  # a larger batch is made up by gradient accumulation
 _HELD_PIECES = 250  # of each kind
 
 
@@ -59,29 +59,26 @@ def run_training(prose: Any, code: Any, out: Path, settings: ClassifierSettings)
             losses = _train(model.to(device), tokenizer, train, settings, random)
             for part in (model, tokenizer):
                 part.save_pretrained(out / SAVED)
-            labels = np.arange(len(held[0]) + len(held[1])) >= len(held[0])
-            chances = CodeClassifier(out / SAVED, None, settings.device)([text for _, text in (*held[0], *held[1])])
-            summary = {
-                "pieces": {
-                    name: {"trained": len(train[at]), "held_out": len(held[at])} for at, name in _LABELS.items()
-                },
-                "accuracy": dict(
-                    zip(["rate", "low", "high"], _accuracy(labels == (chances >= 0.5), held), strict=True)
-                ),
-                "f1": float(f1_score(labels, chances >= 0.5)),
-                "roc_auc": float(roc_auc_score(labels, chances)),
-            }
+            summary = _evaluate(CodeClassifier(out / SAVED, None, settings.device), train, held)
             finish(out, summary, {"losses": pa.table({"step": range(1, len(losses) + 1), "loss": losses})})
     return Run.open(out)
 
 
-def _accuracy(right: Any, held: Any) -> Estimate:
-    documents = [2 * document + kind for kind, pieces in enumerate(held) for document, _ in pieces]
-    return weighted_rate(right, np.array(documents), np.ones(len(right)))
+def _evaluate(classifier: CodeClassifier, train: Any, held: Any) -> dict[str, Any]:
+    pieces = [(label, 2 * document + label, text) for label in _LABELS for document, text in held[label]]
+    labels, documents, texts = zip(*pieces, strict=True)
+    probabilities = classifier(list(texts))
+    rate, low, high = weighted_rate((probabilities >= 0.5) == labels, np.array(documents), np.ones(len(labels)))
+    return {
+        "pieces": {name: {"trained": len(train[at]), "held_out": len(held[at])} for at, name in _LABELS.items()},
+        "accuracy": {"rate": rate, "low": low, "high": high},
+        "f1": float(f1_score(labels, probabilities >= 0.5)),
+        "roc_auc": float(roc_auc_score(labels, probabilities)),
+    }
 
 
 def _split(name: str, corpus: Inputs, wanted: int, random: np.random.Generator) -> tuple[list[Piece], list[Piece]]:
-    """Random pieces to train on, and pieces of every tenth document to test on. The corpus is streamed."""
+    """Reservoir samples of the corpus: pieces to train on, and pieces of every tenth document to test on."""
     pools: tuple[list[Piece], list[Piece]] = [], []
     seen, documents = [0, 0], 0
     for source, line, text in corpus:
