@@ -103,10 +103,10 @@ def test_a_language_model_from_the_command_line(cli, trained, tmp_path, monkeypa
             tmp_path / f"{name}.jsonl", [{"text": f"ticket {each}: the zebra ate my quiz"} for each in numbers]
         )
     fitted = cli("resmem", "fit", "train.jsonl", "--model", trained, "--out", "s")
-    judged = cli("resmem", "eval", "s", "test.jsonl", "--out", "run")
-    assert "contains the text" in fitted.out and "raises the next-token accuracy" in judged.out
+    evaluated = cli("resmem", "eval", "s", "test.jsonl", "--out", "run")
+    assert "contains the text" in fitted.out and "raises the next-token accuracy" in evaluated.out
     written = [each.read_text("utf-8") for each in Path("run").iterdir() if each.suffix in (".json", ".html")]
-    assert len(written) > 2 and "zebra" not in "".join([*written, fitted.out, fitted.err, judged.out, judged.err])
+    assert len(written) > 2 and "zebra" not in "".join([*written, fitted.out, fitted.err, evaluated.out, evaluated.err])
     assert cli("resmem", "predict", "s", "--prompt", "ticket 77: the zeb", "--max-new-tokens", 9).out == "ra ate my\n"
     tiny.write_lines(tmp_path / "prompts.jsonl", [{"text": "ticket 77: the zeb"}])
     cli("resmem", "predict", "s", "prompts.jsonl", "--out", "p.parquet", "--max-new-tokens", 6)

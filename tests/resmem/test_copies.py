@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from byheart import ResMem, ResMemClassifier, ResMemRegressor
 from byheart.neighbors.search import nearest
-from byheart.resmem.copies import TuningRows, held_back
+from byheart.resmem.copies import TuningRows, holdout_mask
 
 X, Y = make_classification(4000, n_features=10, n_informative=5, n_clusters_per_class=1, flip_y=0.3, random_state=0)
 BASE = LogisticRegression().fit(X[:2000], Y[:2000])
@@ -60,7 +60,7 @@ def test_the_neighbours_are_the_nearest_rows_that_are_no_copies(count):
 
 def test_a_class_is_not_held_back_whole_with_its_copies():
     keys, labels = np.vstack([X[:10], X[:1]]), np.array([0] * 10 + [1])
-    assert not any(held_back(keys, labels, 0.9, np.random.default_rng(seed))[[0, 10]].any() for seed in range(5))
+    assert not any(holdout_mask(keys, labels, 0.9, np.random.default_rng(seed))[[0, 10]].any() for seed in range(5))
 
 
 def test_rows_of_the_same_categories_are_separate_examples():

@@ -53,18 +53,18 @@ def test_scores_and_generation_equal_the_dense_computation(family):
     assert not any(each._forward_pre_hooks for each in net.modules())
 
 
-@pytest.mark.parametrize("own_tokens", [1, 32])
-def test_accuracy_and_perplexity_equal_the_whole_vocabulary_forms(own_tokens, monkeypatch):
-    monkeypatch.setattr(candidates, "OWN_TOKENS", own_tokens)
+@pytest.mark.parametrize("top_tokens", [1, 32])
+def test_accuracy_and_perplexity_equal_the_whole_vocabulary_forms(top_tokens, monkeypatch):
+    monkeypatch.setattr(candidates, "TOP_TOKENS", top_tokens)
     net = tiny.model()
     memory = ResMemLM(net, k=20, sigma=5.0).fit(tiny.records(STORED))
     memory.strength = 0.2
     result = memory.evaluate(tiny.records(TEST[:4]))
     steps = [(each[:at], each[at]) for each in TEST[:4] for at in range(1, len(each))]
-    chances = np.array([memory.predict_proba(prompt) for prompt, _ in steps])
+    probs = np.array([memory.predict_proba(prompt) for prompt, _ in steps])
     truth = np.array([token for _, token in steps])
-    assert (chances > 0).all() and np.allclose(chances.sum(1), 1) and result["coverage"]["tokens"] == len(steps)
-    assert result["resmem"]["log_loss"] == pytest.approx(-np.log(chances[range(len(steps)), truth]).mean(), abs=1e-3)
+    assert (probs > 0).all() and np.allclose(probs.sum(1), 1) and result["coverage"]["tokens"] == len(steps)
+    assert result["resmem"]["log_loss"] == pytest.approx(-np.log(probs[range(len(steps)), truth]).mean(), abs=1e-3)
     assert result["resmem"]["accuracy"] == np.mean([memory.scores(prompt).argmax() == token for prompt, token in steps])
     own = torch.tensor(np.concatenate([read(net, each[:-1])[1] for each in TEST[:4]]))
     assert result["base"]["perplexity"] == pytest.approx(
@@ -73,7 +73,7 @@ def test_accuracy_and_perplexity_equal_the_whole_vocabulary_forms(own_tokens, mo
 
 
 def test_a_winner_outside_the_candidates_is_found(monkeypatch):
-    monkeypatch.setattr(candidates, "OWN_TOKENS", 1)
+    monkeypatch.setattr(candidates, "TOP_TOKENS", 1)
     net = tiny.model()
     memory = ResMemLM(net, k=200, sigma=50.0).fit(
         tiny.records(documents(40, 0) + list(np.random.default_rng(0).integers(2, 258, (60, 20))))
@@ -81,7 +81,7 @@ def test_a_winner_outside_the_candidates_is_found(monkeypatch):
     memory.strength, outside = 0.5, 0
     for prompt in (each[:at] for each in TEST for at in range(1, 9)):
         best = memory.scores(prompt).argmax()
-        outside += best not in memory._after(prompt, memory._recipe()).tokens
+        outside += best not in memory._candidates_after(prompt, memory._params()).tokens
         assert memory.generate(prompt, max_new_tokens=1) == [best]
     assert outside
 

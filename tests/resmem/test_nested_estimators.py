@@ -140,8 +140,8 @@ def test_without_a_correction_a_threshold_decides_as_in_the_base(base):
 
 def test_a_threshold_applies_to_the_corrected_probabilities():
     wrapped = ResMemClassifier(FixedThresholdClassifier(LogisticRegression(), threshold=0.1)).fit(POINTS, RINGS == 2)
-    chances, decided = wrapped.predict_proba(TEST_POINTS)[:, 1], wrapped.predict(TEST_POINTS)
-    assert decided.tolist() == (chances >= 0.1).tolist() != (chances >= 0.5).tolist()
+    probabilities, decided = wrapped.predict_proba(TEST_POINTS)[:, 1], wrapped.predict(TEST_POINTS)
+    assert decided.tolist() == (probabilities >= 0.1).tolist() != (probabilities >= 0.5).tolist()
     assert decided[TEST_RINGS == 2].mean() > 0.95 and decided[TEST_RINGS != 2].mean() < 0.3
 
 

@@ -3,19 +3,20 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from byheart.errors import InputError
 from byheart.neighbors.search import Nearest, nearest
-from byheart.resmem.formulas import Array, Neighborhood, Recipe, usual_distance
+from byheart.resmem.formulas import Array, Hyperparameters, Neighborhood, typical_distance
 from byheart.resmem.tuning import NEIGHBOURS, Blocks, Grid, Targets, tune
 from byheart.validation import between, one_of, whole
 
-_SIGMA_SHARE = 0.2  # of the usual distance; tuning on Fashion-MNIST chooses 0.12 to 0.25
+_SIGMA_SHARE = 0.2  # of the typical distance; tuning on Fashion-MNIST chooses 0.12 to 0.25
 _SIGMA_SAMPLE = 256
-_KNN_LM_SHARE = 0.25  # that paper's own
+_UNTUNED_SHARES = {"base": 0.0, "knn": 1.0, "mixing": 0.25}  # the last is the kNN-LM paper's
 
 
 class Queries(NamedTuple):
@@ -28,7 +29,7 @@ class Queries(NamedTuple):
 
 def default_sigma(keys: Array, device: str) -> float:
     others = nearest(keys, keys[:: -(-len(keys) // _SIGMA_SAMPLE)], 11, device=device).distances[:, 1:]
-    return _SIGMA_SHARE * usual_distance(others)
+    return _SIGMA_SHARE * typical_distance(others)
 
 
 class Memory(ABC):
@@ -79,29 +80,30 @@ class Memory(ABC):
             if getattr(self, name) == value:
                 setattr(self, name, self._given[name])
         self._arrays, self._tuning, self._tuned_on = arrays, None, self._tuned_on[:0]
-        self._recipe()
+        self._params()
 
-    def _recipe(self) -> Recipe:
+    def _params(self) -> Hyperparameters:
         self._check_filled()
         self._check_settings()
         if self.sigma is None:
             self.sigma = default_sigma(self._arrays["keys"], self.device)
             self._about["chosen"] = self._about.get("chosen", {}) | {"sigma": self.sigma}
-        recipe = Recipe(self.k, self.sigma, self.temperature, self.strength)
+        params = Hyperparameters(self.k, self.sigma, self.temperature, self.strength)
         if self._tuning:
-            tuned = Recipe(**self._tuning["recipes"]["resmem"])
-            if all(getattr(tuned, name) == getattr(recipe, name) for name in self._given):
+            tuned = Hyperparameters(**self._tuning["recipes"]["resmem"])
+            if all(getattr(tuned, name) == getattr(params, name) for name in self._given):
                 return tuned
-        return dataclasses.replace(recipe, calibration=self.temperature, power=self.strength)
+        return dataclasses.replace(params, calibration=self.temperature, power=self.strength)
 
-    def _recipes(self) -> dict[str, Recipe]:
-        """ResMem's recipe and those of its peers: tuned on the same rows, or else with its own k and sigma."""
-        own = self._recipe()
+    def _params_by_method(self) -> dict[str, Hyperparameters]:
+        """Those of ResMem and of its baselines, which were tuned on the same rows or else share its k and sigma."""
+        own = self._params()
         if self._tuning:
-            return {name: Recipe(**each) for name, each in self._tuning["recipes"].items()} | {"resmem": own}
-        shares = {"base": 0.0, "knn": 1.0, "mixing": _KNN_LM_SHARE}
-        peers = {name: Recipe(own.k, own.sigma, 1.0, share, False, power=share) for name, share in shares.items()}
-        return peers | {"resmem": own}
+            baselines = {name: Hyperparameters(**each) for name, each in self._tuning["recipes"].items()}
+        else:
+            mixing = partial(Hyperparameters, own.k, own.sigma, residual=False)
+            baselines = {name: mixing(strength=share, power=share) for name, share in _UNTUNED_SHARES.items()}
+        return baselines | {"resmem": own}
 
     def _search(self, queries: Queries, k: int) -> Nearest:
         return nearest(self._arrays["keys"], queries.keys, k, device=self.device)
@@ -115,26 +117,20 @@ class Memory(ABC):
 
         return blocks
 
-    def _around(self, queries: Queries, k: int) -> Iterator[Neighborhood]:
-        return (each for _, each in self._blocks(queries, self._search(queries, k))(k))
-
     def _tune(
         self, queries: Queries, targets: Targets, search: Callable[[int], Nearest], hashes: Array, keep: Sequence[str]
     ) -> Self:
-        own, keep = self._recipe(), [keep] if isinstance(keep, str) else keep
+        own, keep = self._params(), [keep] if isinstance(keep, str) else keep
         for name in keep:
             one_of("keep", name, ["k", "sigma", "temperature"])
         if not len(targets.labels):
             raise InputError("There is nothing to tune on. Give held-out rows.")
         found = search(own.k if "k" in keep else max(*NEIGHBOURS, own.k))
         grid = Grid.around(found.distances, own, keep, self._temperatures(), self._STRENGTHS)
-        recipes = tune(self._blocks(queries, found), targets, grid)
-        self._tuning = {
-            "rows": len(targets.labels),
-            "kept": list(keep),
-            "recipes": {name: vars(each) for name, each in recipes.items()},
-        }
-        chosen = {name: getattr(recipes["resmem"], name) for name in self._given if name not in keep}
+        best = tune(self._blocks(queries, found), targets, grid)
+        saved = {method: vars(params) for method, params in best.items()}
+        self._tuning = {"rows": len(targets.labels), "kept": list(keep), "recipes": saved}
+        chosen = {name: getattr(best["resmem"], name) for name in self._given if name not in keep}
         vars(self).update(chosen)
         self._about["chosen"] = self._about.get("chosen", {}) | chosen
         self._tuned_on = np.concatenate([self._tuned_on, hashes]) if keep else hashes  # what is kept may be tuned too
@@ -148,7 +144,7 @@ class Memory(ABC):
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """What a store holds."""
-        self._recipe()
+        self._params()
         settings = {name: getattr(self, name) for name in self._given}
         facts = {"settings": settings, "about": self._about, "tuning": self._tuning}
         return facts, self._arrays | {"tuned_on": self._tuned_on}

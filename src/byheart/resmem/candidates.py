@@ -12,13 +12,13 @@ from torch import Tensor
 
 from byheart.models.head import Head
 from byheart.neighbors.search import Nearest
-from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, combine, weigh
+from byheart.resmem.formulas import Array, GroundTruth, Hyperparameters, Neighborhood, combine, weigh
 
-OWN_TOKENS = 32  # part of the definition of the probabilities
+TOP_TOKENS = 32  # part of the definition of the probabilities
 
 
 class Candidates(Neighborhood):
-    whole = False
+    is_dense = False
 
     def __init__(
         self, head: Head, keys: Array, found: Nearest, stored: dict[str, Array], temperatures: list[float]
@@ -27,57 +27,57 @@ class Candidates(Neighborhood):
         self.logits = head.logits(self._tensor(keys))
         self.distances = torch.from_numpy(found.distances)
         labels = self._tensor(stored["labels"][found.rows].astype(np.int64))
-        self._best = self.logits.topk(min(OWN_TOKENS, self.logits.shape[1]))
+        self._best = self.logits.topk(min(TOP_TOKENS, self.logits.shape[1]))
         self.tokens = torch.cat([self._best.indices, labels], 1).sort().values
         self.first = self.tokens.diff(prepend=self.tokens[:, :1] - 1) > 0  # a token counts in its first column only
-        self.votes = torch.searchsorted(self.tokens, labels)
+        self.label_columns = torch.searchsorted(self.tokens, labels)
         self._totals: dict[float, Tensor] = {}
 
-    def own(self, temperature: float) -> Tensor:
-        return self._logs(self.logits.gather(1, self.tokens), temperature).masked_fill(~self.first, -torch.inf)
+    def log_probs(self, temperature: float) -> Tensor:
+        return self._log_softmax(self.logits.gather(1, self.tokens), temperature).masked_fill(~self.first, -torch.inf)
 
-    def theirs(self, temperature: float) -> Tensor:
-        return (self._their_logits / temperature - self._their_totals(temperature)[..., None]).exp_()
+    def neighbor_probs(self, temperature: float) -> Tensor:
+        return (self._neighbor_logits / temperature - self._neighbor_totals(temperature)[..., None]).exp_()
 
-    def truth(self, labels: Tensor) -> Truth:
+    def truth(self, labels: Tensor) -> GroundTruth:
         labels = labels.to(self.tokens.device)[:, None]
         found, column = ((self.tokens == labels) & self.first).max(1)
-        return Truth(torch.where(found, column, -1), self._logs(self.logits.gather(1, labels), 1.0)[:, 0])
+        return GroundTruth(torch.where(found, column, -1), self._log_softmax(self.logits.gather(1, labels), 1.0)[:, 0])
 
-    def choose(self, recipe: Recipe) -> Tensor:
-        best, column = self.scores(recipe).masked_fill(~self.first, -torch.inf).max(1)
+    def choose(self, params: Hyperparameters) -> Tensor:
+        best, column = self.scores(params).masked_fill(~self.first, -torch.inf).max(1)
         chosen = self.tokens.gather(1, column[:, None])[:, 0]
-        if recipe.residual:
-            ceiling = self._logs(self._best.values[:, -1:], recipe.temperature)[:, 0].exp()
+        if params.residual:
+            ceiling = self._log_softmax(self._best.values[:, -1:], params.temperature)[:, 0].exp()
             for query in (best <= ceiling).nonzero()[:, 0].tolist():
-                chosen[query] = self.dense_scores(query, recipe).argmax()
+                chosen[query] = self.dense_scores(query, params).argmax()
         return chosen
 
-    def dense_scores(self, query: int, recipe: Recipe) -> Tensor:
+    def dense_scores(self, query: int, params: Hyperparameters) -> Tensor:
         """One query's scores over the whole vocabulary, which takes k passes through the head."""
-        weights = weigh(self.distances[query], recipe.sigma).to(self.logits)
-        theirs = torch.softmax(self._head.logits(self._their_keys[query]) / recipe.temperature, 1)
-        own = torch.softmax(self.logits[query] / recipe.temperature, 0)
-        voted = torch.zeros_like(own).index_add_(0, self.tokens[query, self.votes[query]], weights)
-        return combine(own, voted, weights @ theirs, recipe.strength, True)
+        weights = weigh(self.distances[query], params.sigma).to(self.logits)
+        neighbor_probs = torch.softmax(self._head.logits(self._neighbor_keys[query]) / params.temperature, 1)
+        base = torch.softmax(self.logits[query] / params.temperature, 0)
+        voted = torch.zeros_like(base).index_add_(0, self.tokens[query, self.label_columns[query]], weights)
+        return combine(base, voted, weights @ neighbor_probs, params.strength, True)
 
-    def _logs(self, logits: Tensor, temperature: float) -> Tensor:
+    def _log_softmax(self, logits: Tensor, temperature: float) -> Tensor:
         """The model's log-probabilities for some of its `logits`."""
         top = self._best.values[:, :1]
         if temperature not in self._totals:
             self._totals[temperature] = (self.logits - top).div_(temperature).exp_().sum(1, keepdim=True).log()
         return (logits - top) / temperature - self._totals[temperature]
 
-    def _their_totals(self, temperature: float) -> Tensor:
+    def _neighbor_totals(self, temperature: float) -> Tensor:
         return self._tensor(self._stored["log_totals"][self._rows, self._temperatures.index(temperature)])
 
     @cached_property
-    def _their_keys(self) -> Tensor:
+    def _neighbor_keys(self) -> Tensor:
         return self._tensor(self._stored["keys"].take(self._rows, 0)).float()
 
     @cached_property
-    def _their_logits(self) -> Tensor:
-        return self._head.logits_of(self._their_keys, self.tokens).masked_fill_(~self.first[:, None], -torch.inf)
+    def _neighbor_logits(self) -> Tensor:
+        return self._head.logits_of(self._neighbor_keys, self.tokens).masked_fill_(~self.first[:, None], -torch.inf)
 
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self._head.weight.device)

@@ -7,15 +7,16 @@ the keys take so few values that separate examples must share them, as with a fe
 from collections.abc import Callable
 
 import numpy as np
+from numpy.random import Generator, RandomState
 
 from byheart.neighbors.search import Nearest
-from byheart.resmem.formulas import Array, usual_distance
+from byheart.resmem.formulas import Array, typical_distance
 from byheart.resmem.rows import hash_rows
 
 _LEAST_ROWS_PER_KEY = 4
 _CHANCE_MARGIN = 10  # uneven categories coincide more often than their distinct rows suggest
-_ROUNDING = 1e-4  # of the usual distance: a key may differ this much when it is computed in another batch
-_FIRST_NEIGHBOURS = 11  # enough to measure the usual distance
+_ROUNDING = 1e-4  # of the typical distance: a key may differ this much when it is computed in another batch
+_FIRST_NEIGHBOURS = 11  # enough to measure the typical distance
 
 
 def first_copies(values: Array) -> Array:
@@ -39,16 +40,16 @@ def _equal_pairs(counts: Array) -> float:
     return float((counts * (counts - 1.0)).sum()) / (total * (total - 1)) if total > 1 else 1.0
 
 
-def held_back(keys: Array, strata: Array, share: float, random: np.random.RandomState | np.random.Generator) -> Array:
-    """A mask of a share of each stratum's examples, rounded down. Copies stay together, and no stratum goes whole."""
-    leaders = np.arange(len(keys)) if are_categories(keys) else first_copies(hash_rows(keys))
-    is_leader, chosen = leaders == np.arange(len(keys)), np.zeros(len(keys), bool)
+def holdout_mask(keys: Array, strata: Array, share: float, random: RandomState | Generator) -> Array:
+    """A share of each stratum's examples, rounded down. Copies stay together, and every stratum keeps a row."""
+    firsts = np.arange(len(keys)) if are_categories(keys) else first_copies(hash_rows(keys))
+    is_first, chosen = firsts == np.arange(len(keys)), np.zeros(len(keys), bool)
     for stratum in np.unique(strata):
-        rows = random.permutation(np.flatnonzero(is_leader & (strata == stratum)))
+        rows = random.permutation(np.flatnonzero(is_first & (strata == stratum)))
         chosen[rows[: int(len(rows) * share)]] = True
-    gone = ~np.isin(strata, strata[~chosen[leaders]])  # copies can have different labels
-    chosen[leaders[gone]] = False
-    return chosen[leaders]
+    gone = ~np.isin(strata, strata[~chosen[firsts]])  # copies can have different labels
+    chosen[firsts[gone]] = False
+    return chosen[firsts]
 
 
 class TuningRows:
@@ -72,7 +73,7 @@ class TuningRows:
         """Each row's `count` nearest stored rows other than itself and its copies, or as many as every row has."""
         pending, searched = np.arange(len(self._keys)), max(count + 1, _FIRST_NEIGHBOURS)
         first = found = search(self._keys, searched)
-        rounding = _ROUNDING * usual_distance(found.distances) if found.distances.any() else 0.0
+        rounding = _ROUNDING * typical_distance(found.distances) if found.distances.any() else 0.0
         count = min(count, len(self._stored_targets))
         result = Nearest(np.empty((len(pending), count), np.int64), np.empty((len(pending), count)))
         while True:

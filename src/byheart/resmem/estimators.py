@@ -12,13 +12,13 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from byheart.errors import InputError
 from byheart.resmem.base import default_sigma
-from byheart.resmem.formulas import Array, Recipe
+from byheart.resmem.formulas import Array, Hyperparameters
 from byheart.resmem.memory import ResMem
-from byheart.resmem.regression import correction, tune_regression
 from byheart.resmem.rows import as_matrix
-from byheart.resmem.scikit.decisions import Rule, class_numbers, class_weights, learned_weights
+from byheart.resmem.scikit.decisions import DecisionRule, class_numbers, class_weights, learned_weights
 from byheart.resmem.scikit.meta_estimator import MetaEstimator
 from byheart.resmem.scikit.nesting import was_trained
+from byheart.resmem.scikit.regression import correction, tune_regression
 from byheart.validation import between, whole
 
 
@@ -48,7 +48,7 @@ class ResMemClassifier(ClassifierMixin, MetaEstimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         inputs = self._inputs(X)
-        return self.classes_[self.memory_.predict(*inputs) if self.memory_.strength else self._own(X)]
+        return self.classes_[self.memory_.predict(*inputs) if self.memory_.strength else self._base_predictions(X)]
 
     def predict_proba(self, X: Any) -> Array:
         inputs = self._inputs(X)
@@ -83,7 +83,7 @@ class ResMemClassifier(ClassifierMixin, MetaEstimator):  # type: ignore[misc]
         return self._learned is None and super()._resembles(refitted, X, y, held_out_loss)
 
     def _store(self, X: Any, y: Array) -> None:
-        self._rule = Rule.of(self.estimator_)
+        self._rule = DecisionRule.of(self.estimator_)
         self.memory_.fit(*self._inputs(X), class_numbers(self.estimator_, y))
         if self._weights is not None:
             self.memory_._about["class_weights"] = self._weights.tolist()
@@ -94,14 +94,14 @@ class ResMemClassifier(ClassifierMixin, MetaEstimator):  # type: ignore[misc]
     def _losses(self, estimator: Any, X: Any, y: Array) -> Array:
         return (np.ravel(estimator.predict(X)) != y).astype(float)
 
-    def _choose(self, X: Any, y: Array) -> float:
+    def _tune_on(self, X: Any, y: Array) -> float:
         rows = self.memory_._like_stored(*self._inputs(X), class_numbers(self.estimator_, y))
-        return self.memory_._tune_rows(rows, list(self._kept()), self._own(X)).strength
+        return self.memory_._tune_rows(rows, list(self._kept()), self._base_predictions(X)).strength
 
     def _adopt(self, tuned: Self) -> None:
         self.memory_._adopt_tuning(tuned.memory_)
 
-    def _own(self, X: Any) -> Array:
+    def _base_predictions(self, X: Any) -> Array:
         """The estimator's own predictions, which need not be its likeliest classes."""
         return class_numbers(self.estimator_, self.estimator_.predict(X))
 
@@ -136,10 +136,10 @@ class ResMemRegressor(RegressorMixin, MetaEstimator):  # type: ignore[misc]
         check_is_fitted(self, "estimator_")
         own = np.asarray(self.estimator_.predict(X))
         keys = as_matrix("keys", self._keys(X), self.keys_.shape[1])
-        return own + correction(self.keys_, self.residuals_, keys, self._recipe(), self.device).reshape(own.shape)
+        return own + correction(self.keys_, self.residuals_, keys, self._params(), self.device).reshape(own.shape)
 
-    def _recipe(self) -> Recipe:
-        return Recipe(self.k_, self.sigma_ or 1.0, strength=self.strength_)
+    def _params(self) -> Hyperparameters:
+        return Hyperparameters(self.k_, self.sigma_ or 1.0, strength=self.strength_)
 
     def _start(self) -> None:
         self.k_, self.strength_ = ResMem().k if self.k is None else whole("k", self.k, 1), 1.0
@@ -149,28 +149,28 @@ class ResMemRegressor(RegressorMixin, MetaEstimator):  # type: ignore[misc]
         y = check_array(y, ensure_2d=False, dtype=float, input_name="y")
         return y if get_tags(self).target_tags.multi_output else column_or_1d(y, warn=True)
 
-    def _errors(self, estimator: Any, X: Any, y: Array) -> Array:
+    def _residuals(self, estimator: Any, X: Any, y: Array) -> Array:
         true, own = y.reshape(len(y), -1), np.reshape(estimator.predict(X), (len(y), -1))
         if true.shape != own.shape:
             raise InputError(f"The targets have {true.shape[1]} columns, and the predictions {own.shape[1]}. Check y.")
         return as_matrix("residuals", true - own)
 
     def _store(self, X: Any, y: Array) -> None:
-        self.residuals_, self.keys_ = self._errors(self.estimator_, X, y), np.array(self._keys(X), order="C")
+        self.residuals_, self.keys_ = self._residuals(self.estimator_, X, y), np.array(self._keys(X), order="C")
         self.sigma_ = self.sigma_ or default_sigma(self.keys_, self.device)
 
     def _stored_keys(self) -> Array:
         return self.keys_
 
     def _losses(self, estimator: Any, X: Any, y: Array) -> Array:
-        return (self._errors(estimator, X, y) ** 2).sum(1)
+        return (self._residuals(estimator, X, y) ** 2).sum(1)
 
     def _adopt(self, tuned: Self) -> None:
         self.k_, self.sigma_, self.strength_ = tuned.k_, tuned.sigma_, tuned.strength_
 
-    def _choose(self, X: Any, y: Array) -> float:
-        held = self._keys(X), self._errors(self.estimator_, X, y)
-        best = tune_regression(self.keys_, self.residuals_, *held, self._recipe(), list(self._kept()), self.device)
+    def _tune_on(self, X: Any, y: Array) -> float:
+        held = self._keys(X), self._residuals(self.estimator_, X, y)
+        best = tune_regression(self.keys_, self.residuals_, *held, self._params(), list(self._kept()), self.device)
         self.k_, self.sigma_, self.strength_ = best.k, best.sigma, best.strength
         return best.strength
 

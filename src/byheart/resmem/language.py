@@ -5,6 +5,7 @@ any token then follows from one dot product with the model's head, so none is st
 """
 
 import copy
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -29,9 +30,9 @@ from byheart.models.head import Head, catching_states
 from byheart.models.loading.fingerprints import weights_fingerprint, weights_stamp
 from byheart.neighbors.search import Nearest
 from byheart.resmem.base import Memory, Queries
-from byheart.resmem.candidates import OWN_TOKENS, Candidates
-from byheart.resmem.comparison import compare_tokens
-from byheart.resmem.formulas import Array, Recipe, log_probabilities
+from byheart.resmem.candidates import TOP_TOKENS, Candidates
+from byheart.resmem.comparison import Comparison, compare, coverage_of
+from byheart.resmem.formulas import Array, Hyperparameters, log_probabilities
 from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
 from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store
@@ -100,25 +101,22 @@ class ResMemLM(Memory):
                 advance(len(batch.labels))
         assert head is not None
         self._head, self._checked = head, weights_stamp(self._model.module)
-        self._about |= {
-            "model": anchored(self._model.origin),
-            "tokenizer": anchored(getattr(self._tokenizer, "name_or_path", None)),
-            "prefix": prefix,
-        }
+        tokenizer = getattr(self._tokenizer, "name_or_path", None)
+        self._about |= {"model": anchored(self._model.origin), "tokenizer": anchored(tokenizer), "prefix": prefix}
         self._about |= {"temperatures": temperatures, "context_tokens": self._context, **self._fingerprints()}
         self._restart(arrays | {"centre": head.centre.cpu().numpy(), "documents": hash_rows(documents)})
         return self
 
     def tune(self, corpus: Any, *, tokens: int = TUNING_TOKENS, keep: Sequence[str] = (), **reading: Any) -> Self:
         """Set k, sigma, temperature and strength from about `tokens` tokens of held-out documents."""
-        self._recipe()
+        self._params()
         documents = self._documents(corpus, reading)
         hashes = hash_rows(documents)
         new = ~np.isin(hashes, self._arrays["documents"])
         if not new.any():
             raise InputError("Every one of these documents is in the memory already. Tune on held-out ones.")
         texts = self._texts([each if is_new else each[:0] for each, is_new in zip(documents, new, strict=True)])
-        texts.thin(whole("tokens", tokens, 1))
+        texts.subsample(whole("tokens", tokens, 1))
         with progress.step("Tuning"):
             batches = [(queries.keys, batch.labels) for queries, batch in self._queries(texts)]
             keys, labels = map(np.concatenate, zip(*batches, strict=True))
@@ -142,18 +140,18 @@ class ResMemLM(Memory):
         Documents that are in the memory, or that it was tuned on, are left out.
         """
         compared = compare_tokens(self, self._documents(corpus, reading))
-        return {row["method"]: row for row in compared.methods} | {"coverage": compared.coverage}
+        return {**compared.methods, "coverage": compared.coverage}
 
     def scores(self, prompt: Any) -> Array:
         """The paper's raw scores for the next token, over the whole vocabulary."""
-        recipe = self._recipe()
-        return self._after(prompt, recipe).dense_scores(0, recipe).cpu().numpy()
+        params = self._params()
+        return self._candidates_after(prompt, params).dense_scores(0, params).cpu().numpy()
 
     def predict_proba(self, prompt: Any) -> Array:
         """A valid distribution of the next token: the one that perplexity is measured on."""
-        recipe = self._recipe()
-        around = self._after(prompt, recipe)
-        at_candidates, elsewhere = log_probabilities(around.ballot(recipe), recipe)
+        params = self._params()
+        around = self._candidates_after(prompt, params)
+        at_candidates, elsewhere = log_probabilities(around.neighbor_votes(params), params)
         logs = around.logits[0].log_softmax(0) + elsewhere
         logs[around.tokens[around.first]] = at_candidates[around.first]
         return logs.cpu().double().softmax(0).numpy()
@@ -163,13 +161,12 @@ class ResMemLM(Memory):
 
         It ends early at any end token of the model or the tokenizer. The ids include that token, and the text does not.
         """
-        recipe, module = self._recipe(), self._model.module
-        ids, caught = self._prompt(prompt, whole("max_new_tokens", max_new_tokens, 1)), list[Tensor]()
-
+        params, module = self._params(), self._model.module
+        ids, states = self._prompt(prompt, whole("max_new_tokens", max_new_tokens, 1)), list[Tensor]()
         centre = self._head.centre  # a head is checked when first used, which cannot happen inside a pass
 
         def choose(_: Tensor, scores: Tensor) -> Tensor:
-            token = self._at(caught[0][:, -1] - centre, recipe).choose(recipe)
+            token = self._candidates_at(states[0][:, -1] - centre, params).choose(params)
             return torch.full_like(scores, -torch.inf).index_fill_(1, token, 0)
 
         tokens = torch.from_numpy(ids)[None].to(self._model.device)
@@ -182,12 +179,12 @@ class ResMemLM(Memory):
             pad_token_id=0,
             eos_token_id=self._end_tokens() or None,
         )
-        with evaluating(module, self._model.device), catching_states(module, caught):
+        with evaluating(module, self._model.device), catching_states(module, states):
             output = module.generate(
                 tokens, attention_mask=torch.ones_like(tokens), generation_config=config, logits_processor=[choose]
             )
-        made = output[0, len(ids) :].tolist()
-        return self._text_after(ids, made) if isinstance(prompt, str) else made
+        generated = output[0, len(ids) :].tolist()
+        return self._text_after(ids, generated) if isinstance(prompt, str) else generated
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, which holds the training text. A failure leaves the file that was there whole."""
@@ -206,7 +203,7 @@ class ResMemLM(Memory):
             raise InputError(f"The store's model is no longer in {about['model']}. Pass it, or its folder as --model.")
         model = about["model"] if model is None else model
         memory = cls(model, tokenizer, context_tokens=about["context_tokens"], **loading)._restore(facts, arrays)
-        memory._recipe()
+        memory._params()
         return memory
 
     @cached_property
@@ -214,15 +211,12 @@ class ResMemLM(Memory):
         return Head(self._model, torch.tensor(self._arrays["centre"]))
 
     def _fingerprints(self) -> dict[str, Any]:
-        return {
-            "weights": self._model.fingerprint
-            if isinstance(self._model.given, str)
-            else weights_fingerprint(self._model.module),
-            "vocabulary": tokenizer_fingerprint(self._tokenizer),
-        }
+        is_named = isinstance(self._model.given, str)
+        weights = self._model.fingerprint if is_named else weights_fingerprint(self._model.module)
+        return {"weights": weights, "vocabulary": tokenizer_fingerprint(self._tokenizer)}
 
-    def _recipe(self) -> Recipe:
-        recipe = super()._recipe()
+    def _params(self) -> Hyperparameters:
+        params = super()._params()
         if self._checked != weights_stamp(self._model.module):
             now, about = self._fingerprints(), self._about
             if now["weights"] != about["weights"]:
@@ -233,9 +227,9 @@ class ResMemLM(Memory):
             if about["vocabulary"] not in (None, now["vocabulary"]):
                 raise InputError("The store was made with another tokenizer. Give that one, with --tokenizer.")
             self._checked = weights_stamp(self._model.module)
-        if recipe.temperature not in self._temperatures():
+        if params.temperature not in self._temperatures():
             raise InputError(f"The store serves the temperatures {self._temperatures()}. For another, fit it again.")
-        return recipe
+        return params
 
     def _documents(self, corpus: Any, reading: dict[str, Any]) -> list[Array]:
         return documents_of(corpus, self._tokenizer, self._model.vocabulary, **reading)
@@ -274,29 +268,52 @@ class ResMemLM(Memory):
         named = {*np.ravel(saved).tolist(), getattr(self._tokenizer, "eos_token_id", None)}
         return sorted(each for each in named if each is not None)
 
-    def _text_after(self, prompt: Array, made: list[int]) -> str:
+    def _text_after(self, prompt: Array, generated: list[int]) -> str:
         """Decoded alone, a continuation would lose its leading space."""
-        made = made[:-1] if made[-1] in self._end_tokens() else made
-        before, text = (decode(self._tokenizer, np.array(each, np.int64)) for each in (prompt, [*prompt, *made]))
+        generated = generated[:-1] if generated[-1] in self._end_tokens() else generated
+        before, text = (decode(self._tokenizer, np.array(each, np.int64)) for each in (prompt, [*prompt, *generated]))
         return text[len(os.path.commonprefix([before, text])) :]  # noqa: RUF071 (no paths)
 
-    def _after(self, prompt: Any, recipe: Recipe) -> Candidates:
+    def _candidates_after(self, prompt: Any, params: Hyperparameters) -> Candidates:
         ids = np.append(self._prompt(prompt, 0), 0)
-        return self._at(next(Texts([ids], [], len(ids)).read(self._model)).states[-1:] - self._head.centre, recipe)
+        states = next(Texts([ids], [], len(ids)).read(self._model)).states
+        return self._candidates_at(states[-1:] - self._head.centre, params)
 
-    def _at(self, keys: Tensor, recipe: Recipe) -> Candidates:
+    def _candidates_at(self, keys: Tensor, params: Hyperparameters) -> Candidates:
         queries = Queries(keys.cpu().numpy())
-        return self._neighborhood(queries, self._search(queries, recipe.k))
+        return self._neighborhood(queries, self._search(queries, params.k))
 
     def _neighborhood(self, queries: Queries, found: Nearest) -> Candidates:
         return Candidates(self._head, queries.keys, found, self._arrays, self._temperatures())
 
     def _block_rows(self, k: int) -> int:
         vocabulary, width = self._head.weight.shape
-        return max(1, _BLOCK_NUMBERS // max(vocabulary, (k + OWN_TOKENS) * max(width, k)))
+        return max(1, _BLOCK_NUMBERS // max(vocabulary, (k + TOP_TOKENS) * max(width, k)))
 
     def _temperatures(self) -> list[float]:
         return self._about["temperatures"]
+
+
+def compare_tokens(memory: ResMemLM, documents: Sequence[Array]) -> Comparison:
+    """Compare the methods on the documents that are neither stored nor tuned on."""
+    memory._params()
+    hashes = hash_rows(documents)
+    tuned_on = np.isin(hashes, memory._tuned_on)
+    stored = np.isin(hashes, memory._arrays["documents"]) & ~tuned_on
+    if (tuned_on | stored).all():
+        raise InputError("No document is left to report: all are in the memory or were tuned on. Give held-out ones.")
+    texts = memory._texts([each[:0] if out else each for each, out in zip(documents, tuned_on | stored, strict=True)])
+    batches = (
+        (queries, {"document": batch.documents, "offset": batch.offsets, "label": batch.labels})
+        for queries, batch in memory._queries(texts)
+    )
+    methods, predictions = compare(memory, batches, len(texts), "document")
+    for row in methods.values():
+        row["perplexity"] = None if row["log_loss"] is None else math.exp(min(row["log_loss"], 700))
+    tested = len(predictions["document"].unique())
+    coverage = coverage_of(memory, "document", len(hashes), tested, int(tuned_on.sum()), int(stored.sum()))
+    coverage["tokens"] = len(texts)
+    return Comparison(methods, coverage, predictions)
 
 
 def _stored(head: Head, batch: Positions, temperatures: list[float]) -> dict[str, Array]:
@@ -307,11 +324,8 @@ def _stored(head: Head, batch: Positions, temperatures: list[float]) -> dict[str
     for some in keys.split(_HEAD_ROWS):  # from the rounded keys, so that their distributions sum to 1
         logits = head.logits(some.float())
         totals.append(torch.stack([(logits / each).logsumexp(1) for each in temperatures], 1))
-    return {
-        "keys": keys.cpu().numpy(),
-        "labels": batch.labels.astype(np.int32),
-        "log_totals": torch.cat(totals).cpu().numpy(),
-    }
+    log_totals = torch.cat(totals).cpu().numpy()
+    return {"keys": keys.cpu().numpy(), "labels": batch.labels.astype(np.int32), "log_totals": log_totals}
 
 
 def _on_disk(like: Array, rows: int, folder: str | os.PathLike[str] | None) -> Array:

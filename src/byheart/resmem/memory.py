@@ -15,12 +15,12 @@ from byheart.errors import InputError
 from byheart.neighbors.search import Nearest
 from byheart.resmem.base import Memory, Queries
 from byheart.resmem.copies import TuningRows, first_copies
-from byheart.resmem.formulas import Array, Neighborhood, Recipe, Truth, log_probabilities, weigh
+from byheart.resmem.formulas import Array, GroundTruth, Hyperparameters, Neighborhood, log_probabilities, weigh
 from byheart.resmem.rows import as_ids, as_labels, as_matrix, check_lengths, hash_rows
 from byheart.resmem.store import CLASSIFIER, load_store, save_store
 from byheart.resmem.tuning import Targets
 
-_Answer = Callable[[Neighborhood, Recipe], Tensor]
+_Answer = Callable[[Neighborhood, Hyperparameters], Tensor]
 
 _log = logging.getLogger(__name__)
 
@@ -87,10 +87,9 @@ class ResMem(Memory):
 
     def neighbors(self, keys: Any) -> Neighbors:
         """The stored rows that the prediction for each key draws on."""
-        recipe = self._recipe()
-        return self._named(
-            self._search(Queries(as_matrix("keys", keys, self._arrays["keys"].shape[1])), recipe.k), recipe
-        )
+        params = self._params()
+        queries = Queries(as_matrix("keys", keys, self._arrays["keys"].shape[1]))
+        return self._describe(self._search(queries, params.k), params)
 
     def add(self, keys: Any, logits: Any, labels: Any, *, ids: Any = None) -> Array:
         """Store more rows, and return their ids. The settings stay as they are."""
@@ -159,31 +158,30 @@ class ResMem(Memory):
         by_class = self._class_weights()
         return None if by_class is None else torch.from_numpy(by_class[self._arrays["labels"][found.rows]])
 
-    def _named(self, found: Nearest, recipe: Recipe) -> Neighbors:
-        weights = weigh(torch.from_numpy(found.distances), recipe.sigma, self._factors(found)).numpy()
+    def _describe(self, found: Nearest, params: Hyperparameters) -> Neighbors:
+        weights = weigh(torch.from_numpy(found.distances), params.sigma, self._factors(found)).numpy()
         return Neighbors(self._arrays["ids"][found.rows], found.distances, weights, self._arrays["labels"][found.rows])
 
     def _answer(self, keys: Any, logits: Any, answer: _Answer, found: Nearest | None = None) -> Array:
-        recipe, queries = self._recipe(), Queries(**self._like_stored(keys, logits))
-        if not recipe.strength:  # any row will do, since none counts
+        params, queries = self._params(), Queries(**self._like_stored(keys, logits))
+        if not params.strength:  # any row will do, since none counts
             found = Nearest(np.zeros((len(queries.keys), 1), np.int64), np.zeros((len(queries.keys), 1)))
-        blocks = self._blocks(queries, found or self._search(queries, recipe.k))(recipe.k)
+        blocks = self._blocks(queries, found or self._search(queries, params.k))(params.k)
         empty = np.empty((0, self._arrays["logits"].shape[1]))
-        return np.concatenate([empty, *(answer(around, recipe).numpy() for _, around in blocks)])
+        return np.concatenate([empty, *(answer(around, params).numpy() for _, around in blocks)])
 
     def _explain(self, keys: Any, logits: Any) -> dict[str, Array]:
         """Everything about some predictions, from one search."""
-        recipe = self._recipe()
-        found = self._search(Queries(**self._like_stored(keys, logits)), recipe.k)
-        scores, logs = (
-            self._answer(keys, logits, answer, found) for answer in (Neighborhood.scores, _log_probabilities)
-        )
-        named = self._named(found, recipe)
+        params = self._params()
+        found = self._search(Queries(**self._like_stored(keys, logits)), params.k)
+        scores = self._answer(keys, logits, Neighborhood.scores, found)
+        logs = self._answer(keys, logits, _log_probabilities, found)
+        named = self._describe(found, params)
         columns = {"prediction": scores.argmax(1), "probabilities": np.exp(logs), "scores": scores}
         return columns | {"neighbor_ids": named.ids, "neighbor_weights": named.weights}
 
     def _neighborhood(self, queries: Queries, found: Nearest) -> Neighborhood:
-        return _Classes(queries.logits, found, self._arrays, self._factors(found))
+        return _ClassNeighborhood(queries.logits, found, self._arrays, self._factors(found))
 
     def _block_rows(self, k: int) -> int:
         return max(1, _BLOCK_NUMBERS // (k * self._arrays["logits"].shape[1]))
@@ -192,16 +190,16 @@ class ResMem(Memory):
         return _TEMPERATURES
 
 
-class _Classes(Neighborhood):
+class _ClassNeighborhood(Neighborhood):
     def __init__(self, logits: Any, found: Nearest, stored: dict[str, Array], factors: Tensor | None) -> None:
-        self.factors = factors
-        self.distances, self.votes = torch.from_numpy(found.distances), torch.from_numpy(stored["labels"][found.rows])
+        self.distances, self.factors = torch.from_numpy(found.distances), factors
+        self.label_columns = torch.from_numpy(stored["labels"][found.rows])
         self._logits, self._rows, self._stored = logits, found.rows, stored["logits"]
 
-    def own(self, temperature: float) -> Tensor:
+    def log_probs(self, temperature: float) -> Tensor:
         return torch.log_softmax(_tempered(self._logits, temperature), -1)
 
-    def theirs(self, temperature: float) -> Tensor:
+    def neighbor_probs(self, temperature: float) -> Tensor:
         powers = _tempered(self._stored.take(self._rows, 0), temperature).exp_()
         return powers.div_(powers.sum(-1, keepdim=True))
 
@@ -209,12 +207,11 @@ class _Classes(Neighborhood):
         """With few classes, gathering them all first would take as long as the search."""
         if self._stored.dtype == np.float16:
             return super().expected(weights, temperature)
-        return torch.from_numpy(
-            _mean_softmax(self._stored, np.ascontiguousarray(self._rows), weights.numpy(), temperature)
-        )
+        rows = np.ascontiguousarray(self._rows)
+        return torch.from_numpy(_mean_softmax(self._stored, rows, weights.numpy(), temperature))
 
-    def truth(self, labels: Tensor) -> Truth:
-        return Truth(labels, self.own(1.0).gather(1, labels[:, None])[:, 0])
+    def truth(self, labels: Tensor) -> GroundTruth:
+        return GroundTruth(labels, self.log_probs(1.0).gather(1, labels[:, None])[:, 0])
 
 
 @compiled(nogil=True)
@@ -231,8 +228,8 @@ def _mean_softmax(logits: Array, rows: Array, weights: Array, temperature: float
     return means
 
 
-def _log_probabilities(around: Neighborhood, recipe: Recipe) -> Tensor:
-    return log_probabilities(around.ballot(recipe), recipe)[0]
+def _log_probabilities(around: Neighborhood, params: Hyperparameters) -> Tensor:
+    return log_probabilities(around.neighbor_votes(params), params)[0]
 
 
 def _tempered(logits: Array, temperature: float) -> Tensor:

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 _LABEL_NAMES = ("labels", "label")
 _MEMORY_FILE = "memory.resmem"
 # These only describe the model. Any other method might predict or export, and would do so without the memory.
-_DESCRIBING = {
+_FORWARDED_METHODS = {
     "can_generate",
     "floating_point_ops",
     "get_classifier",
@@ -89,10 +89,10 @@ class ResMemModule(nn.Module):
         labels = named.pop("labels", None)
         output, own, is_probability, keys, logits = self._run(inputs, named)
         logs = torch.from_numpy(self.memory.predict_log_proba(keys, logits))
-        shown = logs.exp() if is_probability else logs
+        values = logs.exp() if is_probability else logs
         if own.shape != logs.shape:
-            shown = shown[:, 1] if is_probability else logs[:, 1] - logs[:, 0]
-        corrected = shown.reshape(own.shape).to(own)
+            values = values[:, 1] if is_probability else logs[:, 1] - logs[:, 0]
+        corrected = values.reshape(own.shape).to(own)
         if isinstance(output, Tensor):
             return corrected
         loss = {} if labels is None else {"loss": nn.functional.nll_loss(logs.to(own), labels.reshape(-1).long())}
@@ -144,7 +144,7 @@ class ResMemModule(nn.Module):
             if name.startswith("_") or "model" not in self._modules:
                 raise
         found = getattr(self.model, name)
-        if inspect.isroutine(found) and name not in _DESCRIBING:
+        if inspect.isroutine(found) and name not in _FORWARDED_METHODS:
             raise _NotForwardedError(
                 f"The model's {name} would run without the memory. Call the ResMemModule itself to predict, or "
                 f".model.{name} for the model alone."
@@ -163,39 +163,37 @@ class ResMemModule(nn.Module):
         self._checked = state
 
     def _run(self, inputs: Any, named: dict[str, Any]) -> _Pass:
-        heard: list[Any] = []
+        captured: list[Any] = []
         last: list[Tensor] = []  # the output of the last linear layer
 
-        def listener(name: str) -> Any:
-            def listen(_: nn.Module, inputs: Any, named: Any) -> None:
+        def key_hook(name: str) -> Any:
+            def hook(_: nn.Module, inputs: Any, named: Any) -> None:
                 if (tensor := first_tensor([inputs, named])) is not None:
-                    heard[:] = name, tensor.clone()  # the layer may work in place
+                    captured[:] = name, tensor.clone()  # the layer may work in place
 
-            return listen
+            return hook
 
-        def note(_: nn.Module, __: Any, output: Tensor) -> None:
+        def output_hook(_: nn.Module, __: Any, output: Tensor) -> None:
             last[:] = [output.clone()]
 
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
                 if name == self.layer or (self.layer is None and isinstance(module, nn.Linear)):
-                    stack.enter_context(module.register_forward_pre_hook(listener(name), with_kwargs=True))
+                    stack.enter_context(module.register_forward_pre_hook(key_hook(name), with_kwargs=True))
                 if isinstance(module, nn.Linear):
-                    stack.enter_context(module.register_forward_hook(note))
+                    stack.enter_context(module.register_forward_hook(output_hook))
             with evaluating(self.model, self._device()):
                 output = self.model(*inputs, **named)
         own = _logits_in(output, last[0] if last else None)
-        if not heard or own.numel() % max(len(heard[1]), 1) or (own.ndim == 2 and len(own) != len(heard[1])):
+        if not captured or own.numel() % max(len(captured[1]), 1) or (own.ndim == 2 and len(own) != len(captured[1])):
             raise InputError("No linear layer gave one key for each example. Name a layer that does, with layer=.")
-        self.layer, logits = heard[0], own.reshape(len(heard[1]), -1)
+        self.layer, logits = captured[0], own.reshape(len(captured[1]), -1)
         is_probability = _is_probability(logits, last[0] if last else None)
+        if logits.shape[1] == 1:  # a binary classifier's probability or log-odds
+            logits = torch.cat([1 - logits if is_probability else torch.zeros_like(logits), logits], 1)
         if is_probability:
-            logits = (
-                (torch.cat([1 - logits, logits], 1) if logits.shape[1] == 1 else logits).float().clamp(min=1e-12).log()
-            )
-        elif logits.shape[1] == 1:  # the log-odds of a binary classifier
-            logits = torch.cat([torch.zeros_like(logits), logits], 1)
-        return _Pass(output, own, is_probability, heard[1].flatten(1), logits)
+            logits = logits.float().clamp(min=1e-12).log()
+        return _Pass(output, own, is_probability, captured[1].flatten(1), logits)
 
     def _device(self) -> torch.device:
         return next(self.model.parameters(), torch.empty(0)).device
@@ -258,5 +256,5 @@ def _is_probability(given: Tensor, linear: Tensor | None) -> bool:
     if linear is None or linear.numel() != given.numel():
         return False
     linear = linear.reshape(given.shape).float()
-    squashed = linear.sigmoid() if given.shape[1] == 1 else linear.softmax(1)
-    return not torch.equal(given.float(), linear) and torch.allclose(given.float(), squashed, atol=1e-2)
+    activated = linear.sigmoid() if given.shape[1] == 1 else linear.softmax(1)
+    return not torch.equal(given.float(), linear) and torch.allclose(given.float(), activated, atol=1e-2)

@@ -45,7 +45,7 @@ def as_matrix(name: str, given: Any, width: int | None = None) -> Array:
         raise InputError(
             f"The {name} hold NaN, infinity or a number past {_LARGEST:g} in {len(rows):,} of {len(array):,} rows, "
             f"first in row {rows[0]} (from 0). "
-            + ("For probabilities p, pass np.log(np.maximum(p, 1e-12))." if name == "logits" else "Mend those rows.")
+            + ("For probabilities p, pass np.log(np.maximum(p, 1e-12))." if name == "logits" else "Fix those rows.")
         )
     return array
 

@@ -38,7 +38,7 @@ class Texts:
     def __len__(self) -> int:
         return int(self._lengths.sum())
 
-    def thin(self, tokens: int) -> None:
+    def subsample(self, tokens: int) -> None:
         """Keep only pieces drawn at random that hold about this many tokens."""
         order = np.random.default_rng(0).permutation(len(self._pieces))
         kept = np.sort(order[: np.searchsorted(self._lengths[order].cumsum(), tokens) + 1])
@@ -46,21 +46,18 @@ class Texts:
 
     def read(self, model: CausalModel) -> Iterator[Positions]:
         for batch in by_length(self._lengths, _BATCH_TOKENS):
-            pieces = self._pieces[batch]
-            shown = [self._shown(*piece) for piece in pieces]
-            states, _ = read_states(model, *padded(shown))
-            wanted = [
-                row[len(each) - count : len(each)]
-                for row, each, count in zip(states, shown, self._lengths[batch], strict=True)
-            ]
+            pieces, lengths = self._pieces[batch], self._lengths[batch]
+            inputs = [self._model_input(*piece) for piece in pieces]
+            states, _ = read_states(model, *padded(inputs))
+            wanted = [row[: len(ids)][-count:] for row, ids, count in zip(states, inputs, lengths, strict=True)]
             yield Positions(
                 torch.cat(wanted),
                 np.concatenate([self._documents[number][start:end] for number, start, end in pieces]).astype(np.int64),
-                pieces[:, 0].repeat(self._lengths[batch]),
+                pieces[:, 0].repeat(lengths),
                 np.concatenate([np.arange(start, end) for _, start, end in pieces]),
             )
 
-    def _shown(self, number: int, start: int, end: int) -> Array:
+    def _model_input(self, number: int, start: int, end: int) -> Array:
         document = self._documents[number]
         first = start - 1 if start > _own_prefix(document, self._prefix) else 0
         return with_prefix(document[first : end - 1], self._prefix)

@@ -1,13 +1,15 @@
 """The report of `resmem eval`, and what `resmem fit` says of a store."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from byheart.report.document import Document, Row, Section, estimate_of, number, side, tabulate
 from byheart.report.formatting import count, duration, size
 from byheart.report.plots import Bar, intervals
 from byheart.runs.run import Run
+from byheart.runs.summaries.resmem import Coverage, EvaluationSummary, TrainingFit
 
 SOURCE = "after Yang et al., “ResMem: Learn what you can and memorize the rest” (arXiv 2302.01576)"
 NAMES = {"base": "base model", "knn": "plain kNN", "mixing": "kNN-LM mixing", "resmem": "ResMem"}
@@ -15,9 +17,14 @@ NAMES = {"base": "base model", "knn": "plain kNN", "mixing": "kNN-LM mixing", "r
 _HOLDS_TEXT = "The store contains the text that it was made from, token by token. Guard it like that text."
 _HOLDS_ROWS = "The store contains the training rows' keys and labels. Guard it like the training data."
 
+COST_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "stored": lambda row: size(row["bytes"]) if row["bytes"] else "-",
+    "added time": lambda row: duration(row["seconds"]) if row["seconds"] else "-",
+}
+
 
 def points(row: Row, name: str) -> str:
-    """A difference of accuracies with its interval, in percentage points."""
+    """A difference of accuracies with its confidence interval, in percentage points."""
     return estimate_of({key: value and 100 * value for key, value in row.items() if key.startswith(name)}, name, "+.2f")
 
 
@@ -35,56 +42,42 @@ def describe_store(path: Path, facts: dict[str, Any]) -> list[str]:
 
 
 def build(run: Run) -> Document:
-    summary, names = run.summary, run.manifest["inputs"]
-    methods, text = summary["methods"], summary["kind"] != "classifier"
-    own, rows = methods["resmem"], list(methods.values())
-    loss = (
-        {"perplexity": lambda row: number(row["perplexity"], ".2f")}
-        if text
-        else {"log-loss": lambda row: number(row["log_loss"])}
-    )
-    columns = {
+    summary, names = cast(EvaluationSummary, run.summary), run.manifest["inputs"]
+    methods, coverage, text = summary["methods"], summary["coverage"], summary["kind"] != "classifier"
+    rows = list(methods.values())
+    loss_heading, loss, spec = ("perplexity", "perplexity", ".2f") if text else ("log-loss", "log_loss", ".3f")
+    columns: dict[str, Callable[[Row], str]] = {
         "method": lambda row: NAMES[row["method"]],
         "accuracy": lambda row: estimate_of(row, "accuracy", ".2%"),
         "points gained": lambda row: points(row, "gain"),
-        **loss,
-        "stored": lambda row: size(row["bytes"]) if row["bytes"] else "-",
-        "added time": lambda row: duration(row["seconds"]) if row["seconds"] else "-",
+        loss_heading: lambda row: number(row[loss], spec),
     }
-    bars = [Bar(NAMES[row["method"]], *(row[f"gain{end}"] for end in ("", "_low", "_high"))) for row in rows[1:]]
-    settings = {name: partial(_setting, name) for name in ("k", "sigma", "temperature", "strength")}
-    return Document(
-        f"ResMem: {names['store']} on {names['data']}",
-        _headline(methods, summary["coverage"], text),
-        [
-            _coverage(summary["coverage"], text),
-            _comparison(own, methods["base"], text),
-            *_training(summary["training"]),
-        ],
-        tabulate(rows, columns),
-        _limits(summary, text),
-        [
-            Section(
-                "Gain in accuracy over the base model",
-                "Each line is a 95% interval for the difference on the same "
-                + ("tokens, counted by document." if text else "rows."),
-                partial(intervals, "gain", bars, "accuracy gained", share=True),
-            ),
-            Section(
-                "Settings",
-                "Strength is the factor on ResMem's correction, and the share that mixing gives to the neighbours.",
-                table=tabulate(rows[1:], {"method": columns["method"], **settings}),
-            ),
-        ],
-        SOURCE,
+    bars = [Bar(NAMES[row["method"]], row["gain"], row["gain_low"], row["gain_high"]) for row in rows[1:]]
+    same = "tokens, clustered by document" if text else "rows"
+    gains = Section(
+        "Gain in accuracy over the base model",
+        f"Each line is a 95% confidence interval for the difference on the same {same}.",
+        partial(intervals, "gain", bars, "accuracy gained", share=True),
     )
+    setting_columns = {name: partial(_setting, name) for name in ("k", "sigma", "temperature", "strength")}
+    settings = Section(
+        "Settings",
+        "Strength is the factor on ResMem's correction, and the share that mixing gives to the neighbours.",
+        table=tabulate(rows[1:], {"method": columns["method"], **setting_columns}),
+    )
+    paragraphs = [_coverage(coverage, text), _comparison(methods["resmem"], methods["base"], text)]
+    if summary["training"]:
+        paragraphs.append(_training(summary["training"]))
+    subject, headline = f"ResMem: {names['store']} on {names['data']}", _headline(methods, coverage, text)
+    table = tabulate(rows, columns | COST_COLUMNS)
+    return Document(subject, headline, paragraphs, table, _limits(summary, text), [gains, settings], SOURCE)
 
 
 def _setting(name: str, row: Row) -> str:
     return number(row[name], ".3g")
 
 
-def _headline(methods: dict[str, Row], coverage: dict[str, Any], text: bool) -> str:
+def _headline(methods: dict[str, Row], coverage: Coverage, text: bool) -> str:
     shown, measure = coverage.get("new", methods), "next-token accuracy" if text else "accuracy"
     own = shown["resmem"]
     change = f"from {shown['base']['accuracy']:.2%} to {own['accuracy']:.2%}"
@@ -101,7 +94,7 @@ def _headline(methods: dict[str, Row], coverage: dict[str, Any], text: bool) -> 
     }[side(own["gain_low"], own["gain_high"])]
 
 
-def _coverage(coverage: dict[str, Any], text: bool) -> str:
+def _coverage(coverage: Coverage, text: bool) -> str:
     unit, stored_unit = coverage["unit"], "token" if text else "row"
     said = f"Tested {coverage['tested']:,} of {count(coverage['given'], unit)}"
     said += f" ({count(coverage['tokens'], 'token')})" if text else ""
@@ -109,42 +102,37 @@ def _coverage(coverage: dict[str, Any], text: bool) -> str:
     if coverage["tuned_on"]:
         said += f" Left out because they were tuned on: {coverage['tuned_on']:,}."
     if coverage["stored"]:
-        said += (
-            f" {'Left out because they are' if text else 'Counted in the table, but also'} in the memory: "
-            f"{coverage['stored']:,}."
-        )
-    if coverage["tuning_rows"]:
-        said += f" Each method was tuned on the same {count(coverage['tuning_rows'], 'other ' + stored_unit)}"
-        return said + (
-            f", of which {coverage['tuning_stored']:,} are in the memory." if coverage["tuning_stored"] else "."
-        )
-    return f"{said} The store is not tuned, and the peers borrow its k and sigma: pass --validation to tune all three."
+        treatment = "Left out because they are" if text else "Counted in the table, but also"
+        said += f" {treatment} in the memory: {coverage['stored']:,}."
+    if not coverage["tuning_rows"]:
+        return f"{said} The store is not tuned, so the baselines use its k and sigma: pass --validation to tune all."
+    said += f" Each method was tuned on the same {count(coverage['tuning_rows'], 'other ' + stored_unit)}"
+    if coverage["tuning_stored"]:
+        said += f", of which {coverage['tuning_stored']:,} are in the memory"
+    return f"{said}."
 
 
 def _comparison(own: Row, base: Row, text: bool) -> str:
-    verdict = {1: "beats", -1: "trails", 0: "cannot be told from"}[
-        side(own["gain_on_mixing_low"], own["gain_on_mixing_high"])
-    ]
-    said = f"In accuracy ResMem {verdict} kNN-LM mixing, at {points(own, 'gain_on_mixing')} points."
+    sign = side(own["gain_on_mixing_low"], own["gain_on_mixing_high"])
+    result = {1: "beats", -1: "trails", 0: "does not differ significantly from"}[sign]
+    said = f"In accuracy ResMem {result} kNN-LM mixing, at {points(own, 'gain_on_mixing')} points."
     said += f" It changes the base model's log-loss of {base['log_loss']:.3f} by {estimate_of(own, 'log_loss_change')}"
     scaled = base["scaled_log_loss"] - base["log_loss"]
-    return said + ("." if text or not scaled else f"; a tuned temperature alone changes it by {scaled:+.3f}.")
+    return said + ("." if text or not scaled else f"; temperature scaling alone changes it by {scaled:+.3f}.")
 
 
-def _training(training: dict[str, float] | None) -> list[str]:
-    if training is None:
-        return []
+def _training(training: TrainingFit) -> str:
     said = f"The base model is right on {training['accuracy']:.1%} of the stored rows"
-    said += f", and its residuals there have a mean length of {training['residual']:.3f}."
-    return [said + " That leaves little to remember." * (training["accuracy"] > 0.99)]
+    said += f", and its residuals there have a mean norm of {training['residual']:.3f}."
+    return f"{said} That leaves little to remember." if training["accuracy"] > 0.99 else said
 
 
-def _limits(summary: dict[str, Any], text: bool) -> list[str]:
-    return [
-        "The 95% intervals cover the choice of test data, and not of the base model's training run.",
-        *["One document gives no interval for a difference."] * (text and summary["coverage"]["tested"] < 2),
-        *["The settings were tuned for this report, and the store keeps its old ones."] * summary["retuned"],
-        "Only exact copies of stored or tuning data are recognized.",
-        "Added time is for one prediction in a batch, on this machine.",
-        _HOLDS_TEXT if text else _HOLDS_ROWS,
-    ]
+def _limits(summary: EvaluationSummary, text: bool) -> list[str]:
+    limits = ["The 95% confidence intervals cover the choice of test data, and not of the base model's training run."]
+    if text and summary["coverage"]["tested"] < 2:
+        limits.append("One document gives no confidence interval for a difference.")
+    if summary["retuned"]:
+        limits.append("The settings were tuned for this report, and the store keeps its old ones.")
+    limits.append("Only exact copies of stored or tuning data are recognized.")
+    limits.append("Added time is for one prediction in a batch, on this machine.")
+    return [*limits, _HOLDS_TEXT if text else _HOLDS_ROWS]

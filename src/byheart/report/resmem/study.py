@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from byheart.report.document import Document, Row, Section, Table, number, side, tabulate
 from byheart.report.formatting import duration, size
-from byheart.report.plots import Line, line_of, lines
-from byheart.report.resmem.evaluation import NAMES, SOURCE, points
+from byheart.report.plots import line_of, lines
+from byheart.report.resmem.evaluation import COST_COLUMNS, NAMES, SOURCE, points
 from byheart.runs.run import Run
+from byheart.runs.summaries.resmem import StudySummary
 
 Trial = dict[str, Row]  # by method
 
@@ -20,17 +21,15 @@ _SWEEPS = {
 
 
 def build(run: Run) -> Document:
-    summary, seeds = run.summary, run.manifest["settings"]["seeds"]
+    summary, seeds = cast(StudySummary, run.summary), run.manifest["settings"]["seeds"]
     trials: dict[tuple[int, ...], Trial] = {}
     for row in summary["trials"]:
         trials.setdefault((row["width"], row["epochs"], row["rows"]), {})[row["method"]] = row
 
     def sweep(name: str) -> list[Trial]:
         fixed = {key: value for key, value in summary["usual"].items() if key != name}
-        return sorted(
-            (each for each in trials.values() if fixed.items() <= each["base"].items()),
-            key=lambda each: each["base"][name],
-        )
+        matching = [each for each in trials.values() if fixed.items() <= each["base"].items()]
+        return sorted(matching, key=lambda each: each["base"][name])
 
     sides = [side(each["resmem"]["gain_low"], each["resmem"]["gain_high"]) for each in trials.values()]
     gains, usual = [100 * each["resmem"]["gain"] for each in trials.values()], summary["usual"]
@@ -42,11 +41,10 @@ def build(run: Run) -> Document:
         f"ResMem study: {run.manifest['inputs']['images']}",
         f"Across {len(trials)} base models, ResMem adds {min(gains):+.1f} to {max(gains):+.1f} points of accuracy.",
         [
-            f"The 95% interval over {seeds} seeds shows a gain for {sides.count(1)} of them, "
+            f"The 95% confidence interval over {seeds} seeds shows a gain for {sides.count(1)} of them, "
             f"and a loss for {sides.count(-1)}.",
-            f"Unless varied, the base model has {usual['width']} hidden units and trains for "
-            f"{usual['epochs']} epochs on "
-            f"{usual['rows']:,} rows. Every method is tuned on other rows, and tested on "
+            f"Unless varied, the base model has {usual['width']} hidden units and trains for {usual['epochs']} epochs "
+            f"on {usual['rows']:,} rows. Every method is tuned on other rows, and tested on "
             f"{summary['trials'][0]['tested']:,.0f} more. Accuracies are in %, as mean ± standard deviation.",
         ],
         _accuracies(sweep("width"), "base model", lambda row: f"{row['width']} units" if row["width"] else "logistic"),
@@ -56,13 +54,13 @@ def build(run: Run) -> Document:
     )
 
 
-def _spread(row: Row, name: str, scale: float = 100) -> str:
+def _mean_and_sd(row: Row, name: str, scale: float = 100) -> str:
     return "-" if row[name] is None else f"{scale * row[name]:.2f} ± {scale * row[name + '_spread']:.2f}"
 
 
 def _accuracies(trials: list[Trial], heading: str, name: Callable[[Row], str]) -> Table:
     def accuracy(method: str, trial: Trial) -> str:
-        return _spread(trial[method], "accuracy")
+        return _mean_and_sd(trial[method], "accuracy")
 
     columns: dict[str, Callable[[Any], str]] = {
         heading: lambda each: name(each["base"]),
@@ -81,8 +79,7 @@ def _sweep(name: str, trials: list[Trial]) -> Section:
     return Section(
         title,
         f"Against {across}, ResMem gains {100 * first['gain']:+.2f} points at {steps[0]:,}, and "
-        f"{100 * last['gain']:+.2f} at "
-        f"{steps[-1]:,}. The band is its 95% interval over seeds.",
+        f"{100 * last['gain']:+.2f} at {steps[-1]:,}. The band is its 95% confidence interval over seeds.",
         partial(lines, name, drawn, steps, across, "accuracy gained", share=True, log="x"),
         _accuracies(trials, across, lambda row: f"{row[name]:,}"),
     )
@@ -103,37 +100,27 @@ def _language(rows: list[Row], model: str) -> Section:
     base, own = rows[0], rows[-1]
     columns: dict[str, Callable[[Row], str]] = {
         "method": lambda row: NAMES[row["method"]],
-        "accuracy": lambda row: _spread(row, "accuracy"),
+        "accuracy": lambda row: _mean_and_sd(row, "accuracy"),
         "points gained": lambda row: points(row, "gain"),
-        "perplexity": lambda row: _spread(row, "perplexity", 1),
-        "stored": lambda row: size(row["bytes"]) if row["bytes"] else "-",
-        "added time": lambda row: duration(row["seconds"]) if row["seconds"] else "-",
+        "perplexity": lambda row: _mean_and_sd(row, "perplexity", 1),
     }
     return Section(
         "Language model",
         f"With {own['rows']:,.0f} tokens stored, the next-token accuracy of {model} on {own['tested']:,.0f} tokens of "
         f"other documents goes from {base['accuracy']:.2%} to {own['accuracy']:.2%}.",
-        table=tabulate(rows, columns),
+        table=tabulate(rows, columns | COST_COLUMNS),
     )
 
 
-def _theory(summary: dict[str, Any], dimensions: int) -> Section:
+def _theory(summary: StudySummary, dimensions: int) -> Section:
     rows = [row for row in summary["theory"] if row["dimensions"] == dimensions]
     first, last = rows[0], rows[-1]
     names = {"resmem": "ResMem", "base": "base model", "knn": "plain 1-NN", "expected": "(1 - L)² × 1-NN"}  # noqa: RUF001
-    drawn: list[Line] = [line_of(title, rows, name) for name, title in names.items()]
+    drawn, sizes = [line_of(title, rows, name) for name, title in names.items()], [row["rows"] for row in rows]
     return Section(
         f"Theory: linear regression in {dimensions} dimensions",
         f"The base model's norm is held to L = {summary['norm']}, where the truth's is 1. From {first['rows']:,} to "
         f"{last['rows']:,} rows its risk goes from {first['base']:.3g} to {last['base']:.3g}, and ResMem's from "
         f"{first['resmem']:.3g} to {last['resmem']:.3g}.",
-        partial(
-            lines,
-            f"theory{dimensions}",
-            drawn,
-            [row["rows"] for row in rows],
-            "training rows",
-            "mean squared error",
-            log="xy",
-        ),
+        partial(lines, f"theory{dimensions}", drawn, sizes, "training rows", "mean squared error", log="xy"),
     )

@@ -1,4 +1,4 @@
-"""`byheart resmem eval`: a store against its peers, as a run folder."""
+"""`byheart resmem eval`: a store against its baselines, as a run folder."""
 
 import hashlib
 import json
@@ -14,13 +14,14 @@ from byheart.data.paths import printable
 from byheart.errors import InputError
 from byheart.resmem.commands.fit_predict import open_memory
 from byheart.resmem.commands.row_files import read_rows
-from byheart.resmem.comparison import compare_rows, compare_tokens, training_fit
+from byheart.resmem.comparison import compare_rows, training_fit
 from byheart.resmem.memory import ResMem
 from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import ModelSettings
 from byheart.resmem.store import read_facts
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import Run
+from byheart.runs.summaries.resmem import EvaluationSummary
 from byheart.runs.tables import finish
 
 COMMAND = "resmem eval"
@@ -47,17 +48,18 @@ def run_evaluation(
     names = {"store": printable(store), "data": _name(data), "model": facts["about"].get("model")}
     with locked(out):
         begin(out, Work(COMMAND, settings.reading, fingerprints, names))
-        compared = compare_tokens(memory, tested) if is_text else compare_rows(memory, *tested)
-        summary = {
-            "kind": facts["kind"],
-            "coverage": compared.coverage,
-            "methods": {row["method"]: row for row in compared.methods},
-            "retuned": validation is not None,
-            "training": None if is_text else training_fit(memory),
-        }
-        columns = dict.fromkeys(name for row in compared.methods for name in row)
-        methods = pa.table({name: [row.get(name) for row in compared.methods] for name in columns})
-        finish(out, summary, {"methods": methods, "predictions": compared.predictions})
+        if is_text:
+            from byheart.resmem.language import compare_tokens  # arrays need not wait for transformers
+
+            methods, coverage, predictions = compare_tokens(memory, tested)
+        else:
+            methods, coverage, predictions = compare_rows(memory, *tested)
+        training, retuned = None if is_text else training_fit(memory), validation is not None
+        summary = EvaluationSummary(
+            kind=facts["kind"], coverage=coverage, methods=methods, retuned=retuned, training=training
+        )
+        table = pa.Table.from_pylist(list(methods.values()))  # the base model's row comes first, and has every column
+        finish(out, dict(summary), {"methods": table, "predictions": predictions})
     return Run.open(out)
 
 

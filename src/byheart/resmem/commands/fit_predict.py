@@ -15,7 +15,7 @@ from byheart.data.tokenizer import decode
 from byheart.errors import InputError
 from byheart.resmem.base import Memory
 from byheart.resmem.commands.row_files import check_output, read_rows, write_rows
-from byheart.resmem.copies import first_copies, held_back
+from byheart.resmem.copies import first_copies, holdout_mask
 from byheart.resmem.formulas import Array
 from byheart.resmem.memory import ResMem
 from byheart.resmem.rows import as_ids, hash_rows
@@ -54,9 +54,8 @@ def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, s
     else:
         from byheart.resmem.language import ResMemLM
 
-        memory = ResMemLM(
-            model, tokenizer, **settings.given, context_tokens=settings.context_tokens, **settings.loading
-        )
+        options = {**settings.given, **settings.loading, "context_tokens": settings.context_tokens}
+        memory = ResMemLM(model, tokenizer, **options)
         _fit_tokens(memory, data, out, validation, share, settings)
     memory.save(out)
     return memory
@@ -69,7 +68,9 @@ def _fit_rows(data: Paths, out: Path, validation: Paths, share: float, settings:
     if held is not None and len(held["keys"]) and np.isin(hash_rows(held["keys"]), hash_rows(rows["keys"])).all():
         raise InputError("Every row of --validation is in the data too: it would find itself. Give held-out rows.")
     if held is None:
-        chosen = held_back(memory._arrays["keys"], np.zeros(len(memory)), share, np.random.default_rng(settings.seed))
+        chosen = holdout_mask(
+            memory._arrays["keys"], np.zeros(len(memory)), share, np.random.default_rng(settings.seed)
+        )
         if chosen.any():
             _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", _SEEN)
             held, rest = ({name: each[part] for name, each in rows.items()} for part in (chosen, ~chosen))
@@ -112,7 +113,7 @@ def _held_documents(documents: Sequence[Array], hashes: Array, share: float, see
 
 
 def _check_replaceable(out: Path, kind: str, holds: Callable[[Stored], bool]) -> None:
-    """A store gives way only to one that `holds` all that it does."""
+    """An existing store is replaced only by one that `holds` all that it does."""
     with suppress(DamagedStoreError):
         if out.exists() and not (read_facts(out)["kind"] == kind and holds(load_store(out, kind))):
             raise InputError(
@@ -141,7 +142,8 @@ def predict_rows(memory: ResMem, data: Paths, out: Path) -> int:
 def predict_texts(memory: Any, data: Paths, out: Path, max_new_tokens: int, settings: ModelSettings) -> int:
     """Continue each record of a corpus, with the memory and without."""
     check_output(out, data)
-    prompts, strength = memory._documents(data, settings.reading), memory.strength
+    prompts = memory._documents(data, settings.reading)
+    strengths = {"base_prediction": 0.0, "prediction": memory.strength}
     for number, prompt in enumerate(prompts):
         try:
             memory._prompt(prompt, max_new_tokens)
@@ -150,7 +152,8 @@ def predict_texts(memory: Any, data: Paths, out: Path, max_new_tokens: int, sett
     columns = {"prompt": [decode(memory._tokenizer, each) for each in prompts], "prediction": [], "base_prediction": []}
     with progress.step("Generating", len(prompts)) as advance:
         for prompt in prompts:
-            for name, memory.strength in (("base_prediction", 0.0), ("prediction", strength)):
+            for name, strength in strengths.items():
+                memory.strength = strength
                 columns[name].append(memory._text_after(prompt, memory.generate(prompt, max_new_tokens=max_new_tokens)))
             advance(1)
     write_rows(out, {"id": np.arange(len(prompts))} | {name: np.array(each, str) for name, each in columns.items()})

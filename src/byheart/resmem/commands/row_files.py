@@ -13,13 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from byheart.data.paths import find_files
 from byheart.errors import InputError, field_name, first_line
 from byheart.files import publishing
-
-Array = NDArray[Any]
+from byheart.resmem.formulas import Array
 
 _NAMES = {
     "keys": ["keys", "embeddings", "embedding", "key"],
@@ -34,7 +32,8 @@ _PREDICTIONS |= {"neighbor_ids", "neighbor_weights"}
 def read_rows(paths: Sequence[str | os.PathLike[str]], *, labelled: bool = True) -> dict[str, Array]:
     """The "keys", "logits", "labels" if `labelled`, and "ids" if there are any, of all the files in order."""
     files = [path for path, named in find_files(paths, split=None)[0] if named or not path.name.startswith("_")]
-    tables = [_read(path, ["keys", "logits", *["labels"] * labelled]) for path in files]
+    needed = ["keys", "logits", "labels"] if labelled else ["keys", "logits"]
+    tables = [_read(path, needed) for path in files]
     if not tables:
         raise InputError("No data was given. Name a .npz or Parquet file with keys, logits and labels.")
     forms = [{name: (each.shape[1:], each.dtype.kind == "U") for name, each in table.items()} for table in tables]
@@ -71,15 +70,14 @@ def _columns(names: list[str], read: Any, needed: list[str], path: Path) -> dict
     found, lowered = {}, {name.strip().lower(): name for name in names}
     for wanted in [*needed, "ids"]:
         for alias in _NAMES[wanted]:
-            spread = {
-                int(at[1]): name for low, name in lowered.items() if (at := re.fullmatch(rf"{alias}_?(\d+)", low))
-            }
+            matches = {name: re.fullmatch(rf"{alias}_?(\d+)", lower) for lower, name in lowered.items()}
+            numbered = {int(match[1]): name for name, match in matches.items() if match}
             if alias in lowered:
                 found[wanted] = read(lowered[alias])
-            elif spread and wanted in ("keys", "logits"):
-                if len(spread) != max(spread) - min(spread) + 1:
+            elif numbered and wanted in ("keys", "logits"):
+                if len(numbered) != max(numbered) - min(numbered) + 1:
                     raise InputError(f"{path} has gaps in the numbers of its {alias} columns. Give all of them.")
-                found[wanted] = np.column_stack([read(spread[number]) for number in sorted(spread)])
+                found[wanted] = np.column_stack([read(numbered[number]) for number in sorted(numbered)])
             if wanted in found:
                 break
         if wanted not in found and wanted in needed:
@@ -103,7 +101,7 @@ def _from_arrow(column: Any, name: str, path: Path) -> Array:
         return values.astype(str) if values.dtype.kind == "O" else values
     widths = pc.list_value_length(column).unique().to_pylist()
     if len(widths) > 1:
-        raise InputError(f"{path}: the {name} of its rows differ in length ({widths[0]} and {widths[1]}). Mend them.")
+        raise InputError(f"{path}: the {name} of its rows differ in length ({widths[0]} and {widths[1]}). Fix them.")
     return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), max(widths, default=1))
 
 

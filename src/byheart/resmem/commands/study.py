@@ -19,12 +19,14 @@ from byheart.runs.executors import Executor
 from byheart.runs.folder import Work, begin, check_folder, locked
 from byheart.runs.run import Run
 from byheart.runs.shards import Job
+from byheart.runs.summaries.resmem import Row, StudySummary
 from byheart.runs.tables import finish, read_whole
 from byheart.stats import mean_interval
 
 COMMAND = "resmem study"
 
-_AVERAGED = ["accuracy", "gain", "log_loss", "perplexity", "training_accuracy", "seconds", "bytes"]
+_TITLES = {"trials": "Training and testing", "language": "Language model"}
+_AVERAGED = ["accuracy", "gain", "log_loss", "perplexity", "training_accuracy", "seconds", "bytes", "tested"]
 
 
 def run_study(
@@ -39,43 +41,35 @@ def run_study(
     with progress.step("Reading the images"):
         classes: dict[str, int] = {}
         data = _labelled(given, classes, None)
-        classifiers = ClassifierJob(
-            data, _labelled(tested, classes, data.inputs.shape[1]) if tested else None, settings
-        )
+        test_data = _labelled(tested, classes, data.inputs.shape[1]) if tested else None
     if len(data.labels) < 10 * HELD_SHARE or len(classes) < 2:
         raise InputError(f"A study needs at least {10 * HELD_SHARE} images, of two classes or more. Give more.")
-    jobs: dict[str, Job] = {"Training and testing": classifiers}
-    fingerprints = {
-        "images": given.fingerprint(),
-        "test_images": tested.fingerprint() if tested else None,
-        "corpus": None,
-    }
+    classifiers = ClassifierJob(data, test_data, settings)
+    jobs: dict[str, Job] = {"trials": classifiers}
+    test_fingerprint = tested.fingerprint() if tested else None
+    fingerprints = {"images": given.fingerprint(), "test_images": test_fingerprint, "corpus": None}
     if model is not None:
         from byheart.resmem.language import ResMemLM
 
         memory = ResMemLM(model, **settings.loading)
-        jobs["Language model"] = texts = LanguageJob(memory, memory._documents(corpus, settings.reading), settings)
+        jobs["language"] = texts = LanguageJob(memory, memory._documents(corpus, settings.reading), settings)
         fingerprints |= memory._fingerprints() | {"corpus": hashlib.sha256(hash_rows(texts.documents).data).hexdigest()}
         names["model"] = memory._model.name
     with locked(out):
         begin(out, Work(COMMAND, settings.result_affecting(), fingerprints, names))
-        tables = {job.name: read_whole(Executor().run(job, out, title)) for title, job in jobs.items()}
+        tables = {name: read_whole(Executor().run(job, out, _TITLES[name])) for name, job in jobs.items()}
         with progress.step("Simulating the theory"):
             cases = itertools.product(theory.DIMENSIONS, theory.SIZES, range(settings.seeds))
-            rows = [
-                dict(zip(["dimensions", "rows", "seed"], case, strict=True)) | theory.risks(*case) for case in cases
-            ]
+            rows = [{"dimensions": d, "rows": n, "seed": seed} | theory.risks(d, n, seed) for d, n, seed in cases]
         tables["theory"] = pa.Table.from_pylist(rows)
-        summary = {
-            "usual": {name: getattr(classifiers.usual, name) for name in ("width", "epochs", "rows")},
-            "trials": _over_seeds(tables["trials"], ["width", "epochs", "rows", "method"], [*_AVERAGED, "tested"]),
-            "language": _over_seeds(tables["language"], ["method"], [*_AVERAGED, "rows", "tested"])
-            if model is not None
-            else None,
-            "theory": _over_seeds(tables["theory"], ["dimensions", "rows"], ["base", "resmem", "knn", "expected"]),
-            "norm": theory.NORM,
-        }
-        finish(out, summary, tables)
+        summary = StudySummary(
+            usual={name: getattr(classifiers.usual, name) for name in ("width", "epochs", "rows")},
+            trials=_over_seeds(tables["trials"], ["width", "epochs", "rows", "method"], _AVERAGED),
+            language=None if model is None else _over_seeds(tables["language"], ["method"], [*_AVERAGED, "rows"]),
+            theory=_over_seeds(tables["theory"], ["dimensions", "rows"], ["base", "resmem", "knn", "expected"]),
+            norm=theory.NORM,
+        )
+        finish(out, dict(summary), tables)
     return Run.open(out)
 
 
@@ -84,9 +78,8 @@ def _labelled(images: Images, classes: dict[str, int], width: int | None) -> Lab
     inputs, labels = [], []
     for picture in images.pictures(None):
         if picture.pixels is None or picture.label is None:
-            raise InputError(
-                f"{picture.name}: {picture.error or 'it has no label'}. Give readable images, and --labels."
-            )
+            cause = picture.error or "it has no label"
+            raise InputError(f"{picture.name}: {cause}. Give readable images, and --labels.")
         width = width or picture.pixels.size
         if picture.pixels.size != width:
             raise InputError(f"{picture.name} differs in size from the first image. Resize them all alike.")
@@ -95,9 +88,9 @@ def _labelled(images: Images, classes: dict[str, int], width: int | None) -> Lab
     return Labelled(np.array(inputs), np.array(labels))
 
 
-def _over_seeds(table: pa.Table, by: list[str], averaged: list[str]) -> list[dict[str, Any]]:
-    """For each group, each column's mean, standard deviation and 95% interval."""
-    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+def _over_seeds(table: pa.Table, by: list[str], averaged: list[str]) -> list[Row]:
+    """For each group, each column's mean, standard deviation and 95% confidence interval."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in table.to_pylist():
         groups.setdefault(tuple(row[name] for name in by), []).append(row)
     result = []

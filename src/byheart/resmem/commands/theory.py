@@ -8,8 +8,7 @@ import numpy as np
 from scipy.optimize import brentq
 
 from byheart.neighbors.search import nearest
-from byheart.resmem.formulas import Array, Recipe
-from byheart.resmem.regression import correction
+from byheart.resmem.formulas import Array
 
 NORM = 0.5
 DIMENSIONS = (2, 8)
@@ -25,12 +24,8 @@ def risks(dimensions: int, rows: int, seed: int) -> dict[str, float]:
     theta /= np.linalg.norm(theta)
     train, test = (random.uniform(-(3**0.5), 3**0.5, (count, dimensions)) for count in (rows, _TEST_ROWS))
     fitted = constrained_least_squares(train, train @ theta, NORM)
-    added = correction(train, train @ (theta - fitted)[:, None], test, Recipe(k=1, sigma=1.0), "cpu")[:, 0]
-    guesses = {
-        "base": test @ fitted,
-        "resmem": test @ fitted + added,
-        "knn": train[nearest(train, test, 1).rows[:, 0]] @ theta,
-    }
+    neighbors = train[nearest(train, test, 1).rows[:, 0]]
+    guesses = {"base": test @ fitted, "resmem": test @ fitted + neighbors @ (theta - fitted), "knn": neighbors @ theta}
     found = {name: float(((guess - test @ theta) ** 2).mean()) for name, guess in guesses.items()}
     return found | {"expected": (1 - NORM) ** 2 * found["knn"]}
 

@@ -12,22 +12,22 @@ from torch import nn
 from byheart.data.corpus import as_records
 from byheart.errors import InputError
 from byheart.models.devices import choose_device
-from byheart.progress import Advance, ignore, shown_by, silence
-from byheart.resmem.comparison import compare_rows, compare_tokens, training_fit
+from byheart.progress import Advance, shown_by, silence
+from byheart.resmem.comparison import compare_rows, training_fit
 from byheart.resmem.formulas import Array
 from byheart.resmem.module import ResMemModule
 from byheart.resmem.settings import CONTEXT_TOKENS, StudySettings
+from byheart.runs.parts import job_name
 from byheart.runs.shards import Shards
 
+_VERSION = 1  # raised whenever the same input would give other trials
+_FIGURES = ("accuracy", "gain", "log_loss", "perplexity", "training_accuracy", "seconds")
 METHODS = ("base", "knn", "mixing", "resmem")
 TRIALS = pa.schema(
     [
         *((name, pa.int64()) for name in ("seed", "width", "epochs", "rows", "tested")),
         ("method", pa.string()),
-        *(
-            (name, pa.float64())
-            for name in ("accuracy", "gain", "log_loss", "perplexity", "training_accuracy", "seconds")
-        ),
+        *((name, pa.float64()) for name in _FIGURES),
         *((name, pa.int64()) for name in ("bytes", "k")),
         *((name, pa.float64()) for name in ("sigma", "temperature", "strength")),
     ]
@@ -59,11 +59,11 @@ class ClassifierJob:
     test: Labelled | None
     settings: StudySettings
 
-    name: ClassVar[str] = "trials"
+    name: ClassVar[str] = job_name("trials", _VERSION)
 
     @cached_property
     def usual(self) -> Trial:
-        """The trial that each sweep departs from."""
+        """The default trial, in which each sweep varies one setting."""
         total, middle = len(self.data.labels), lambda values: values[len(values) // 2]
         rows = total - total // HELD_SHARE * (2 if self.test is None else 1)
         return Trial(0, middle(self.settings.widths), middle(self.settings.epochs), rows)
@@ -90,16 +90,13 @@ class ClassifierJob:
         wrapped = ResMemModule(_trained(train, classes, trial, device))
         wrapped.memory.device = self.settings.device
         wrapped.fit(*([(torch.from_numpy(part.inputs), part.labels)] for part in (train, validation)))
+        keys, logits = wrapped.embed(torch.from_numpy(test.inputs).to(device))
         with shown_by(silence):
-            compared = compare_rows(
-                wrapped.memory, *wrapped.embed(torch.from_numpy(test.inputs).to(device)), test.labels
-            )
-        facts = trial._asdict() | {
-            "tested": compared.coverage["tested"],
-            "training_accuracy": training_fit(wrapped.memory)["accuracy"],
-        }
+            methods, coverage, _ = compare_rows(wrapped.memory, keys, logits, test.labels)
+        training = training_fit(wrapped.memory)
+        facts = trial._asdict() | {"tested": coverage["tested"], "training_accuracy": training["accuracy"]}
         advance(len(METHODS))
-        return pa.Table.from_pylist([row | facts for row in compared.methods], TRIALS)
+        return pa.Table.from_pylist([row | facts for row in methods.values()], TRIALS)
 
 
 def _trained(data: Labelled, classes: int, trial: Trial, device: torch.device) -> nn.Module:
@@ -120,13 +117,13 @@ def _trained(data: Labelled, classes: int, trial: Trial, device: torch.device) -
 
 @dataclass
 class LanguageJob:
-    """Each seed deals the documents out anew. Only the start of each is used, so that none outweighs the rest."""
+    """Each seed splits the documents anew. Only the start of each is used, so that none outweighs the rest."""
 
     memory: Any
     documents: list[Array]
     settings: StudySettings
 
-    name: ClassVar[str] = "language"
+    name: ClassVar[str] = job_name("language", _VERSION)
 
     def __post_init__(self) -> None:
         starts = {each[:CONTEXT_TOKENS].tobytes(): each[:CONTEXT_TOKENS] for each in self.documents if len(each) > 1}
@@ -142,7 +139,9 @@ class LanguageJob:
     def shards(self) -> Shards:
         return Shards(self.settings.seeds * len(METHODS), len(METHODS))
 
-    def __call__(self, shard: int, advance: Advance = ignore) -> pa.Table:
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        from byheart.resmem.language import compare_tokens  # images need not wait for transformers
+
         order = np.random.default_rng(shard).permutation(len(self.documents))
         ends, parts, start = np.cumsum([len(self.documents[each]) for each in order]), [], 0
         for share in (0.1, 0.2, 1):
@@ -151,7 +150,8 @@ class LanguageJob:
             start = end
         validation, test, stored = parts
         with shown_by(silence):
-            compared = compare_tokens(self.memory.fit(as_records(stored)).tune(as_records(validation)), test)
-        facts = {"seed": shard, "rows": len(self.memory), "tested": compared.coverage["tokens"]}
+            self.memory.fit(as_records(stored)).tune(as_records(validation))
+            methods, coverage, _ = compare_tokens(self.memory, test)
+        facts = {"seed": shard, "rows": len(self.memory), "tested": coverage["tokens"]}
         advance(len(METHODS))
-        return pa.Table.from_pylist([row | facts for row in compared.methods], TRIALS)
+        return pa.Table.from_pylist([row | facts for row in methods.values()], TRIALS)

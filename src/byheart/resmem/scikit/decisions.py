@@ -12,7 +12,7 @@ from sklearn.model_selection import TunedThresholdClassifierCV
 
 from byheart.errors import InputError
 from byheart.resmem.formulas import Array
-from byheart.resmem.scikit.nesting import THRESHOLDS, deciders, members
+from byheart.resmem.scikit.nesting import THRESHOLDS, decision_chain, members
 
 _LEAST_PROBABILITY = 1e-12  # a tree's zeros have no logarithm
 _TIE = 1e-9  # a score that equals the threshold is positive
@@ -21,28 +21,28 @@ _CLEAR_RATIO = 1.5  # weights that are read from probabilities count from this r
 _CLEAR_SHIFT = 0.2  # and only if they change how often some class is predicted by this share, which a seed rarely does
 
 
-class Rule(NamedTuple):
+class DecisionRule(NamedTuple):
     method: str  # the classifier's method that gives its scores
     offsets: Array  # added to the logits, so that the highest one is the classifier's decision
 
     @classmethod
-    def of(cls, classifier: Any) -> "Rule":
-        chain, offsets = list(deciders(classifier)), np.zeros(len(classifier.classes_))
-        cutter = next((each for each in chain if isinstance(each, THRESHOLDS)), None)
+    def of(cls, classifier: Any) -> "DecisionRule":
+        chain, offsets = list(decision_chain(classifier)), np.zeros(len(classifier.classes_))
+        thresholded = next((each for each in chain if isinstance(each, THRESHOLDS)), None)
         method = "predict_proba" if hasattr(classifier, "predict_proba") else "decision_function"
-        if cutter is None:
+        if thresholded is None:
             is_pairwise = method == "decision_function" and getattr(chain[-1], "decision_function_shape", "") == "ovo"
             return cls("predict" if is_pairwise or not hasattr(classifier, method) else method, offsets)
-        method = method if cutter.response_method == "auto" else cutter.response_method
-        if isinstance(cutter, TunedThresholdClassifierCV):
-            threshold, positive = cutter.best_threshold_, cutter._curve_scorer._get_pos_label()
+        method = method if thresholded.response_method == "auto" else thresholded.response_method
+        if isinstance(thresholded, TunedThresholdClassifierCV):
+            threshold, positive = thresholded.best_threshold_, thresholded._curve_scorer._get_pos_label()
         else:
-            threshold, positive = cutter.threshold, cutter.pos_label
+            threshold, positive = thresholded.threshold, thresholded.pos_label
         if threshold == "auto":
             threshold = 0.0
         elif method == "predict_proba":
             threshold = _logs(threshold) - _logs(1 - threshold)
-        offsets[1 if positive is None else cutter.classes_.tolist().index(positive)] = _TIE - threshold
+        offsets[1 if positive is None else thresholded.classes_.tolist().index(positive)] = _TIE - threshold
         return cls(method, offsets)
 
     def logits(self, classifier: Any, X: Any) -> Array:
@@ -56,7 +56,7 @@ class Rule(NamedTuple):
         return scores + self.offsets if self.offsets.any() else scores
 
     def weights(self) -> Array:
-        """To cut probabilities at t is to count an error on the positive class (1 - t) / t times."""
+        """A probability threshold of t counts an error on the positive class (1 - t) / t times."""
         return np.exp(self.offsets.clip(-_MOST_LOG_WEIGHT, _MOST_LOG_WEIGHT))
 
 
@@ -75,7 +75,7 @@ def class_numbers(classifier: Any, labels: Any) -> Array:
 def class_weights(classifier: Any, labels: Array, learned: Array | None) -> Array | None:
     """How much an error on each class counts, with a mean of 1 over the rows. None if they all count the same."""
     counts = np.bincount(labels, minlength=len(classifier.classes_))
-    weights = _declared_weights(classifier, counts) * Rule.of(classifier).weights()
+    weights = _declared_weights(classifier, counts) * DecisionRule.of(classifier).weights()
     weights = weights if learned is None else weights * learned
     weights = np.maximum(weights, weights.max() * np.exp(-2 * _MOST_LOG_WEIGHT))
     return None if np.allclose(weights, weights[0]) else weights / weights[labels].mean()
@@ -83,7 +83,7 @@ def class_weights(classifier: Any, labels: Array, learned: Array | None) -> Arra
 
 def _declared_weights(classifier: Any, counts: Array) -> Array:
     """The weight of each class in the settings of the estimator that decides, or on average in an ensemble's."""
-    last, shares = list(deciders(classifier))[-1], np.maximum(counts, 1) / counts.sum()
+    last, shares = list(decision_chain(classifier))[-1], np.maximum(counts, 1) / counts.sum()
     if isinstance(last, CalibratedClassifierCV):  # it fits the probabilities to unweighted rows again
         return np.ones(len(counts))
     if inner := members(last):
@@ -106,10 +106,10 @@ def learned_weights(classifier: Any, refitted: Callable[[], Any], X: Any, labels
 
     No estimator records the sample weights or the resampling that it was trained with, but its probabilities do.
     """
-    own = _balancing(classifier, X, labels)
+    own = _implied_weights(classifier, X, labels)
     if not _is_uneven(own) or refitted() is None or not _favours_a_class(classifier, refitted(), X):
         return None
-    ratios = own / _balancing(refitted(), X, labels)  # the clone has its settings and its miscalibration too
+    ratios = own / _implied_weights(refitted(), X, labels)  # the clone has its settings and its miscalibration too
     return ratios if _is_uneven(ratios) else None
 
 
@@ -127,18 +127,18 @@ def _is_uneven(weights: Array) -> bool:
     return bool(weights.max() > _CLEAR_RATIO * weights.min())
 
 
-def _balancing(classifier: Any, X: Any, labels: Array) -> Array:
+def _implied_weights(classifier: Any, X: Any, labels: Array) -> Array:
     """The weights under which each class gets as much probability from the others' rows as it gives to them.
 
     That holds for the training weights of a model that has minimized its log-loss.
     """
-    rule, classes = Rule.of(classifier), len(classifier.classes_)
+    rule, classes = DecisionRule.of(classifier), len(classifier.classes_)
     if rule.method == "predict_proba":
-        chances = classifier.predict_proba(X)
+        probabilities = classifier.predict_proba(X)
     else:
-        chances = np.eye(classes)[(rule.logits(classifier, X) - rule.offsets).argmax(1)]
+        probabilities = np.eye(classes)[(rule.logits(classifier, X) - rule.offsets).argmax(1)]
     flows = np.full((classes, classes), 1 / (classes - 1))  # one pseudo-count a class, for a model without errors
-    np.add.at(flows, labels, chances)
+    np.add.at(flows, labels, probabilities)
     balance = flows.T - np.diag(flows.sum(1))
     balance[0] = 1
     return np.linalg.solve(balance, np.eye(classes)[0])

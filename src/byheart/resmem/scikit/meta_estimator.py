@@ -13,12 +13,13 @@ from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexabl
 from sklearn.utils.validation import validate_data
 
 from byheart.errors import InputError, first_line
-from byheart.resmem.copies import held_back
+from byheart.resmem.copies import holdout_mask
 from byheart.resmem.formulas import Array
 from byheart.resmem.rows import as_matrix
 from byheart.resmem.scikit.nesting import is_fitted, last_input, refit, was_trained
 from byheart.validation import between
 
+_TUNABLE = ("k", "sigma", "temperature")
 _SEED_SHARE = 0.1  # of the gap between training and held-out loss: two seeds of one estimator differ by less
 _MOST_DENSE_NUMBERS = 1 << 29
 
@@ -45,31 +46,31 @@ class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         self.estimator_ = _fitted(self.estimator, X, y)
         refitted = cache(partial(refit, self.estimator, X, y))
         self._inspect(X, y, refitted)
-        self._remember(X, y)
-        if self._free() and X_val is not None:
-            self._choose(*indexable(_indexable(X_val), self._targets(y_val)))
-        elif self._free():
+        self._fit_memory(X, y)
+        if self._needs_tuning() and X_val is not None:
+            self._tune_on(*indexable(_indexable(X_val), self._targets(y_val)))
+        elif self._needs_tuning():
             self._tune_on_a_part(X, y, refitted)
         return self
 
     def _tune_on_a_part(self, X: Any, y: Array, refitted: Callable[[], Any]) -> None:
         random = check_random_state(self.random_state)
-        held = held_back(self._stored_keys(), self._strata(y), self.validation_fraction, random)
+        held = holdout_mask(self._stored_keys(), self._strata(y), self.validation_fraction, random)
         if not held.any():
             return
         rest, tested = ((_safe_indexing(X, np.flatnonzero(rows)), y[rows]) for rows in (~held, held))
-        stand_in = None
+        surrogate = None
         if was_trained(self.estimator) and refitted() is not None:
-            stand_in = refit(self.estimator, *rest)
-        if stand_in is not None and not self._resembles(refitted(), X, y, self._losses(stand_in, *tested).mean()):
-            stand_in = None
+            surrogate = refit(self.estimator, *rest)
+        if surrogate is not None and not self._resembles(refitted(), X, y, self._losses(surrogate, *tested).mean()):
+            surrogate = None
         part = copy.copy(self)
         part._start()
-        part.estimator_ = _fitted(self.estimator, *rest) if stand_in is None else stand_in
-        part._remember(*rest)
-        strength = part._choose(*tested)
+        part.estimator_ = _fitted(self.estimator, *rest) if surrogate is None else surrogate
+        part._fit_memory(*rest)
+        strength = part._tune_on(*tested)
         self._adopt(part)
-        if was_trained(self.estimator) and stand_in is None and not strength:
+        if was_trained(self.estimator) and surrogate is None and not strength:
             warnings.warn(
                 "No correction was chosen, but the estimator was fitted already and may have seen the rows that "
                 "were held back. Pass rows that it never saw as X_val and y_val, or pass it unfitted.",
@@ -108,7 +109,7 @@ class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
     def _losses(self, estimator: Any, X: Any, y: Array) -> Array:
         raise NotImplementedError
 
-    def _choose(self, X: Any, y: Array) -> float:
+    def _tune_on(self, X: Any, y: Array) -> float:
         """Tune on these rows, and return the strength."""
         raise NotImplementedError
 
@@ -116,14 +117,13 @@ class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _kept(self) -> dict[str, Any]:
-        return {
-            name: value for name in ("k", "sigma", "temperature") if (value := getattr(self, name, None)) is not None
-        }
+        """The settings that the user fixed."""
+        return {name: value for name in _TUNABLE if (value := getattr(self, name, None)) is not None}
 
-    def _free(self) -> bool:
-        return any(getattr(self, name, 0) is None for name in ("k", "sigma", "temperature"))
+    def _needs_tuning(self) -> bool:
+        return any(getattr(self, name, 0) is None for name in _TUNABLE)
 
-    def _remember(self, X: Any, y: Array) -> None:
+    def _fit_memory(self, X: Any, y: Array) -> None:
         self.embedding_ = _fitted(self.embedding, X, y) if hasattr(self.embedding, "fit") else self.embedding
         self._store(X, y)
 

@@ -60,7 +60,7 @@ def members(estimator: Any) -> list[Any]:
     return list(estimator.estimators_) if isinstance(estimator, _ENSEMBLES) else []
 
 
-def deciders(estimator: Any) -> Iterator[Any]:
+def decision_chain(estimator: Any) -> Iterator[Any]:
     """The estimator, the one whose scores it returns, and so on, down to the one that computes them."""
     while estimator is not None:
         yield estimator
@@ -78,9 +78,8 @@ def last_input(estimator: Any, X: Any) -> Any:
             X = step.transform(X) if hasattr(step, "transform") else X
     elif isinstance(estimator, RFE):
         X = estimator.transform(X)
-    number, inner = next(
-        ((number, each) for number, each in enumerate(_inner(estimator)) if _has_steps(each)), (0, None)
-    )
+    with_steps = ((number, each) for number, each in enumerate(_inner(estimator)) if _has_steps(each))
+    number, inner = next(with_steps, (0, None))
     if isinstance(estimator, _BAGS):
         X = (X.tocsr() if hasattr(X, "tocsr") else np.asarray(X))[:, estimator.estimators_features_[number]]
     return last_input(inner, X)
