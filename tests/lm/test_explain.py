@@ -226,7 +226,6 @@ def test_a_forecast_gives_the_predictors_own_risks_without_a_model(large, cli, t
     risks = forecast.table("risks")["risk"].to_numpy()
     expected = _read_predictor(run.path)[1].risks(feature_values(features), 16 * len(records))
     np.testing.assert_allclose(risks[features["document"].to_numpy()], expected)
-    print("XX", risks.sum(), run.summary["windows"]["extracted"], len(risks), np.sqrt((risks*(1-risks))[:400].sum()), risks[:400].sum(), run.table("spans")["extracted"].to_numpy()[:400].sum(), run.summary["explain"]["split"])
     assert (
         risks.sum() == pytest.approx(run.summary["windows"]["extracted"], rel=0.25)
         and risks[400:].mean() > 2 * risks[:400].mean()

@@ -1,11 +1,10 @@
 """The report of `resmem eval`, and what `resmem fit` says of a store."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from byheart.report.document import Document, Row, Section, estimate_of, number, side, tabulate
+from byheart.report.document import Columns, Document, Row, Section, estimate_of, number, side, tabulate
 from byheart.report.formatting import count, duration, size
 from byheart.report.plots import Bar, intervals
 from byheart.runs.run import Run
@@ -17,7 +16,7 @@ NAMES = {"base": "base model", "knn": "plain kNN", "mixing": "kNN-LM mixing", "r
 _HOLDS_TEXT = "The store contains the text that it was made from, token by token. Guard it like that text."
 _HOLDS_ROWS = "The store contains the training rows' keys and labels. Guard it like the training data."
 
-COST_COLUMNS: dict[str, Callable[[Row], str]] = {
+COST_COLUMNS: Columns = {
     "stored": lambda row: size(row["bytes"]) if row["bytes"] else "-",
     "added time": lambda row: duration(row["seconds"]) if row["seconds"] else "-",
 }
@@ -46,7 +45,7 @@ def build(run: Run) -> Document:
     methods, coverage, text = summary["methods"], summary["coverage"], summary["kind"] != "classifier"
     rows = list(methods.values())
     loss_heading, loss, spec = ("perplexity", "perplexity", ".2f") if text else ("log-loss", "log_loss", ".3f")
-    columns: dict[str, Callable[[Row], str]] = {
+    columns: Columns = {
         "method": lambda row: NAMES[row["method"]],
         "accuracy": lambda row: estimate_of(row, "accuracy", ".2%"),
         "points gained": lambda row: points(row, "gain"),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
-from byheart.report.document import Document, Row, Section, Table, number, side, tabulate
+from byheart.report.document import Columns, Document, Row, Section, Table, number, side, tabulate
 from byheart.report.formatting import duration, size
 from byheart.report.plots import line_of, lines
 from byheart.report.resmem.evaluation import COST_COLUMNS, NAMES, SOURCE, points
@@ -86,7 +86,7 @@ def _sweep(name: str, trials: list[Trial]) -> Section:
 
 
 def _cost(rows: list[Row]) -> Section:
-    columns: dict[str, Callable[[Row], str]] = {
+    columns: Columns = {
         "training rows": lambda row: f"{row['rows']:,}",
         "stored": lambda row: size(row["bytes"]),
         "added time a prediction": lambda row: duration(row["seconds"]),
@@ -98,7 +98,7 @@ def _cost(rows: list[Row]) -> Section:
 
 def _language(rows: list[Row], model: str) -> Section:
     base, own = rows[0], rows[-1]
-    columns: dict[str, Callable[[Row], str]] = {
+    columns: Columns = {
         "method": lambda row: NAMES[row["method"]],
         "accuracy": lambda row: _mean_and_sd(row, "accuracy"),
         "points gained": lambda row: points(row, "gain"),
