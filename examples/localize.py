@@ -1,4 +1,4 @@
-"""Find where a network keeps the images that it trained on, against a twin that trained on others.
+"""Find where a network memorizes its training images, against a reference that trained on others.
 
 python examples/localize.py OUT
 """

@@ -1,4 +1,4 @@
-"""Give logistic regression a memory of its errors.
+"""Give logistic regression a memory of its residuals.
 
 python examples/resmem.py
 """

@@ -35,15 +35,17 @@ def test_resmem(run_example):
 
 
 def test_checkpoints(run_example):
-    said = run_example("checkpoints.py", "2")
-    assert "637 of 637 categories are right" in said and "epoch-2 all" in said
+    printed = run_example("checkpoints.py", "2")
+    assert "637 of 637 categories are right" in printed and "epoch-2 all" in printed
 
 
 def test_fine_tune(run_example, tmp_path_factory):
     base, tokenizer = tmp_path_factory.mktemp("base"), chats.tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
-    for part in (tiny.model("llama", initializer_range=0.1, max_position_embeddings=256), tokenizer):
+    for part in (tiny.model("llama", initializer_range=0.2, hidden_size=64, max_position_embeddings=256), tokenizer):
         part.save_pretrained(base)
-    said = run_example("fine_tune.py", str(base), "1")
-    found = re.findall(r"generate leaks (\d+) of \d+, and the audit found (\d+)", said)
-    assert len(found) == 6 and all(leaked == caught for leaked, caught in found) and "change/report.html" in said
+    printed = run_example("fine_tune.py", str(base), "12")
+    counts = re.findall(r"generate leaks (\d+) of \d+, and the audit found (\d+)", printed)
+    assert len(counts) == 6 and all(leaked == found for leaked, found in counts) and "change/report.html" in printed
+    leaks = [int(leaked) for leaked, _ in counts]
+    assert sum(leaks[:3]) > sum(leaks[3:])  # the first adapter leaks, and removing records helps
