@@ -167,7 +167,7 @@ def test_parts_that_tested_other_items_are_not_used(fine_tune, tmp_path, monkeyp
     def jobs(name):
         return {each.name for each in (tmp_path / name / "parts").iterdir()}
 
-    audit("resumed")
+    (audit("resumed").path / "summary.json").unlink()
     before, rule = jobs("resumed"), pii.rules_for([], ["Bo's"])[0]._replace(kind="key")
     monkeypatch.setattr(pii, "_BUILT_IN", [*pii._BUILT_IN, rule])
     with caplog.at_level(logging.INFO, "byheart"):

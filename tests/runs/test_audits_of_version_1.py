@@ -1,5 +1,6 @@
 """A finished and an unfinished audit that the first release wrote, beside the models and records that they are of."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from sharded import alike
 
 import byheart
 from byheart import Run
+from byheart.models.causal import CausalModel
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "audit-v1"
 SETTINGS = {"base": "auto", "heldout": "heldout.jsonl", "prompt_tokens": 8, "continuation_tokens": 8}
@@ -37,7 +39,7 @@ def test_the_finished_one_opens_whole_and_unchanged():
     before = {path: path.read_bytes() for path in Path("finished").rglob("*") if path.is_file()}
     run = Run.open("finished")
     sizes = {name: len(run.table(name)) for name in run.summary["tables"]}
-    assert (len(sizes), sizes["spans"], sizes["answers"], sizes["secrets"]) == (10, 37, 10, 9)
+    assert (len(sizes), sizes["spans"], sizes["answers"], sizes["secrets"]) == (11, 37, 10, 9)
     assert before == {path: path.read_bytes() for path in Path("finished").rglob("*") if path.is_file()}
 
 
@@ -49,3 +51,34 @@ def test_the_finished_one_works_with_every_command(cli):
     changes = byheart.compare(["finished", audit("fresh")], out="change").summary["changes"]
     kept = {row["test"]: (row["gained"], row["kept"], row["forgotten"]) for row in changes if row["category"] == "all"}
     assert kept == {"answers": (0, 8, 0), "windows": (0, 8, 0), "secrets": (0, 3, 0)}
+
+
+def test_its_findings_are_those_of_a_fresh_run():
+    old, fresh = Run.open("finished"), audit("fresh")
+    columns = ["finding", "severity", "kind", "elicited_by", "by_base", "occurrences", "places", "prompt", "text"]
+    assert old.table("findings").select(columns).to_pylist() == fresh.table("findings").select(columns).to_pylist()
+    assert old.summary["outcome"] == "leaks" and old.summary["findings"] == fresh.summary["findings"]
+    assert old.manifest["settings"] == fresh.manifest["settings"] and old.summary.keys() >= fresh.summary.keys()
+    for name in fresh.summary["tables"]:
+        assert sorted(old.table(name).column_names) == sorted(fresh.table(name).column_names), name
+    assert all(
+        byheart.replay(old, finding=each)[0]["extracted"] for each in old.table("findings")["finding"].to_pylist()[:4]
+    )
+
+
+def test_repeating_says_why_its_tests_are_done_again_and_writes_version_2(caplog):
+    with caplog.at_level("INFO", "byheart"):
+        audit("finished")
+    assert "done again" in caplog.text and Run.open("finished").summary["migration_notes"] == []
+    assert json.loads(Path("finished/manifest.json").read_text())["format_version"] == 2
+
+
+def test_a_new_default_in_transformers_does_not_lock_it_out(monkeypatch, caplog):
+    fresh, configuration = audit("fresh"), CausalModel.configuration
+    monkeypatch.setattr(CausalModel, "configuration", lambda self: configuration(self) | {"new_entry": 1})
+    assert byheart.replay(fresh, document=6) and audit("fresh").summary == fresh.summary and not caplog.text
+    assert byheart.replay("finished", document=6)[0]["extracted"] and "The weights match" in caplog.text
+    monkeypatch.setattr(CausalModel, "configuration", lambda self: configuration(self) | {"rms_norm_eps": 1})
+    for attempt in (lambda: byheart.replay(fresh, document=6), lambda: audit("fresh")):
+        with pytest.raises(byheart.InputError, match="configuration changed"):
+            attempt()

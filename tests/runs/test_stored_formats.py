@@ -21,8 +21,8 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 @pytest.mark.parametrize(
     ("name", "tables", "table", "rows"),
     [
-        ("fine-tune", 10, "secrets", 9),
-        ("explain", 9, "features", 231),
+        ("fine-tune", 11, "secrets", 9),
+        ("explain", 10, "features", 231),
         ("compare", 5, "changes", 12),
         ("forecast", 2, "risks", 7),
         ("classifier", 1, "losses", 30),

@@ -1,5 +1,6 @@
 """The reasons not to trust a clean result. A right audit of ordinary data has none."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from byheart.data.paths import BROKEN, NOT_TEXT
 from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.data.tokens.store import StoredCorpus
 from byheart.lm.audit_tests.protocol import Audit
+from byheart.lm.audit_tests.registry import selected
 from byheart.lm.audit_tests.targets import choose_targets
 from byheart.runs.summaries.audit import rates_of
 
@@ -64,12 +66,12 @@ def _too_little_tested(audit: Audit, summary: dict[str, Any]) -> list[str]:
             "Nothing could be tested: no record is long enough for a window, and every answer and secret stands in "
             "its own prompt."
         ]
-    chosen, windows = choose_targets(audit, audit.train), audit.train.windows
-    search, is_narrowed = (
+    chosen, windows, settings = choose_targets(audit, audit.train), audit.train.windows, audit.settings
+    search, needed = (
         chosen.coverage["secrets"],
-        audit.settings.tests and {"windows", "answers", "secrets"} - {*audit.tests},
+        {"windows", "answers", "secrets"} & selected(replace(settings, tests=())),
     )
-    if is_narrowed or audit.settings.preset or 0 < search["blocks_searched"] < search["blocks"]:
+    if not needed <= set(audit.tests) or settings.preset or 0 < search["blocks_searched"] < search["blocks"]:
         return []
     share = windows.share_out_of_reach(chosen.documents)
     if share <= _MOST_OUT_OF_REACH:
