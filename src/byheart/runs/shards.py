@@ -1,6 +1,6 @@
 """Long work as numbered shards. A shard's part file, published by rename, is the only sign that it is done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -43,4 +43,4 @@ class Described:
     """A job that pickles as its fields, without what it has loaded since."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__dataclass_fields__)
+        return type(self), tuple(getattr(self, each.name) for each in fields(self))

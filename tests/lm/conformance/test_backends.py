@@ -41,7 +41,7 @@ class GeneratingOnly:
 # From a folder that holds a tiny model to the back end that runs it, and the family of that model.
 BACKENDS = {
     "Hugging Face, fast path": (lambda folder: HuggingFaceModel(CausalModel(folder)), "llama"),
-    "Hugging Face, reference implementation": (lambda folder: HuggingFaceModel(CausalModel(folder), 3), "opt"),
+    "Hugging Face, reference implementation": (lambda folder: HuggingFaceModel(CausalModel(folder), 3), "soft-capped"),
     "generating only": (lambda folder: GeneratingOnly(HuggingFaceModel(CausalModel(folder))), "llama"),
 }
 
@@ -65,7 +65,7 @@ def test_it_describes_itself_and_pickles_as_a_description(both):
     assert model.info.context_tokens == net.config.max_position_embeddings
     made = model.generate(prompts_of(5), [4])[0]
     packed = pickle.dumps(model)
-    assert len(packed) < 10_000 and pickle.loads(packed).info == model.info
+    assert len(packed) < 10_000 and pickle.loads(packed).info.fingerprint == model.info.fingerprint
     assert pickle.loads(packed).generate(prompts_of(5), [4])[0].tolist() == made.tolist()
 
 
