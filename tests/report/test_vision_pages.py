@@ -101,7 +101,7 @@ def test_layer_names_stay_text_and_dead_layers_are_shown(open_report, tmp_path):
 
 
 def test_a_gap_to_images_of_ones_own_is_not_called_memorization_outright(cli, pair, tmp_path):
-    run = byheart.localize(pair, out=tmp_path)
+    run = byheart.localize(pair, out=tmp_path, layers=["layer1"], views=2)
     for random_split, words in [(True, "The encoder memorized"), (False, "if the two sets are otherwise alike")]:
         clear = run.summary["output"] | {"gap": 0.2, "gap_low": 0.1, "gap_high": 0.3}
         (tmp_path / "summary.json").write_text(

@@ -9,7 +9,7 @@ from pictures import SMALL_TOWER, noise, small_timm_resnet, stripes, timm_folder
 
 import byheart
 from byheart.models.hooks import Mask
-from byheart.report.registry import story
+from byheart.report.registry import build
 from byheart.vision.encoders.store import save_encoder, unfolded_layers
 from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
@@ -74,7 +74,7 @@ def test_a_mask_that_no_weights_express_is_named_and_not_exported(tmp_path):
     block = next(name for name, each in model.named_modules() if type(each).__name__ == "ViTLayer")
     run = prune(model, tmp_path, layers=[block])
     assert run.summary["unfolded"]["encoders/highest-0.25"] == [block]
-    assert f"No weights can express the pruning of {block}," in " ".join(story(run).paragraphs)
+    assert f"No weights can express the pruning of {block}," in " ".join(build(run).paragraphs)
     with pytest.raises(OSError, match=r"model\.safetensors"):
         hf.AutoModel.from_pretrained(folder)
     torch.testing.assert_close(byheart.load_encoder(folder)(IMAGES), masked_original(model, folder))
