@@ -140,8 +140,13 @@ def test_the_defaults_in_the_manifest_of_an_audit():
         "seed": 0,
         "recitation_duplicates": 6,
         "secrets": ["email", "phone", "card", "key"],
+        "pattern": [],
         "replies": 1000,
+        "epochs": 1.0,
+        "train_on": "auto",
+        "dtype": "float32",
     }
+    assert lm.AuditSettings(secrets="none").result_affecting()["secrets"] == []
     assert lm.AuditSettings().training.store_key()["train_on"] is None  # stored corpora are found by this key
 
 
