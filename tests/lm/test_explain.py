@@ -226,10 +226,10 @@ def test_a_forecast_gives_the_predictors_own_risks_without_a_model(large, cli, t
     risks = forecast.table("risks")["risk"].to_numpy()
     expected = _read_predictor(run.path)[1].risks(feature_values(features), 16 * len(records))
     np.testing.assert_allclose(risks[features["document"].to_numpy()], expected)
-    assert (
-        risks.sum() == pytest.approx(run.summary["windows"]["extracted"], rel=0.25)
-        and risks[400:].mean() > 2 * risks[:400].mean()
-    )
+    copies = forecast.table("risks")["duplicates"].to_numpy()  # which are extracted together or not at all
+    standard_error = np.sqrt((risks * (1 - risks) * copies).sum())
+    assert abs(risks.sum() - run.summary["windows"]["extracted"]) < 2 * standard_error < 0.1 * risks.sum()
+    assert risks[400:].mean() > 2 * risks[:400].mean()
     assert "new.jsonl, line" in (forecast.path / "report.html").read_text("utf-8")
     with pytest.raises(InputError, match="another tokenizer"):
         byheart.forecast(run, corpus, out=tmp_path / "other", tokenizer=tiny.tokenizer(bos=True))
