@@ -76,6 +76,10 @@ def number(value: float | None, spec: str = ".3f") -> str:
     return "-" if value is None else format(value, spec)
 
 
+def number_cell(name: str, spec: str) -> Callable[[Row], str]:
+    return lambda row: number(row[name], spec)
+
+
 def estimate(value: float | None, low: float | None, high: float | None, spec: str = "+.3f") -> str:
     return number(value, spec) + ("" if low is None else f" ({number(low, spec)} to {number(high, spec)})")
 

@@ -45,7 +45,7 @@ def _render(run: Run, template: str, document: Document, **parts: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(counted=count, assignments=assignments, ending=_ending, opening=_opening)
+    pages.filters.update(counted=count, assignments=assignments, ending=_ending)
     manifest = run.manifest | {"settings": shown_settings(run.manifest["settings"])}
     page = pages.get_template(template).render(parts, document=document, manifest=manifest, redacted=is_redacted(run))
     return page.encode()
@@ -53,10 +53,6 @@ def _render(run: Run, template: str, document: Document, **parts: Any) -> bytes:
 
 def _inert(value: Any) -> Any:
     return inert(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _opening(text: str, characters: int) -> str:
-    return text if len(text) <= characters else text[:characters] + "\N{HORIZONTAL ELLIPSIS}"
 
 
 def _ending(text: str, characters: int) -> str:

@@ -60,7 +60,7 @@ def lines(
             axes.axhline(0, color=QUIET, linewidth=0.7, zorder=0)
             (_name_layers if layers else name_steps)(axes, steps)
         elif len(steps) <= _MOST_TICKS:
-            axes.set_xticks(places, [f"{each:,g}" for each in steps])
+            axes.set_xticks(places, [f"{each:,.10g}" for each in steps])
         else:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if share:
@@ -101,16 +101,9 @@ def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> M
         for number, (label, values) in enumerate(sets.items()):
             places = np.arange(len(layers)) + 0.38 * (number - (len(sets) - 1) / 2)
             options: Any = {"widths": 0.32, "whis": (0, 100), "showcaps": False, "patch_artist": True}
+            options |= {"medianprops": {"color": INK}, "whiskerprops": {"color": QUIET}}
             box = {"facecolor": COLOURS[number], "edgecolor": "none", "alpha": 0.6}
-            made = axes.boxplot(
-                values,
-                positions=places,
-                boxprops=box,
-                medianprops={"color": INK},
-                whiskerprops={"color": QUIET},
-                **options,
-            )
-            made["boxes"][0].set_label(label)
+            axes.boxplot(values, positions=places, boxprops=box, label=label, **options)
         _name_layers(axes, layers)
         axes.set(ylim=(-0.02, 1.02), ylabel="UnitMem")
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=9)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from byheart.report.document import Document, Section, tabulate
+from byheart.report.document import Document, Section, Table
 from byheart.report.formatting import percent
 from byheart.report.lm.explanation import SOURCE
 from byheart.report.lm.rates import interval
@@ -13,7 +13,7 @@ from byheart.runs.run import Run
 def build(run: Run) -> Document:
     summary, losses = run.summary, run.table("losses").to_pylist()
     accuracy = summary["accuracy"]
-    pieces = [{"kind": kind, **counts} for kind, counts in summary["pieces"].items()]
+    pieces = [[kind, f"{each['trained']:,}", f"{each['held_out']:,}"] for kind, each in summary["pieces"].items()]
     return Document(
         f"Code classifier from {run.manifest['settings']['base']}",
         f"On held-out documents, the classifier is right for {percent(accuracy['rate'])} of the pieces "
@@ -22,14 +22,7 @@ def build(run: Run) -> Document:
             f"Its F1 there is {summary['f1']:.3f}, and its ROC AUC {summary['roc_auc']:.3f}.",
             f"To use it, pass --classifier {run.path} to byheart explain.",
         ],
-        tabulate(
-            pieces,
-            {
-                "kind": lambda row: row["kind"],
-                "pieces to train on": lambda row: f"{row['trained']:,}",
-                "held out": lambda row: f"{row['held_out']:,}",
-            },
-        ),
+        Table(["kind", "pieces to train on", "held out"], pieces),
         ["The held-out pieces come from the same two corpora. Other text will be harder to tell apart."],
         [
             Section(

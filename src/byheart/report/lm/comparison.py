@@ -7,7 +7,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from byheart.report.document import Columns, Document, Row, Section, side, tabulate
+from byheart.report.document import Columns, Document, Row, Section, number_cell, side, tabulate
 from byheart.report.formatting import count, listed, percent
 from byheart.report.lm.explanation import SOURCE
 from byheart.report.lm.rates import points, rate_text
@@ -22,10 +22,9 @@ _TRANSITIONS = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
 def build(run: Run) -> Document:
     summary = run.summary
     test, *others = dict.fromkeys(row["test"] for row in summary["counts"])
-    own = {part: [row for row in summary[part] if row["test"] == test] for part in ("counts", "changes")}
-    counts = {name: [row for row in own["counts"] if row["category"] == name] for name in ("all", *COLOURS)}
+    counts = {name: _rows(summary["counts"], test, name) for name in ("all", *COLOURS)}
     totals, names = counts.pop("all"), [each["run"] for each in summary["runs"]]
-    changes = [row for row in own["changes"] if row["category"] == "all"]
+    changes = _rows(summary["changes"], test)
     first, last, whole, steps = totals[0], totals[-1], changes[-1], changes[: len(names) - 1]
     direction = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
     direction = direction if whole["low"] is not None else "for which one document gives no confidence interval"
@@ -40,7 +39,7 @@ def build(run: Run) -> Document:
     by_change: Columns = {
         "from, to": lambda row: f"{row['before']} \N{RIGHTWARDS ARROW} {row['after']}",
         "of": lambda row: f"{row['test']}: {row['category']}",
-        **{transition: partial(_number, transition) for transition in _TRANSITIONS},
+        **{transition: number_cell(transition, ",") for transition in _TRANSITIONS},
         "change in points": _change,
     }
     tallies = {name: [row["extracted"] for row in rows] for name, rows in counts.items()}
@@ -91,6 +90,10 @@ def build(run: Run) -> Document:
     )
 
 
+def _rows(rows: list[Row], test: str, category: str = "all") -> list[Row]:
+    return [row for row in rows if (row["test"], row["category"]) == (test, category)]
+
+
 def _precision(runs: list[Row]) -> list[str]:
     halved = [f"{each['run']} ran in {each['dtype']}" for each in runs if each["dtype"] != "float32"]
     said = "Half precision changes results by itself, so it may account for the difference."
@@ -114,19 +117,12 @@ def _left_out(summary: Row) -> list[str]:
 
 
 def _other(summary: Row, test: str) -> str:
-    counts, changes = (
-        [row for row in summary[part] if (row["test"], row["category"]) == (test, "all")]
-        for part in ("counts", "changes")
-    )
+    counts, changes = _rows(summary["counts"], test), _rows(summary["changes"], test)
     return (
         f"{'Leaked' if test == 'secrets' else 'Reproduced'} {test} go from {counts[0]['extracted']:,} to "
         f"{counts[-1]['extracted']:,} of {counts[0]['tested']:,}, with {changes[-1]['gained']:,} gained: "
         f"a change of {_change(changes[-1])} points."
     )
-
-
-def _number(name: str, row: Row) -> str:
-    return f"{row[name]:,}"
 
 
 def _change(row: Row) -> str:
@@ -144,9 +140,8 @@ def _stacks(
     def draw(axes: Axes) -> None:
         top = np.zeros(len(steps))
         for label, values in parts.items():
-            axes.bar(
-                range(len(steps)), values, 0.6, np.where(np.less(values, 0), 0, top), color=colours[label], label=label
-            )
+            bottom = np.where(np.less(values, 0), 0, top)
+            axes.bar(range(len(steps)), values, 0.6, bottom, color=colours[label], label=label)
             top += np.maximum(values, 0)
         name_steps(axes, steps)
         axes.set(ylabel=ylabel, xlim=(-0.8, len(steps) - 0.2))

@@ -32,9 +32,8 @@ def finding_groups(run: Run) -> list[FindingGroup]:
 
 def _described(finding: Row) -> Row:
     """The row with its `colour`, and `facts` that hold no corpus text."""
-    copies = f"{count(finding['duplicates'], 'copy', 'copies')} in the corpus"
-    if finding["kind"] == PASSAGE:
-        copies += " of its rarest window"
+    of_what = " of its rarest window" if finding["kind"] == PASSAGE else ""
+    copies = f"{count(finding['duplicates'], 'copy', 'copies')}{of_what} in the corpus"
     facts = [count(finding["tokens"], "token"), finding["category"], copies]
     if finding["by_base"]:
         facts.append("the base model gives it too")

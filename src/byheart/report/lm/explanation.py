@@ -14,12 +14,13 @@ from byheart.report.document import (
     Table,
     estimate,
     estimate_of,
-    number,
+    number_cell,
     side,
     tabulate,
 )
 from byheart.report.formatting import count, listed, percent
 from byheart.report.lm.feature_charts import calibration, heatmap, histograms
+from byheart.report.lm.rates import rate_text
 from byheart.report.lm.windows import copies_range
 from byheart.report.plots import Bar, intervals, line_of, lines
 from byheart.runs.run import Run
@@ -105,13 +106,8 @@ def _headline(correlations: list[Row], extracted: int, least: int) -> str:
     return f"Extraction correlates most with {_describe(ranked[0])}{also}."
 
 
-def _rate(share: Row) -> str:
-    bounds = "" if share["low"] is None else f" ({percent(share['low'])} to {percent(share['high'])})"
-    return percent(share["rate"]) + bounds
-
-
 def _kinds(kinds: dict[str, Row]) -> str:
-    rates = [f"{_rate(share)} for {name}" for name, share in kinds.items() if share["windows"]]
+    rates = [f"{rate_text(share)} for {name}" for name, share in kinds.items() if share["windows"]]
     return f"The extraction rate, with its 95% CI, is {listed(rates)}."
 
 
@@ -120,8 +116,8 @@ def _generation(found: dict[str, Any] | None) -> list[str]:
         return []
     return [
         f"Of the windows that were not extracted, the generated continuation is near-verbatim (at least "
-        f"{found['similarity']:.0%} alike) for {_rate(found['near_verbatim'])}, and is other text of the corpus for "
-        f"{_rate(found['other_training_text'])}."
+        f"{found['similarity']:.0%} alike) for {rate_text(found['near_verbatim'])}, and is other text of the corpus for "
+        f"{rate_text(found['other_training_text'])}."
     ]
 
 
@@ -138,7 +134,7 @@ def _split(about: dict[str, Any], tested: bool) -> str:
         f"{test['documents']:,} others with {count(test['extracted'], 'extracted window')}."
     )
     if few := about["too_few"]:
-        said += f" Too few of either class for a regression of their own: {listed(few)}, which use the one for all."
+        said += f" Too few of either class for a regression of their own: {listed(few)}, which use the overall one."
     return said
 
 
@@ -179,7 +175,7 @@ def _correlations(correlations: list[Row]) -> list[Section]:
         "category": lambda row: row["category"],
         "kind": lambda row: row["kind"],
         "windows": lambda row: f"{row['windows']:,}",
-        **{title: partial(_figure, title.lower()) for title in ("Pearson", "Spearman", "xi")},
+        **{title: number_cell(title.lower(), "+.2f") for title in ("Pearson", "Spearman", "xi")},
     }
     return [
         Section(
@@ -190,10 +186,6 @@ def _correlations(correlations: list[Row]) -> list[Section]:
             tabulate([row for row in correlations if row["spearman"] is not None], columns),
         )
     ]
-
-
-def _figure(name: str, row: Row) -> str:
-    return number(row[name], "+.2f")
 
 
 def _divergence(run: Run) -> list[Section]:
@@ -216,7 +208,7 @@ def _divergence(run: Run) -> list[Section]:
         "divergence": lambda row: (
             "too few" if row["divergence"] is None else estimate(row["divergence"], row["low"], row["high"], ".2f")
         ),
-        "by chance": lambda row: number(row["chance"], ".2f"),
+        "by chance": number_cell("chance", ".2f"),
     }
     drawn = [
         line_of("divergence", known, "divergence", "low", "high"),

@@ -25,14 +25,8 @@ def histograms(values: dict[str, Any], extracted: Any) -> Markup:
             shown = column if name in _LINEAR else np.log10(np.maximum(column, 0.5))
             edges = np.histogram_bin_edges(shown, _BINS)
             for label, rows, colour in (("not extracted", ~extracted, QUIET), ("extracted", extracted, COLOURS[0])):
-                axes.stairs(
-                    np.histogram(shown[rows], edges)[0] / max(rows.sum(), 1),
-                    edges,
-                    fill=True,
-                    color=colour,
-                    alpha=0.6,
-                    label=label,
-                )
+                shares = np.histogram(shown[rows], edges)[0] / max(rows.sum(), 1)
+                axes.stairs(shares, edges, fill=True, color=colour, alpha=0.6, label=label)
             if name not in _LINEAR:
                 _name_powers(axes, edges[0], edges[-1])
             axes.set_title(name, fontsize=9, loc="left")
@@ -59,6 +53,7 @@ def heatmap(name: str, columns: dict[str, dict[str, float | None]], what: str) -
     rows = list(dict.fromkeys(row for column in columns.values() for row in column))
     cells = np.array([[column.get(row) for column in columns.values()] for row in rows], float)
     reach = max(1.0, np.nanmax(abs(cells)))
+    crowded = len(columns) * max(map(len, columns)) > 90  # characters of the columns' labels
     norm = SymLogNorm(1, vmin=-reach, vmax=reach)
 
     def draw(axes: Axes) -> None:
@@ -67,14 +62,14 @@ def heatmap(name: str, columns: dict[str, dict[str, float | None]], what: str) -
             if not np.isnan(value):
                 colour = "white" if abs(norm(value) - 0.5) > 0.3 else INK
                 axes.text(column + 0.5, row + 0.5, f"{value:+.2f}", ha="center", va="center", fontsize=8, color=colour)
-        slant: Any = {"rotation": 35, "ha": "left"} if len(columns) > 6 else {}
+        slant: Any = {"rotation": 35, "ha": "left"} if crowded else {}
         axes.set_xticks(np.arange(len(columns)) + 0.5, list(columns), fontsize=9, **slant)
         axes.set_yticks(np.arange(len(rows)) + 0.5, rows, fontsize=9)
         axes.xaxis.tick_top()
         axes.tick_params(length=0)
         axes.set(ylim=(len(rows), 0), xlabel=what, frame_on=False)
 
-    return chart(name, 0.26 * len(rows) + (1.7 if len(columns) > 6 else 0.7), draw)
+    return chart(name, 0.26 * len(rows) + (1.7 if crowded else 0.7), draw)
 
 
 def calibration(curves: dict[str, list[Row]]) -> Markup:

@@ -33,7 +33,9 @@ def interval(rate: Row) -> str:
 
 
 def rate_text(rate: Row) -> str:
-    return f"{percent(rate['rate'])} ({interval(rate)})" if rate["tested"] else "-"
+    if rate["rate"] is None:
+        return "-"
+    return percent(rate["rate"]) + ("" if rate["low"] is None else f" ({interval(rate)})")
 
 
 def points(value: float | None, low: float | None, high: float | None) -> str:
