@@ -134,7 +134,7 @@ def _split(about: dict[str, Any], tested: bool) -> str:
         f"{test['documents']:,} others with {count(test['extracted'], 'extracted window')}."
     )
     if few := about["too_few"]:
-        said += f" Too few of either class for a regression of their own: {listed(few)}, which use the overall one."
+        said += f" Too few of either class for their own regression: {listed(few)}, which use that of all windows."
     return said
 
 
