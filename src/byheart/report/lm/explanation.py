@@ -116,7 +116,7 @@ def _generation(found: dict[str, Any] | None) -> list[str]:
         return []
     return [
         f"Of the windows that were not extracted, the generated continuation is near-verbatim (at least "
-        f"{found['similarity']:.0%} alike) for {rate_text(found['near_verbatim'])}, and is other text of the corpus for "
+        f"{found['similarity']:.0%} alike) for {rate_text(found['near_verbatim'])}, and is other corpus text for "
         f"{rate_text(found['other_training_text'])}."
     ]
 
