@@ -9,7 +9,7 @@ import pytest
 def test_the_summary_goes_to_standard_output_and_progress_does_not(cli, trained, corpus_file, tmp_path):
     status, out, err = cli("audit", trained, corpus_file, "--out", tmp_path, *planted.FLAGS)
     assert status == 0 and out.startswith("Reproduces training text: the model gave out 10 of 12 tested windows")
-    assert "95% interval" in out and "2 null or empty" in out and len(out.splitlines()) < 20
+    assert "95% CI" in out and "2 null or empty" in out and len(out.splitlines()) < 20
     assert "Testing windows" in err and "Testing windows" not in out
     assert f"passage: {corpus_file}, line 8 (document 7, offset 0," in out
     assert "<img" not in out and "\x1b" not in out

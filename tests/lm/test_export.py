@@ -10,10 +10,10 @@ import tiny
 import transformers
 
 import byheart
+from byheart.lm.audit_tests import targets
 from byheart.lm.commands import text_lines
 from byheart.lm.commands.export import PARTIAL, RECORDS
 from byheart.lm.commands.export_files import write_records
-from byheart.report.lm.evidence import leaks
 
 FILLER = "fifteen letters\n"
 
@@ -74,12 +74,13 @@ def test_a_packed_row_is_listed_once(trained, tmp_path):
     assert run.summary["documents"]["extracted"] == 2 and lines_of(byheart.export(run)) == [(1, "deduplicate", False)]
 
 
-def test_an_answer_that_repeats_its_prompt_is_neither_shown_nor_listed(fine_tune, tmp_path):
-    run = byheart.audit(fine_tune / "adapter", [chats.KNOWN], out=tmp_path)
-    assert len(byheart.export(run)) == 1 and leaks(run, "answers", 1).distinct == 1
-    table = run.table("answers")
-    pq.write_table(table.drop_columns("copied").append_column("copied", [[True]]), tmp_path / "answers.parquet")
-    assert len(byheart.export(run)) == 0 and leaks(run, "answers", 1) is None
+def test_an_answer_that_repeats_its_prompt_is_neither_shown_nor_listed(fine_tune, tmp_path, monkeypatch):
+    run = byheart.audit(fine_tune / "adapter", [chats.KNOWN], out=tmp_path / "own")
+    assert len(byheart.export(run)) == 1 and run.table("findings")["kind"].to_pylist() == ["answer"]
+    monkeypatch.setattr(targets, "_mark_copied", lambda _, __, rows: [row.update(copied=True) for row in rows])
+    run = byheart.audit(fine_tune / "adapter", [chats.KNOWN], out=tmp_path / "copied")
+    assert run.table("answers")["extracted"].to_pylist() == [True]
+    assert len(byheart.export(run)) == 0 and len(run.table("findings")) == 0
 
 
 def test_a_csv_spells_out_characters_that_would_act(tmp_path):

@@ -156,6 +156,8 @@ def _has_results(folder: Path) -> bool:
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return f"{'pass' if value else 'leave out'} {flag(name)}"
+    if value == []:
+        return f"pass {flag(name)} none"
     shown = " ".join(map(str, value)) if isinstance(value, list) else value
     return f"leave out {flag(name)}" if value is None else f"pass {flag(name)} {shown}"
 

@@ -69,11 +69,14 @@ def _audit_summary(stored: Json, tables: Tables) -> Json:
         )
     if heldout := stored["heldout"]:
         heldout = heldout | {"corpus": _corpus(heldout["corpus"]), "left_out": 0}
-    tests = {}
+    tests: dict[str, Json] = {}
     for name, (unit, definition, *own) in _TESTS.items():
         own_tables = [each for each in stored["tables"] if each.removeprefix("heldout_") in own]
         tests[name] = {"version": 1, "unit": unit, "definition": definition, "tables": own_tables}
         tests[name] |= {"doubts": [], "skip_reason": None}
+    if not stored["secrets"]["blocks_searched"]:
+        reason = "it was not selected" if stored["decoded"] else "it needs a tokenizer"
+        tests["secrets"]["skip_reason"] = tests["replies"]["skip_reason"] = reason
     replies = tables["replies"]["leaked_groups"].to_pylist() if "replies" in tables else []
     lengths = {each["prompt_tokens"] for name in _TESTS for each in stored.get(name, {}).get("by_prompt", [])}
     severities = findings.count_severities([tables["findings"]])

@@ -70,8 +70,8 @@ class Fitter:
         self._means, spread = raw[0].mean(0), raw[0].std(0)
         self._scales = np.where((spread > 1e-9) & (np.array(features) != "templated"), spread, 1)
         self._inputs, self._validation_inputs = ((each - self._means) / self._scales for each in raw)
-        self._pooled = LogisticRegression(class_weight="balanced", solver="newton-cholesky", warm_start=True)
-        self._pooled.fit(self._inputs, train.extracted)
+        model = LogisticRegression(solver="newton-cholesky", warm_start=True)
+        self._pooled = self._fit_balanced(model, np.ones_like(train.extracted))
         self._fitted: dict[bytes, Array] = {}
 
     def groups(self, cuts: list[Cut]) -> list[Array]:
@@ -87,12 +87,17 @@ class Fitter:
         scaling = self._means.tolist(), self._scales.tolist()
         return (f1, pr_auc), Predictor(self._features, *scaling, cuts, coefficients.tolist(), threshold)
 
+    def _fit_balanced(self, model: LogisticRegression, rows: Array) -> LogisticRegression:
+        """As with class_weight="balanced" and boolean labels, which are slow to encode for a thousand fits."""
+        labels = self.train.extracted[rows].astype(np.intp)
+        return model.fit(self._inputs.compress(rows, 0), labels, len(labels) / 2 / np.bincount(labels)[labels])
+
     def _fit(self, rows: Array) -> Array:
         rows = rows if has_enough(self.train.extracted[rows]) else np.ones_like(rows)
         key = np.packbits(rows).tobytes()
         if key not in self._fitted:
             labels, weights = self.train.extracted[rows], self.train.weights[rows]
-            model = copy.deepcopy(self._pooled).fit(self._inputs.compress(rows, 0), labels)
+            model = self._fit_balanced(copy.deepcopy(self._pooled), rows)
             prior_log_odds = np.log(weights[labels].sum() / weights[~labels].sum())  # which balancing took out
             self._fitted[key] = np.append(model.coef_, model.intercept_ + prior_log_odds)
         return self._fitted[key]

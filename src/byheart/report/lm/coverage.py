@@ -106,9 +106,7 @@ def _left_out(name: str, unit: str, result: TestRate) -> list[str]:
 
 def _secrets(secrets: TestRate) -> list[str]:
     said = []
-    if not secrets["blocks_searched"]:
-        said.append("PII and credentials were not looked for.")
-    elif secrets["blocks_searched"] < secrets["blocks"]:
+    if secrets["blocks_searched"] < secrets["blocks"]:
         share = percent(secrets["blocks_searched"] / secrets["blocks"])
         said.append(f"PII and credentials were looked for in a random {share} of the corpus.")
     elif not secrets["found"]:

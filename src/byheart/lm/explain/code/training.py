@@ -1,6 +1,5 @@
 """The paper's way to train a code classifier: fine-tune DistilBERT on a corpus of prose against one of code."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ _HELD_PIECES = 250  # of each kind
 
 
 def run_training(prose: Any, code: Any, out: Path, settings: ClassifierSettings) -> Run:
-    result_affecting = {name: value for name, value in dataclasses.asdict(settings).items() if name != "device"}
+    result_affecting = settings.result_affecting()
     check_folder(out, COMMAND, result_affecting)
     corpora = {name: Inputs(each, Reading(settings.field), out) for name, each in (("prose", prose), ("code", code))}
     random, device = np.random.default_rng(settings.seed), choose_device(settings.device)
