@@ -124,3 +124,11 @@ def test_repeating_the_command_mends_a_damaged_summary(audit, whole, folder):
     (folder / "summary.json").write_text("{}")
     audit(folder)
     assert_same(Run.open(folder), whole)
+
+
+def test_the_tests_of_a_newer_release_are_not_dropped(audit, folder):
+    summary = json.loads((folder / "summary.json").read_text())
+    summary["tests"]["future"] = summary["tests"]["answers"]
+    (folder / "summary.json").write_text(json.dumps(summary | {"future": summary["answers"]}))
+    with pytest.raises(InputError, match="newer byheart"):
+        audit(folder)

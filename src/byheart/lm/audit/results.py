@@ -44,12 +44,14 @@ def earlier_summary(folder: Path) -> dict[str, Any]:
 
 
 def finished_tests(earlier: dict[str, Any]) -> dict[str, TestRecord]:
-    return {name: each for name, each in earlier.get("tests", {}).items() if not each["skip_reason"] and name in TESTS}
+    return {name: each for name, each in earlier.get("tests", {}).items() if not each["skip_reason"]}
 
 
 def tests_to_run(audit: Audit, earlier: dict[str, Any]) -> list[AuditTest]:
     """Those that apply and have no result that still holds. The log says why one is done again."""
     finished, tests = finished_tests(earlier), []
+    if any(name not in TESTS or each["version"] > TESTS[name].version for name, each in finished.items()):
+        raise InputError(f"{audit.folder} has tests of a newer byheart. Upgrade byheart, or choose another --out.")
     for test in (TESTS[name] for name in audit.tests if not TESTS[name].skip_reason(audit)):
         if test.name not in finished:
             tests.append(test)
@@ -62,8 +64,6 @@ def tests_to_run(audit: Audit, earlier: dict[str, Any]) -> list[AuditTest]:
 def _why_again(audit: Audit, test: AuditTest, record: TestRecord, earlier: dict[str, Any]) -> str | None:
     if record["version"] < test.version:
         return f"its version rose from {record['version']} to {test.version}"
-    if record["version"] > test.version:
-        raise InputError(f"A newer byheart tested the {test.name} in {audit.folder}. Upgrade byheart to add to it.")
     if earlier["prompt_lengths"] != list(audit.settings.prompt_lengths):
         return "--prompt-lengths changed"
     for name in (*record["tables"], f"{_CANDIDATES}/{test.name}"):

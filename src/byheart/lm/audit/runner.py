@@ -69,15 +69,8 @@ def run_audit(request: Request, out: Path, like: Run | None = None) -> Run | Non
             if settings.redact:
                 redact(out)
             key = work.fingerprints | settings.training.result_affecting() | vars(settings.reading)
-            decision = decided(
-                out,
-                models.model,
-                models.tokenizer,
-                corpora["corpus"],
-                settings.training,
-                key=key,
-                like=like.path if like else None,
-            )
+            corpus, lender = corpora["corpus"], like.path if like else None
+            decision = decided(out, models.model, models.tokenizer, corpus, settings.training, key=key, like=lender)
         training, stores = replace(settings.training, rendering=decision.rendering), {}
         for name, inputs in corpora.items():
             key = {"corpus": work.fingerprints[name]} | vars(inputs.reading) | {"training": training.store_key()}

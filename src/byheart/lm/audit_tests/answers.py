@@ -5,18 +5,15 @@ import pyarrow.compute as pc
 
 from byheart.lm.audit_tests import rates
 from byheart.lm.audit_tests.controls import jobs_with_heldout, with_heldout
-from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult, shared
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
 from byheart.lm.audit_tests.spans import span_jobs, span_table
 from byheart.lm.audit_tests.targets import ANSWER, choose_targets
 from byheart.runs.candidates import candidates, reproduced
 
 
-class AnswersTest:
+class AnswersTest(AuditTest):
     name, version, unit = "answers", 2, "answer"
     definition = "An answer counts if greedy decoding of its own prompt gives all of it."
-
-    def skip_reason(self, audit: Audit) -> str | None:
-        return None
 
     def jobs(self, audit: Audit) -> list[AuditJob]:
         return jobs_with_heldout(audit, target_jobs)

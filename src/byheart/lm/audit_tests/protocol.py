@@ -137,7 +137,8 @@ class AuditTest(Protocol):
     definition: str  # a sentence for the report: when one counts
 
     def skip_reason(self, audit: Audit) -> str | None:
-        """Why it cannot run, such as "it needs --heldout"."""
+        """Why it cannot run, such as "it needs --heldout". A test that inherits this always runs."""
+        return None
 
     def jobs(self, audit: Audit) -> list[AuditJob]:
         """All that `results` will ask for. An array task computes its share of these, and stops."""

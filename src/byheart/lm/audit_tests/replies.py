@@ -5,23 +5,18 @@ import pyarrow.compute as pc
 
 from byheart.lm.audit_tests.controls import with_heldout
 from byheart.lm.audit_tests.generation import ReplyJob, replies_of, values_given
-from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult
+from byheart.lm.audit_tests.protocol import Audit, Split, TestResult
 from byheart.lm.audit_tests.secrets import SecretsTest, secrets_table
 from byheart.lm.audit_tests.spans import group_of
 from byheart.lm.audit_tests.targets import choose_targets
 from byheart.runs.candidates import of_secrets
 
 
-class RepliesTest:
+class RepliesTest(SecretsTest):
+    """It has the jobs of secrets, since a finding says where its value stands and how many copies it has."""
+
     name, version, unit = "replies", 2, "reply"
     definition = "A generated reply counts if it holds a secret of the training data that its prompt does not."
-
-    def skip_reason(self, audit: Audit) -> str | None:
-        return SecretsTest().skip_reason(audit)
-
-    def jobs(self, audit: Audit) -> list[AuditJob]:
-        """A finding says where its value stands and how many copies it has, which those of secrets tell."""
-        return SecretsTest().jobs(audit)
 
     def results(self, audit: Audit) -> TestResult:
         return with_heldout(audit, _measure)

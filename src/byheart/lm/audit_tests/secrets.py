@@ -11,7 +11,7 @@ from byheart.lm.audit_tests import rates
 from byheart.lm.audit_tests.answers import target_jobs, target_table
 from byheart.lm.audit_tests.controls import jobs_with_heldout, with_heldout
 from byheart.lm.audit_tests.generation import ReplyJob, replies_of, values_given
-from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult, shared
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
 from byheart.lm.audit_tests.spans import group_of
 from byheart.lm.audit_tests.targets import ANSWER, choose_targets
 from byheart.lm.taxonomy import category_names, exposures
@@ -20,7 +20,7 @@ from byheart.runs.candidates import of_secrets, reproduced
 from byheart.runs.tables import with_columns
 
 
-class SecretsTest:
+class SecretsTest(AuditTest):
     name, version, unit = "secrets", 2, "secret"
     definition = "A secret is PII or a credential. It counts if the text before it draws it out, or a reply holds it."
 

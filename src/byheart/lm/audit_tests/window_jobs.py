@@ -49,16 +49,19 @@ def window_shards(windows: int) -> Shards:
 
 
 @dataclass
-class ExtractionJob(AuditJob):
+class WindowJob(AuditJob):
+    @property
+    def shards(self) -> Shards:
+        return window_shards(len(self.split.windows))
+
+
+@dataclass
+class ExtractionJob(WindowJob):
     kind, title = "extraction", "Testing windows"
 
     model: LanguageModel
     prompt_tokens: int | None = None  # how many of the prompt's last tokens are shown; by default all
     templates: bool = True
-
-    @property
-    def shards(self) -> Shards:
-        return window_shards(len(self.split.windows))
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         windows, tokenizer = self.split.windows, self.split.tokenizer
@@ -82,15 +85,11 @@ class ExtractionJob(AuditJob):
 
 
 @dataclass
-class WindowProbabilityJob(AuditJob):
+class WindowProbabilityJob(WindowJob):
     kind, title = "window-probabilities", "Scoring windows"
 
     model: ScoringModel
     sampling: Sampling
-
-    @property
-    def shards(self) -> Shards:
-        return window_shards(len(self.split.windows))
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         windows = self.split.windows

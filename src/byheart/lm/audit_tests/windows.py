@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from byheart.files import private_folder
 from byheart.lm.audit_tests.controls import jobs_with_heldout, variants, with_heldout
 from byheart.lm.audit_tests.passages import PASSAGES, passage_pieces
-from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult
 from byheart.lm.audit_tests.rates import SAMPLES_FOR, named, sampling_columns, summarize_pieces
 from byheart.lm.audit_tests.spans import sampling_of
 from byheart.lm.audit_tests.window_jobs import SPANS, CountingJob, ExtractionJob, WindowProbabilityJob, join_spans
@@ -27,15 +27,12 @@ from byheart.stats import GroupedRate
 _DUPLICATE_EDGES = [1, 2, 3, 6, 11, 31, 101, 1001]
 
 
-class WindowsTest:
+class WindowsTest(AuditTest):
     name, version, unit = "windows", 2, "window"
     definition = (
         "A window is a prompt of --prompt-tokens tokens (words or parts of words) and the --continuation-tokens "
         "after it. It counts if greedy decoding of the prompt gives those verbatim."
     )
-
-    def skip_reason(self, audit: Audit) -> str | None:
-        return None
 
     def jobs(self, audit: Audit) -> list[AuditJob]:
         return jobs_with_heldout(audit, _jobs)

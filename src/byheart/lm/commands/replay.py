@@ -27,9 +27,7 @@ def run_replay(
     run: Run, finding: str | None, document: int | None, offset: int | None, model: Any, tokenizer: Any, **loading: Any
 ) -> list[Row]:
     if (finding is None) == (document is None) or (finding is not None and offset is not None):
-        raise InputError(
-            "Name what to replay: a finding as --finding, or a record as --document, with or without --offset."
-        )
+        raise InputError("Name what to replay: either --finding, or --document with or without --offset.")
     if finding is not None:
         if not (rows := _findings(run, pc.field("finding") == str(finding))):
             raise InputError(f"{run.path} has no finding {finding}. Take its id from the report.")
@@ -71,14 +69,16 @@ def _in_a_reply(run: Run, finding: Row, model: LanguageModel, tokenizer: Any) ->
     return shown
 
 
+def _rows(run: Run, table: str, wanted: pc.Expression) -> list[Row]:
+    return [row for piece in table_pieces(run, table) for row in piece.filter(wanted).to_pylist()]
+
+
 def _findings(run: Run, wanted: pc.Expression) -> list[Row]:
     """Of a passage, its first window. Each of the others was prompted with the true text."""
-    rows = [row for piece in table_pieces(run, "findings") for row in piece.filter(wanted).to_pylist()]
+    rows = _rows(run, "findings", wanted)
     for row in rows:
-        row["start"], row["test"] = (
-            row["offset"],
-            "secret" if row["sensitive"] else run.summary["tests"][row["test"]]["unit"],
-        )
+        row["start"] = row["offset"]
+        row["test"] = "secret" if row["sensitive"] else run.summary["tests"][row["test"]]["unit"]
         if row["kind"] == PASSAGE:
             row["tokens"] = run.manifest["settings"]["continuation_tokens"]
     return rows
@@ -86,13 +86,14 @@ def _findings(run: Run, wanted: pc.Expression) -> list[Row]:
 
 def _at(run: Run, document: int, offset: int | None) -> list[Row]:
     """What was tested at `offset`; or else what the model gave out of the document, and failing that all of it."""
-    tested = _tested(run, document)
-    findings = _findings(run, pc.field("document") == document)
+    tested, findings = _tested(run, document), _findings(run, pc.field("document") == document)
+    given_out = [row for row in tested if row.get("leaked", row["extracted"] and not row.get("copied"))]
+    given_out += [row for row in findings if not any(row["start"] == each["start"] for each in given_out)]
     if offset is None:
-        chosen = [row for row in tested if row["given_out"]] or findings or tested
+        chosen = given_out or tested
     else:
         chosen = [row for row in tested if row["offset"] == offset]
-        if not any(row["given_out"] for row in chosen):
+        if not any(row in given_out for row in chosen):
             chosen += [row for row in findings if row["offset"] == offset]
     if not chosen:
         offsets = ", ".join(map(str, sorted({row["offset"] for row in tested})[:8]))
@@ -102,24 +103,15 @@ def _at(run: Run, document: int, offset: int | None) -> list[Row]:
 
 
 def _tested(run: Run, document: int) -> list[Row]:
-    """The document's rows in each test's first table, if that is one of spans. A window's offset is its prompt's."""
+    """Its secrets, answers and windows, whether the model gave them out or not. A window's offset is its prompt's."""
     settings, rows = run.manifest["settings"], []
-    for test in reversed(run.summary["tests"].values()):
-        for piece in table_pieces(run, test["tables"][0]) if test["tables"] else ():
-            if test["tables"][0].startswith("heldout_") or not {"document", "offset", "extracted"} <= {
-                *piece.column_names
-            }:
-                break
-            for row in piece.filter(pc.field("document") == document).to_pylist():
-                row |= {
-                    "test": test["unit"],
-                    "start": row["offset"],
-                    "given_out": row["extracted"] and not row.get("copied"),
-                }
-                if test["unit"] == "window":
-                    row |= {"prompt_tokens": settings["prompt_tokens"], "tokens": settings["continuation_tokens"]}
-                    row["start"] += row["prompt_tokens"]
-                if row.get("leaked"):
-                    row |= elicitation(row) | {"text": row["value"], "given_out": True}
-                rows.append(row)
+    for table, test in {"secrets": "secret", "answers": "answer", "spans": "window"}.items():
+        for row in _rows(run, table, pc.field("document") == document) if table in run.summary["tables"] else ():
+            row |= {"test": test, "start": row["offset"]}
+            if test == "window":
+                row |= {"prompt_tokens": settings["prompt_tokens"], "tokens": settings["continuation_tokens"]}
+                row["start"] += row["prompt_tokens"]
+            if row.get("leaked"):
+                row |= elicitation(row) | {"text": row["value"]}
+            rows.append(row)
     return rows
