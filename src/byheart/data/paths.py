@@ -4,6 +4,7 @@ import glob
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,7 +60,8 @@ class _Search:
         paths = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or []
         excluded = {Path(each).resolve() for each in paths}
         # The output folder is not listed, so that a repeated command lists what the first one did.
-        self._outputs = {each for each in excluded if _is_run(each) or _is_empty_folder(each)}
+        # A new one holds only a hidden lock file.
+        self._outputs = {each for each in excluded if _is_run(each) or (each.is_dir() and not any(each.glob("[!.]*")))}
         self._held_out = excluded - self._outputs
         for each in list(self._held_out):
             if each.suffix in (".bin", ".idx"):  # either of Megatron's two files leads to the other
@@ -69,10 +71,9 @@ class _Search:
         return bool(self._held_out) and not self._held_out.isdisjoint([real, *real.parents])
 
     def expand(self, pattern: str) -> list[Found]:
-        if os.path.isfile(pattern):
-            return [Found(Path(pattern), named=True)]
-        if os.path.isfile(pattern + ".idx"):  # Megatron names its files by their prefix
-            return [Found(Path(pattern + ".idx"), named=True)]
+        for name in (pattern, pattern + ".idx"):  # Megatron names its files by their prefix
+            if os.path.isfile(name):
+                return [Found(Path(name), named=True)]
         if os.path.isdir(pattern):
             matches = [Path(pattern)]
         elif os.path.exists(pattern):
@@ -119,9 +120,8 @@ class _Search:
 
     def _other_splits(self, folder: Path) -> dict[str, str]:
         """The splits to leave out, if this is the folder of a saved DatasetDict."""
-        if not (folder / "dataset_dict.json").exists():
-            return {}
-        names = sorted(each.parent.name for each in folder.glob("*/state.json"))
+        states = folder.glob("*/state.json") if (folder / "dataset_dict.json").exists() else ()
+        names = sorted(each.parent.name for each in states)
         if len(names) < 2:
             return {}
         chosen = chosen_splits(names, self._split) if self._split else []
@@ -145,16 +145,9 @@ def _dataset_files(folder: Path) -> list[str]:
 
 
 def _is_run(folder: Path) -> bool:
-    try:
-        with (folder / "manifest.json").open("rb") as file:
-            return b'"byheart-run"' in file.read(64)
-    except OSError:
-        return False
-
-
-def _is_empty_folder(path: Path) -> bool:
-    """Hidden files do not count: a new output folder holds a lock before its manifest is written."""
-    return path.is_dir() and not any(path.glob("[!.]*"))
+    with suppress(OSError), (folder / "manifest.json").open("rb") as file:
+        return b'"byheart-run"' in file.read(64)
+    return False
 
 
 def stamp(path: str | Path) -> list[int]:

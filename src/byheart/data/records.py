@@ -9,7 +9,6 @@ from byheart.errors import InputError
 from byheart.validation import whole_fields
 
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "xlsx", "xls", "xlsb", "ods", "text"]
-SPREADSHEETS = ("xlsx", "xls", "xlsb", "ods")
 
 # The names that show a row to be a header, or an object to be a record.
 RECORD_FIELDS = frozenset(
@@ -86,6 +85,10 @@ class Source:
     def doubt(self, reason: str) -> None:
         if reason not in self.doubts:
             self.doubts.append(reason)
+
+
+def same_name(name: Any, field: str | None) -> bool:
+    return isinstance(name, str) and field is not None and name.strip().casefold() == field.strip().casefold()
 
 
 def too_large(where: str) -> InputError:

@@ -49,6 +49,11 @@ def chosen_splits(names: Sequence[str], split: Split) -> list[str]:
     return named_for(names, split)
 
 
+def opposite_splits(names: Sequence[str], split: Split) -> list[str]:
+    """Those that are named for the other split, if some are named for `split` too."""
+    return named_for(names, "heldout" if split == "train" else "train") if named_for(names, split) else []
+
+
 def reason_against(split: Split) -> str:
     return "not the training split" if split == "train" else "not a held-out split"
 
@@ -70,19 +75,16 @@ def outside_split(files: Sequence[Path], split: Split) -> dict[Path, str]:
     has_tokens = any(kinds[path] == "tokens" for path in train)
     left_out = {}
     for path, kind in kinds.items():
+        # A script beside the splits, or the text that token files were made from.
+        is_preprocessing = suffix_of(path) in _SCRIPTS or (has_tokens and kind in ("text", "other"))
         if (kind == "card" and (train or contents == {"records"})) or (kind == "metadata" and train):
             left_out[path] = "a dataset's card or metadata"
         elif split == "heldout":
             if others and others.get(path) != "heldout":
                 left_out[path] = reason_against(split)
-        elif path in others or (others and path not in train and _is_preprocessing_file(path, kind, has_tokens)):
+        elif path in others or (others and path not in train and is_preprocessing):
             left_out[path] = reason_against(split)
     return left_out
-
-
-def _is_preprocessing_file(path: Path, kind: _Kind, has_tokens: bool) -> bool:
-    """A script beside the splits, or the text that token files were made from."""
-    return suffix_of(path) in _SCRIPTS or (has_tokens and kind in ("text", "other"))
 
 
 def _kind(path: Path) -> _Kind:

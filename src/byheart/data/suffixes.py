@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from byheart.data.records import SPREADSHEETS
-
+SPREADSHEETS = ("xlsx", "xls", "xlsb", "ods")
 FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".jl"], "jsonl"),
     ".json": "json",

@@ -46,10 +46,7 @@ def row_restorer(schema: Any, source: Source, *, decode: bool = True) -> Callabl
 
     A struct cannot tell a null from an absent field. JSON values and maps can, so their nulls stay.
     """
-    try:
-        columns = {each.name: restore for each in schema if (restore := _restorer(each.type, decode, 1))}
-    except RecursionError:
-        raise too_deep(source.at(1)) from None
+    columns = {each.name: restore for each in schema if (restore := _restorer(each.type, decode, source))}
 
     def restore_row(row: dict[str, Any], number: int) -> dict[str, Any]:
         if not columns:
@@ -64,23 +61,23 @@ def row_restorer(schema: Any, source: Source, *, decode: bool = True) -> Callabl
     return restore_row
 
 
-def _restorer(kind: Any, decode: bool, depth: int) -> _Restore | None:
+def _restorer(kind: Any, decode: bool, source: Source, depth: int = 1) -> _Restore | None:
     """None for a type whose values need no change."""
     if depth > MAX_DEPTH:
-        raise RecursionError
+        raise too_deep(source.at(1))
     if getattr(kind, "extension_name", None) == "arrow.json":
         return _decoded if decode else None
     if pa.types.is_struct(kind):
-        fields = {each.name: _restorer(each.type, decode, depth + 1) or _same for each in kind}
+        fields = {each.name: _restorer(each.type, decode, source, depth + 1) or _same for each in kind}
         return _of_type(
             dict,
             lambda value: {name: fields.get(name, _same)(each) for name, each in value.items() if each is not None},
         )
     if pa.types.is_map(kind):
-        item = _restorer(kind.item_type, decode, depth + 1) or _same
+        item = _restorer(kind.item_type, decode, source, depth + 1) or _same
         return _of_type(list, lambda pairs: {str(key): item(each) for key, each in pairs})
     if pa.types.is_nested(kind) and hasattr(kind, "value_type"):
-        inner = _restorer(kind.value_type, decode, depth + 1)
+        inner = _restorer(kind.value_type, decode, source, depth + 1)
         return _of_type(list, lambda value: list(map(inner, value))) if inner else None
     return None
 

@@ -1,38 +1,25 @@
 """From a record to its content: a dialogue, or the field that holds its text or its token ids."""
 
-import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.messages import as_turns, other_fields
-from byheart.data.chat.shapes import (
-    ANSWER_FIELDS,
-    REJECTED_FIELDS,
-    ParsedRecord,
-    is_blank,
-    lowercase_keys,
-    read_dialogue,
-)
+from byheart.data.chat.shapes import ANSWER_FIELDS, REJECTED_FIELDS, is_blank, lowercase_keys, read_dialogue
 from byheart.data.marks import Marked
-from byheart.data.readers.token_rows import TOKEN_FIELDS, parse_ids, split_examples, token_ids
+from byheart.data.readers.token_rows import TOKEN_FIELDS, Ids, parse_ids, split_examples, token_ids
 from byheart.data.readers.unused import IDENTIFIER, FallbackFields, doubt_unused, report_unused, strings
-from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
+from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, same_name, too_large
 from byheart.errors import InputError, field_name
 
-Content = str | NDArray[np.int64] | Dialogue | Marked
-
-USUAL_FIELDS = ["input_ids", "text"]
+Content = str | Ids | Dialogue | Marked
 
 _SAMPLE_RECORDS = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
-_ABSENT = object()
+_ABSENT = float("nan")  # blank like any NaN, and told from a null field by its identity
 
 
 def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
@@ -42,10 +29,7 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
         sample += islice(records, _SAMPLE_RECORDS - 1)
     rows = [record for record in sample if isinstance(record.value, Mapping)]
     if rows and field and all(_lookup(row, field) is _ABSENT for _, row in rows):
-        raise InputError(
-            f"{source.name} has no field {field!r}. Its fields are {_listed(_names(rows))}. "
-            "Pass one of them as --field."
-        )
+        raise InputError(f"{source.name} has no field {field!r}. Its fields are {_names(rows)}. Pass one as --field.")
     if rows:
         source.field = field or _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
@@ -56,9 +40,9 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
             value = {"messages": value}
         if not isinstance(value, Mapping):
             yield line, _content(value, where, "the record")
-        elif read := _dialogue(value, field, where):
+        elif (dialogue := _dialogue(value, field, source, where)) is not None:
             fallbacks.see(value, is_empty=False)
-            yield line, _checked_dialogue(read, value, bool(field), source, where)
+            yield line, dialogue
         else:
             found = _from_fields(value, tried, source, where)
             fallbacks.see(value, is_empty=not len(found[0]))
@@ -67,27 +51,24 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
         fallbacks.doubt(source)
 
 
-def _dialogue(row: Mapping[Any, Any], field: str | None, where: str) -> ParsedRecord | None:
+def _dialogue(row: Mapping[Any, Any], field: str | None, source: Source, where: str) -> Dialogue | None:
+    """The record's dialogue if it has one, after checking its text and reporting the unused fields."""
+    read = None
     if not field:
-        return read_dialogue(row, where)
-    if as_turns(value := _lookup(row, field), where, any_role=isinstance(value, list)):
+        read = read_dialogue(row, where)
+    elif as_turns(value := _lookup(row, field), where, any_role=isinstance(value, list)):
         others = {name: each for name, each in lowercase_keys(row).items() if name != "text"}
-        return read_dialogue(others | {field: value}, where, field)
-    return None
-
-
-def _checked_dialogue(
-    read: ParsedRecord, row: Mapping[Any, Any], is_named: bool, source: Source, where: str
-) -> Dialogue:
-    """The dialogue, after checking its text and reporting the record's unused fields."""
-    dialogue, text = read.dialogue, functools.cache(read.dialogue.text)
-    _check_text(text(), where)
+        read = read_dialogue(others | {field: value}, where, field)
+    if not read:
+        return None
+    dialogue, text = read.dialogue, read.dialogue.text()
+    _check(text, where)
     report_unused(row, read.used, text, source)
     for message in dialogue.messages:
         if len(message) > 2:
             others = {f"{read.fields[0]}.{name}": each for name, each in other_fields(message).items()}
-            report_unused(others, (), str, source)
-    if not is_named:
+            report_unused(others, (), "", source)
+    if not field:
         unused = {name: each for name, each in lowercase_keys(row).items() if name not in read.used}
         doubt_unused(unused, text, read.fields, source)
     if read.has_media:
@@ -100,10 +81,6 @@ def _checked_dialogue(
 def _is_text(name: str, text: str) -> bool:
     """An answer may be one word or a number, which in any other field is taken for a label."""
     return not _LABEL.fullmatch(text) or (bool(text) and name.strip().casefold() in ANSWER_FIELDS)
-
-
-def same_name(a: Any, b: str) -> bool:
-    return isinstance(a, str) and a.strip().casefold() == b.strip().casefold()
 
 
 def _lookup(row: Any, field: str) -> Any:
@@ -123,16 +100,15 @@ def _choose_field(records: list[Record], source: Source) -> str:
     if read := next(filter(None, (read_dialogue(row, source.at(line)) for line, row in records)), None):
         return "text" if read.dialogue.stored else " and ".join(read.fields)
     rows = [row for _, row in records]
-    present = [name for name in USUAL_FIELDS if any(_lookup(row, name) is not _ABSENT for row in rows)]
+    present = [name for name in ("input_ids", "text") if any(_lookup(row, name) is not _ABSENT for row in rows)]
     if present:
-        filled = [name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)]
-        return (filled or present)[0]
+        return next((name for name in present if any(not is_blank(_lookup(row, name)) for row in rows)), present[0])
     texts = [(name, text) for row in rows for name, text in strings(row) if name.casefold() not in REJECTED_FIELDS]
     prose = list(dict.fromkeys(name for name, text in texts if _is_text(name, text)))
     candidates = prose or list(dict.fromkeys(name for name, _ in texts))
     if not prose and all(map(IDENTIFIER.search, candidates)):  # as when an export lost its text column
         raise InputError(
-            f"{source.name} has no text in its fields ({_listed(_names(records))}). "
+            f"{source.name} has no text in its fields ({_names(records)}). "
             "If one of them holds the text or token ids to test, pass it as --field."
         )
     if len(candidates) == 1 and "[]" not in candidates[0]:
@@ -150,16 +126,16 @@ def _choose_field(records: list[Record], source: Source) -> str:
 
 def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Sequence[Content]:
     values = {name: _lookup(row, name) for name in tried}
-    if name := next((name for name, value in values.items() if not _is_blank(value)), None):
+    if name := next((name for name, value in values.items() if not is_blank(value)), None):
         value = parse_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
         content = _content(value, where, f"field {field_name(name)}")
-        report_unused(
-            row, {name.casefold(), *TOKEN_FIELDS}, lambda: content if isinstance(content, str) else "", source
-        )
-        if isinstance(content, str) and len(tried) > 1 and len(row) > 1:
+        report_unused(row, {name.casefold(), *TOKEN_FIELDS}, content if isinstance(content, str) else "", source)
+        if not isinstance(content, str):
+            return split_examples(content, row, source, where)
+        if len(tried) > 1 and len(row) > 1:
             unused = {other: each for other, each in lowercase_keys(row).items() if other != name.casefold()}
-            doubt_unused(unused, lambda: content, ["text"], source)
-        return [content] if isinstance(content, str) else split_examples(content, row, source, where)
+            doubt_unused(unused, content, ["text"], source)
+        return [content]
     if len(tried) > 1 and all(value is _ABSENT for value in values.values()):
         # Counting this record as empty would leave its text untested, and the field was only a guess.
         others = list(dict.fromkeys(name for name, text in strings(row) if _is_text(name, text)))
@@ -168,35 +144,27 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
                 f"{where}: the other records are read from {field_name(source.field or 'text')}, but this one only has "
                 f"text in {_listed(others)}. Give all records one shape, or name the field to test with --field."
             )
-    report_unused(row, (), str, source)
+    report_unused(row, (), "", source)
     return [""]
 
 
-def _is_blank(value: Any) -> bool:
-    return value is _ABSENT or is_blank(value)
-
-
-def _content(value: Any, where: str, what: str) -> str | NDArray[np.int64]:
-    if _is_blank(value):
+def _content(value: Any, where: str, what: str) -> str | Ids:
+    if is_blank(value):
         return ""
-    if isinstance(value, str):
-        _check_text(value, where)
-        return value
-    ids = token_ids(value)
-    if ids is None:
+    content = value if isinstance(value, str) else token_ids(value)
+    if content is None:
         raise InputError(
             f"{where}: {what} holds {_kind(value)}, not text or a list of token ids. "
             "Fix the record, or choose another field with --field."
         )
-    if len(ids) > MAX_RECORD_CHARACTERS:
-        raise too_large(where)
-    return ids
+    _check(content, where)
+    return content
 
 
-def _check_text(text: str, where: str) -> None:
-    if len(text) > MAX_RECORD_CHARACTERS:
+def _check(content: str | Ids, where: str) -> None:
+    if len(content) > MAX_RECORD_CHARACTERS:
         raise too_large(where)
-    if not text.isascii() and _SURROGATE.search(text):
+    if isinstance(content, str) and not content.isascii() and _SURROGATE.search(content):
         raise InputError(f"{where}: the text holds half of a Unicode surrogate pair. Repair or remove it.")
 
 
@@ -206,8 +174,8 @@ def _kind(value: Any) -> str:
     return "a number" if isinstance(value, int | float) else f"a value of type {type(value).__name__}"
 
 
-def _names(records: list[Record]) -> list[str]:
-    return list(dict.fromkeys(str(name) for _, row in records for name in row))
+def _names(records: list[Record]) -> str:
+    return _listed(list(dict.fromkeys(str(name) for _, row in records for name in row)))
 
 
 def _listed(names: list[str]) -> str:

@@ -19,9 +19,9 @@ from byheart.data.readers.parquet_files import read_parquet
 from byheart.data.readers.sniffing import format_of
 from byheart.data.readers.tables.csv_files import read_csv
 from byheart.data.readers.tables.spreadsheets import NO_RECORDS, choose_sheets, read_sheet
-from byheart.data.records import MAX_RECORD_CHARACTERS, SPREADSHEETS, FileText, Reading, Record, Source, too_large
+from byheart.data.records import MAX_RECORD_CHARACTERS, FileText, Reading, Record, Source, too_large
 from byheart.data.splits import Split
-from byheart.data.suffixes import FORMATS, suffix_of
+from byheart.data.suffixes import FORMATS, SPREADSHEETS, suffix_of
 from byheart.errors import InputError
 
 CorpusInput = str | os.PathLike[str] | Iterable[Any]
@@ -49,9 +49,9 @@ class Inputs:
         self._sheets: list[int] = []  # for each path, which sheet of a workbook is meant
         self._objects: list[Any] | None = None
         self._split = split
-        items = _as_items(corpus)
-        if isinstance(items, list | tuple) and _are_paths(items):
-            self._add_files(items, exclude)
+        items = list(corpus) if isinstance(corpus, Iterator) else corpus
+        if paths := paths_in(items):
+            self._add_files(paths, exclude)
         else:
             self._objects, self.skipped = parts_of(items, split)
             self.sources.append(Source("the corpus given in Python", "memory"))
@@ -101,9 +101,10 @@ class Inputs:
         only_workbooks = all(kind in (*SPREADSHEETS, None) for kind in kinds)
         for (path, named), kind in zip(files, kinds, strict=True):
             if kind in SPREADSHEETS:
-                self._add_workbook(path, kind, needed=named or only_workbooks)
+                needed = named or only_workbooks
+                self._add(path, kind, choose_sheets(path, self.reading.field, self._split, needed=needed))
             elif kind:
-                self._add(path, Source(printable(path), kind))
+                self._add(path, kind, {1: None})
             elif named or len(files) == 1 or suffix_of(path) in (*FORMATS, ".txt"):
                 raise InputError(
                     f"{path} is not text: it holds zero bytes. Unpack an archive; "
@@ -122,42 +123,33 @@ class Inputs:
                 "Leave out --field, or say what kind of file it is with --format."
             )
 
-    def _add(self, path: Path, source: Source, sheet: int = 0) -> None:
-        self._paths.append(path)
-        self.sources.append(source)
-        self._sheets.append(sheet)
-
-    def _add_workbook(self, path: Path, kind: str, *, needed: bool) -> None:
-        """Sheets are identified by number, since their names may be personal."""
-        reasons = choose_sheets(path, self.reading.field, self._split, needed=needed)
+    def _add(self, path: Path, kind: str, reasons: dict[int, str | None]) -> None:
+        """`reasons` is as from `choose_sheets`. Sheets are identified by number, since their names may be personal."""
         unused = [f"sheet {sheet}" for sheet, reason in reasons.items() if reason == NO_RECORDS]
-        if not reasons and needed:
-            self._add(path, Source(printable(path), kind), 1)
         for sheet, reason in reasons.items():
             name = printable(path) + (f" (sheet {sheet})" if len(reasons) > 1 else "")
             if reason:
                 self.skipped[name] = reason
             else:
-                self._add(path, Source(name, kind, unused=list(unused)), sheet)
+                self._paths.append(path)
+                self._sheets.append(sheet)
+                self.sources.append(Source(name, kind, unused=list(unused)))
 
     def _records(self, number: int) -> Iterator[Record]:
         source, field = self.sources[number], self.reading.field
         if self._objects is not None:
             return read_objects(self._objects, source)
         path = self._paths[number]
-        if source.format == "arrow":
-            return read_arrow(path, source)
-        if source.format == "parquet":
-            return read_parquet(path, source)
+        if read := {"arrow": read_arrow, "parquet": read_parquet}.get(source.format):
+            return read(path, source)
         if source.format in SPREADSHEETS:
             return read_sheet(path, self._sheets[number], source, field)
         return self._text_records(path, source)
 
     def _text_records(self, path: Path, source: Source) -> Iterator[Record]:
-        is_json = source.format in ("json", "jsonl")
-        with streams.open_text(path, self.reading.encoding, newline=None if is_json else "") as text:
-            if is_json:
-                read = read_json if source.format == "json" else read_json_lines
+        read = {"json": read_json, "jsonl": read_json_lines}.get(source.format)
+        with streams.open_text(path, self.reading.encoding, newline=None if read else "") as text:
+            if read:
                 yield from read(text, source, self.reading.field, self._split)
             elif source.format == "text":
                 whole = text.read(MAX_RECORD_CHARACTERS + 1)
@@ -168,30 +160,23 @@ class Inputs:
                 yield from read_csv(text, source, self.reading.field)
 
 
-def paths_in(corpus: Any) -> Sequence[Any] | None:
-    items = _as_items(corpus) if isinstance(corpus, str | os.PathLike | list | tuple) else None
-    return items if isinstance(items, list | tuple) and _are_paths(items) else None
-
-
-def _as_items(corpus: Any) -> Any:
+def paths_in(corpus: Any) -> Sequence[Any]:
+    """The paths that `corpus` names, or none if it holds the texts or records themselves."""
     if isinstance(corpus, str | os.PathLike):
         return [Path(corpus)] if str(corpus) else []
-    return list(corpus) if isinstance(corpus, Iterator) else corpus
+    if not isinstance(corpus, list | tuple) or not corpus:
+        return []
+    if isinstance(corpus[0], os.PathLike) and all(isinstance(item, str | os.PathLike) for item in corpus):
+        return corpus
+    return corpus if all(map(_could_be_path, corpus)) else []
 
 
-def _are_paths(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Strings are paths when each one could be; anything that exists or has a suffix or a slash could."""
-
-    def could_be_path(item: Any) -> bool:
-        if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
-            return False
-        return (
-            (bool(_PATH_LIKE.fullmatch(item)) and ("@" not in item or "/" in item))
-            or any(os.path.exists(item + end) for end in ("", ".idx"))
-            or suffix_of(Path(item)) in FORMATS
-        )
-
-    return bool(items) and (
-        all(isinstance(item, os.PathLike) or could_be_path(item) for item in items)
-        or (isinstance(items[0], os.PathLike) and all(isinstance(item, str | os.PathLike) for item in items))
+def _could_be_path(item: Any) -> bool:
+    """Any string could that exists, or has a suffix or a slash."""
+    if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
+        return isinstance(item, os.PathLike)
+    return (
+        (bool(_PATH_LIKE.fullmatch(item)) and ("@" not in item or "/" in item))
+        or any(os.path.exists(item + end) for end in ("", ".idx"))
+        or suffix_of(Path(item)) in FORMATS
     )

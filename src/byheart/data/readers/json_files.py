@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any, TextIO
 
 from byheart.data.readers.json_layouts import Unwrapper, is_message
@@ -82,7 +82,7 @@ def _array(cursor: "_Cursor", source: Source) -> Iterator[Record]:
 
 def _first_object(cursor: "_Cursor", source: Source) -> tuple[Record, dict[str, list[int]]]:
     """The object at the cursor, and the line of each item of its lists."""
-    line, start, count = cursor.line, cursor.offset, 0
+    line, start, counter = cursor.line, cursor.offset, count(1)
     value: dict[str, Any] = {}
     lines: dict[str, list[int]] = {}
     size_error = InputError(
@@ -91,9 +91,7 @@ def _first_object(cursor: "_Cursor", source: Source) -> tuple[Record, dict[str, 
     )
 
     def check_size() -> None:
-        nonlocal count
-        count += 1
-        if cursor.offset - start > MAX_OBJECT_CHARACTERS or count > MAX_OBJECT_ITEMS:
+        if cursor.offset - start > MAX_OBJECT_CHARACTERS or next(counter) > MAX_OBJECT_ITEMS:
             raise size_error
 
     for key in cursor.keys():  # noqa: SIM118
@@ -134,8 +132,7 @@ class _Cursor:
 
     def items(self) -> Iterator[Record]:
         """The items of the array at the cursor."""
-        for _ in self._entries("[", "]", "array"):
-            yield self.record()
+        return (self.record() for _ in self._entries("[", "]", "array"))
 
     def keys(self) -> Iterator[str]:
         """The keys of the object at the cursor. The caller reads the value after each."""
@@ -151,10 +148,9 @@ class _Cursor:
         """The value at the cursor. With `size_error`, the object limit applies, and that is raised past it."""
         self.peek()
         line, limit = self.line, MAX_OBJECT_CHARACTERS if size_error else MAX_RECORD_CHARACTERS
-        decoded = self._decode(limit)
-        if decoded is None or decoded[1] - self._at > limit:
+        value, end = self._decode(limit)
+        if end - self._at > limit:
             raise size_error or too_large(self._source.at(line))
-        value, end = decoded
         if self._buffer.count("[", self._at, end) + self._buffer.count("{", self._at, end) > MAX_DEPTH:
             check_depth(value, self._source.at(line))
         self._move_to(end)
@@ -181,25 +177,22 @@ class _Cursor:
             self._at += 1
         return found
 
-    def _decode(self, limit: int) -> tuple[Any, int] | None:
-        """The value and its end, or None if it goes on past `limit`."""
+    def _decode(self, limit: int) -> tuple[Any, int]:
+        """The value and its end. For one that goes on past `limit`, None and the end of what was read."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 if is_truncated(error) and len(self._buffer) - self._at > limit:
-                    return None
-                line = self.line + self._buffer.count("\n", self._at, error.pos)
+                    return None, len(self._buffer)
                 if not (is_truncated(error) and self._read_more(limit)):
-                    raise _malformed(self._source, line, error) from None
+                    self._move_to(error.pos)
+                    raise _malformed(self._source, self.line, error) from None
             except (ValueError, RecursionError) as error:
                 raise _malformed(self._source, self.line, error) from None
             else:
                 # The block's edge may fall inside a number.
-                if not (isinstance(value, int | float) and end > len(self._buffer) - 3):
-                    return value, end
-                end -= self._at
-                if not self._read_more():
+                if not (isinstance(value, int | float) and end > len(self._buffer) - 3 and self._read_more()):
                     return value, end
 
     def _move_to(self, position: int) -> None:
@@ -207,11 +200,11 @@ class _Cursor:
         self._at = position
 
     def _read_more(self, limit: int = MAX_RECORD_CHARACTERS) -> bool:
-        rest = self._buffer[self._at :]
+        unread = len(self._buffer) - self._at
         # Doubling keeps a long record linear.
-        more = self._text.read(max(_BLOCK_CHARACTERS, min(len(rest), limit - len(rest) + 1)))
-        self._passed += self._at
-        self._buffer, self._at = rest + more, 0
+        if more := self._text.read(max(_BLOCK_CHARACTERS, min(unread, limit - unread + 1))):
+            self._passed += self._at
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)
 
 

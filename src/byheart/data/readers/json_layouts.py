@@ -7,7 +7,7 @@ from typing import Any
 
 from byheart.data.chat.dialogues import leaves
 from byheart.data.records import RECORD_FIELDS, Record, Source
-from byheart.data.splits import Split, named_for, reason_against, split_of
+from byheart.data.splits import Split, named_for, opposite_splits, reason_against, split_of
 from byheart.errors import InputError, field_name
 
 _ROLES = {"system", "developer", "user", "human", "assistant", "gpt", "model", "bot", "tool", "function"}
@@ -37,7 +37,9 @@ class Unwrapper:
     def __init__(self, source: Source, field: str | None, split: Split) -> None:
         self._source, self._split = source, split
         self._field = (field or "").strip().casefold()
-        self._known = RECORD_FIELDS | ({self._field, self._field.partition(".")[0]} if field else set())
+        outer, dot, _ = self._field.partition(".")
+        self._known = RECORD_FIELDS | ({self._field, outer} if field else set())
+        self._outer = outer if dot else None  # an object that a dotted --field leads into is a record
 
     def records(self, whole: Record, lines: dict[str, list[int]]) -> Iterator[Record] | None:
         """None if `whole` is one record. `lines` says where the items of its lists start, if that is known."""
@@ -75,25 +77,20 @@ class Unwrapper:
     def _table_rows(self, value: dict[str, Any]) -> list[Any] | None:
         """The rows of pandas' layouts "columns" and "index", or of a list for each column."""
         parts = list(value.values())
-        first = parts[0]
+        first, has_fields = parts[0], any(map(self._is_known, value))
         if all(isinstance(each, dict) and each.keys() == first.keys() for each in parts) and first:
             are_fields = any(self._is_known(key) or key.casefold() in _MESSAGE_KEYS for key in first)
-            if _are_numbers(first) or (any(map(self._is_known, value)) and not are_fields and not self._is_path(value)):
+            if _are_numbers(first) or (has_fields and not are_fields and self._outer not in map(str.casefold, value)):
                 self._check_index(list(first))
                 return [{name: column[key] for name, column in value.items()} for key in first]
-        are_records = all(map(self._is_record, parts)) and not any(map(self._is_known, value))
+        are_records = all(map(self._is_record, parts)) and not has_fields
         if _are_numbers(value) or (are_records and all(isinstance(each, dict) for each in parts)):
             self._check_index(list(value))
             return parts
         are_columns = all(isinstance(each, list) and len(each) == len(first) for each in parts)
-        if are_columns and any(_is_column(name.casefold(), each) for name, each in value.items()):
+        if are_columns and first and any(_is_column(name.casefold(), each) for name, each in value.items()):
             return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
         return None
-
-    def _is_path(self, value: dict[str, Any]) -> bool:
-        """Whether a dotted --field leads into this object, which is then a record."""
-        outer, dot, _ = self._field.partition(".")
-        return bool(dot) and outer in map(str.casefold, value)
 
     def _check_index(self, index: Any) -> None:
         if isinstance(index, list) and any(isinstance(key, str) and _PROSE.search(key) for key in index):
@@ -103,16 +100,13 @@ class Unwrapper:
         ranks = {key: self._rank(key, each) for key, each in value.items()}
         best = max(ranks.values())
         rest = {key: each for key, each in value.items() if not ranks[key]}
-        for key, each in rest.items():
-            is_field = self._is_known(key) and key.strip().casefold() not in _SETTINGS
-            if (each and is_field) or is_message_list(each):
-                return []
-        if not best or (best == 1 and _holds_prose(rest)):
+        filled = {key.strip().casefold() for key, each in rest.items() if each}
+        is_record = (filled - _SETTINGS) & self._known or any(map(is_message_list, rest.values()))
+        if is_record or not best or (best == 1 and _holds_prose(rest)):
             return []
         keys = [key for key in ranks if ranks[key] == best or (ranks[key] and split_of(key))]
-        if named_for(keys, "train") and named_for(keys, "heldout"):
-            return [key for key in keys if split_of(key) in (self._split, None)]
-        return keys
+        others = set(opposite_splits(keys, self._split))
+        return [key for key in keys if key not in others]
 
     def _rank(self, key: str, items: Any) -> int:
         """How likely `items` are to be the file's records: 3 by their fields, 2 by the key, 1 by their prose, or 0."""
@@ -156,8 +150,6 @@ def _is_chat(value: Any) -> bool:
 
 def _is_column(name: str, cells: list[Any]) -> bool:
     """Whether this field's list holds one value for each of many records."""
-    if not cells:
-        return False
     if name in _CHATS or name == "input_ids":
         return isinstance(cells[0], list) and (name == "input_ids" or _is_chat(cells[0]))
     return name in ("text", "prompt", "question", "instruction") and (isinstance(cells[0], str) or _is_chat(cells[0]))

@@ -58,8 +58,7 @@ def _values(part: Any, source: Source) -> Iterable[Any]:
     if schema := getattr(getattr(part, "features", None), "arrow_schema", None):
         restore = row_restorer(schema, source, decode=False)  # datasets decodes JSON values itself
         return (restore(row, number) if isinstance(row, dict) else row for number, row in enumerate(part, 1))
-    values: Iterable[Any] = part
-    return values
+    return part
 
 
 def _is_data_frame(corpus: Any) -> bool:

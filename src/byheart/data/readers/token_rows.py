@@ -42,57 +42,49 @@ def parse_ids(value: Any, name: str, where: str) -> Any:
 
 def split_examples(ids: Ids, row: Mapping[Any, Any], source: Source, where: str) -> list[Ids | Marked]:
     """Padding was never trained on, and a run of it would pass for memorized text."""
-    columns = _Columns(row, len(ids), where)
+    values = lowercase_keys(row)
     trained = np.ones(len(ids), bool)
     for name, masked in _MASKS.items():
-        if (mask := columns.per_token(name)) is not None:
+        if (mask := _numbers(values, name, where, len(ids))) is not None:
             trained &= mask != masked
-    attention = columns.per_token("attention_mask")
+    attention = _numbers(values, "attention_mask", where, len(ids))
     kept = np.ones(len(ids), bool) if attention is None else attention != 0
     if not kept.all():
         source.note("padding marked by attention_mask was left out")
-    edges = [0, *_example_starts(columns, attention, kept), len(ids)]
+    edges = [0, *_example_starts(values, attention, kept, where), len(ids)]
     if len(edges) > 2:
         source.note("packed rows were split into their examples")
     return [with_loss_mask(ids[a:b][kept[a:b]], trained[a:b][kept[a:b]]) for a, b in pairwise(edges)]
 
 
-def _example_starts(columns: "_Columns", attention: NDArray[Any] | None, kept: NDArray[np.bool_]) -> list[int]:
+def _example_starts(row: dict[str, Any], attention: Any, kept: NDArray[np.bool_], where: str) -> list[int]:
     """Where a packed example begins that could not attend to those before it."""
     real = np.flatnonzero(kept)
-    if (lengths := columns.numbers("seq_lengths")) is not None:
+    if (lengths := _numbers(row, "seq_lengths", where)) is not None:
         if (lengths < 0).any() or lengths.sum() not in (len(kept), len(real)):
-            raise InputError(f"{columns.where}: seq_lengths does not add up to input_ids. Fix or remove it.")
+            raise InputError(f"{where}: seq_lengths does not add up to input_ids. Fix or remove it.")
         starts = np.cumsum(lengths[lengths > 0], dtype=np.int64)[:-1]
         return (starts if lengths.sum() == len(kept) else real[starts]).tolist()
     if attention is not None and attention.max() > 1:  # LLaMA-Factory numbers the examples
         return real[1:][np.diff(attention[real]) != 0].tolist()
-    if (positions := columns.per_token("position_ids")) is not None:
+    if (positions := _numbers(row, "position_ids", where, len(kept))) is not None:
         return real[1:][np.diff(positions[real]) < 0].tolist()
     return []
 
 
-class _Columns:
-    def __init__(self, row: Mapping[Any, Any], tokens: int, where: str) -> None:
-        self._values, self._tokens, self.where = lowercase_keys(row), tokens, where
-
-    def numbers(self, name: str) -> NDArray[Any] | None:
-        """None if the field is absent, or holds a class label."""
-        value: Any = self._values.get(name)
-        if isinstance(value, str) and (name != "labels" or value.lstrip().startswith("[")):
-            value = parse_ids(value, name, self.where)
-        if is_blank(value) or isinstance(value, str | int | float | np.generic):
-            return None
-        try:
-            numbers = np.asarray(value)
-        except (ValueError, TypeError):
-            numbers = np.asarray(None)
-        if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
-            raise InputError(f"{self.where}: {name} is not a flat list of numbers. Fix or remove {name}.")
-        return numbers
-
-    def per_token(self, name: str) -> NDArray[Any] | None:
-        numbers = self.numbers(name)
-        if numbers is not None and len(numbers) != self._tokens:
-            raise InputError(f"{self.where}: {name} and input_ids differ in length. Fix or remove {name}.")
-        return numbers
+def _numbers(row: dict[str, Any], name: str, where: str, length: int | None = None) -> NDArray[Any] | None:
+    """A field's numbers, checked against `length`. None if the field is absent, or holds a class label."""
+    value: Any = row.get(name)
+    if isinstance(value, str) and (name != "labels" or value.lstrip().startswith("[")):
+        value = parse_ids(value, name, where)
+    if is_blank(value) or isinstance(value, str | int | float | np.generic):
+        return None
+    try:
+        numbers = np.asarray(value)
+    except (ValueError, TypeError):
+        numbers = np.asarray(None)
+    if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
+        raise InputError(f"{where}: {name} is not a flat list of numbers. Fix or remove {name}.")
+    if length not in (None, len(numbers)):
+        raise InputError(f"{where}: {name} and input_ids differ in length. Fix or remove {name}.")
+    return numbers

@@ -1,7 +1,7 @@
 """Reporting the fields whose text is neither tested nor used as a prompt, so that none is silently dropped."""
 
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from byheart.data.chat.dialogues import leaves
@@ -30,13 +30,13 @@ def strings(value: Any, path: str = "", level: int = 0) -> Iterator[tuple[str, s
             yield from strings(inner, f"{path}[]", level + 1)
 
 
-def report_unused(row: Mapping[Any, Any], used: Container[str], read: Callable[[], str], source: Source) -> None:
-    """`used` has the names of the fields that were read, in lower case, and `read` gives their text."""
+def report_unused(row: Mapping[Any, Any], used: Container[str], read: str, source: Source) -> None:
+    """`used` has the names of the fields that were read, in lower case, and `read` is their text."""
 
     def is_unused(path: str, text: str) -> bool:
         if path.casefold() in used or (IDENTIFIER.search(path) and "@" not in text) or _NUMBER.fullmatch(text.strip()):
             return False
-        return len(text) < _MIN_REPEATED or text.strip() not in read()
+        return len(text) < _MIN_REPEATED or text.strip() not in read
 
     for name, value in row.items():
         if str(name).strip().casefold() in used or len(source.unused) >= _MAX_NAMES:
@@ -64,7 +64,7 @@ class FallbackFields:
             _doubt(name, source)
 
 
-def doubt_unused(values: Mapping[str, Any], read: Callable[[], str], fields: list[str], source: Source) -> None:
+def doubt_unused(values: Mapping[str, Any], read: str, fields: list[str], source: Source) -> None:
     """Add a doubt for each of the unused `values` that the trainer may have read instead of `fields`.
 
     Trainers agree on `messages`, and on a `prompt` with its `completion`, so an extra answer beside those raises none.
@@ -79,7 +79,7 @@ def doubt_unused(values: Mapping[str, Any], read: Callable[[], str], fields: lis
             texts = [value]
         else:
             continue
-        if any(text.strip() not in read() for text in texts):
+        if any(text.strip() not in read for text in texts):
             _doubt(name, source)
 
 

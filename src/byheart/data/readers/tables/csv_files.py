@@ -4,11 +4,10 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from byheart.data.readers.streams import bounded_lines
-from byheart.data.readers.tables.headers import SAMPLE_ROWS, Certainty, Header, Row, find_header
-from byheart.data.readers.tables.rows import table_records
+from byheart.data.readers.tables.headers import SAMPLE_ROWS, Certainty, Header, Row, find_header, table_records
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, too_large
 from byheart.errors import InputError
 
@@ -17,11 +16,7 @@ _SAMPLE_LINES = 20_000
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
 _BLANK_ROW = re.compile(r"[\s,;|]*")
 
-
-class _Layout(NamedTuple):
-    fit: tuple[Certainty, bool, float, int]  # the layout with the highest value wins
-    dialect: dict[str, Any]
-    header: Header
+_Dialect = dict[str, Any]  # keywords of csv.reader
 
 
 def read_csv(text: TextIO, source: Source, field: str | None) -> Iterator[Record]:
@@ -34,9 +29,9 @@ def read_csv(text: TextIO, source: Source, field: str | None) -> Iterator[Record
             delimiters = hint[1]
         elif not _BLANK_ROW.fullmatch(line):
             sample = _take(chain([line], lines))
-            if layout := _find_layout(sample, delimiters, source, first, field):
-                rows = _rows(chain(sample, lines), layout.dialect, source, first)
-                yield from table_records(rows, layout.header, source, field)
+            if layouts := [_layout(*each, field) for each in _trials(sample, delimiters, source)]:
+                _, dialect, header = max(layouts, key=lambda layout: layout[0])
+                yield from table_records(_rows(chain(sample, lines), dialect, source, first), header, source, field)
                 return
             # With no row to judge, either the first one is malformed or the sample is blank.
             if next(_rows(chain(sample, lines), {"delimiter": delimiters[0]}, source, first), None):
@@ -53,7 +48,7 @@ def _take(lines: Iterator[str]) -> list[str]:
     return sample
 
 
-def _rows(lines: Iterable[str], dialect: dict[str, Any], source: Source, first: int) -> Iterator[Row]:
+def _rows(lines: Iterable[str], dialect: _Dialect, source: Source, first: int) -> Iterator[Row]:
     line, size = first, 0
 
     def measured() -> Iterator[str]:
@@ -77,16 +72,15 @@ def _rows(lines: Iterable[str], dialect: dict[str, Any], source: Source, first: 
         ) from None
 
 
-def _find_layout(sample: list[str], delimiters: str, source: Source, first: int, field: str | None) -> _Layout | None:
-    """The delimiter and quoting that give `sample` the most certain header and the most uniform row width."""
-    layouts = []
+def _trials(sample: list[str], delimiters: str, source: Source) -> Iterator[tuple[list[Row], _Dialect]]:
+    """The first rows under each delimiter that gives any, with the quoting that suits it."""
     for delimiter in delimiters:
-        dialect: dict[str, Any] = {"delimiter": delimiter}
-        rows, failure = _try_rows(sample, dialect, source, first)
+        dialect: _Dialect = {"delimiter": delimiter}
+        rows, failure = _try_rows(sample, dialect, source)
         if delimiter == "\t":
             # Many programs write tabs between cells and never quote, so a cell may begin with any mark.
             unquoted = dialect | {"quoting": csv.QUOTE_NONE}
-            plain_rows, _ = _try_rows(sample, unquoted, source, first)
+            plain_rows, _ = _try_rows(sample, unquoted, source)
             if len({len(cells) for _, cells in plain_rows}) == 1 and len(plain_rows[0][1]) > 1:
                 breaks = max((cell.count("\n") for _, cells in rows for cell in cells), default=0)
                 if failure or breaks > 1:
@@ -94,20 +88,20 @@ def _find_layout(sample: list[str], delimiters: str, source: Source, first: int,
                 elif breaks:
                     source.note("two lines that could each be a row were read as one, joined by quotation marks")
         if rows:
-            layouts.append(_layout_of(rows, dialect, field))
-    return max(layouts, key=lambda layout: layout.fit, default=None)
+            yield rows, dialect
 
 
-def _try_rows(sample: list[str], dialect: dict[str, Any], source: Source, first: int) -> tuple[list[Row], bool]:
+def _try_rows(sample: list[str], dialect: _Dialect, source: Source) -> tuple[list[Row], bool]:
     rows: list[Row] = []
     try:
-        rows.extend(islice(_rows(sample, dialect, source, first), SAMPLE_ROWS))
+        rows.extend(islice(_rows(sample, dialect, source, 1), SAMPLE_ROWS))
     except InputError:  # the real pass reports it, if this dialect wins
         return rows, True
     return rows, False
 
 
-def _layout_of(rows: list[Row], dialect: dict[str, Any], field: str | None) -> _Layout:
+def _layout(rows: list[Row], dialect: _Dialect, field: str | None) -> tuple[tuple[float, ...], _Dialect, Header]:
+    """A score, which is highest for a certain header over rows of uniform width; the final dialect; the header."""
     header = find_header(rows, field)
     names, body = rows[header.number][1], rows[header.number + 1 :]
     if len(names) > 1 and all(cell.startswith(" ") for cell in names[1:]):
@@ -116,4 +110,4 @@ def _layout_of(rows: list[Row], dialect: dict[str, Any], field: str | None) -> _
     is_table = len(names) > 1 and even > 0.5
     # Under the wrong delimiter any table is one column, and its title would pass for the header.
     certainty = Certainty.SURE if is_table and header.certainty == Certainty.LIKELY else header.certainty
-    return _Layout((certainty, len(names) > 1, even, len(body)), dialect, header)
+    return (certainty, len(names) > 1, even, len(body)), dialect, header

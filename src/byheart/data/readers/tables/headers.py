@@ -1,14 +1,17 @@
-"""Finding a table's header, and judging whether it is one.
+"""Finding the header of a CSV file or a sheet, judging whether it is one, and naming the cells under it.
 
 A data row taken for the header goes untested, and its cells would be shown as field names.
 """
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from enum import IntEnum
+from itertools import islice
 from typing import NamedTuple
 
-from byheart.data.records import RECORD_FIELDS
+from byheart.data.records import RECORD_FIELDS, Record, Source, same_name
+from byheart.errors import InputError, field_name
 
 Row = tuple[int, list[str]]  # first line, cells
 
@@ -48,9 +51,9 @@ class Header(NamedTuple):
 
 def find_header(rows: list[Row], field: str | None) -> Header:
     """The first row that is as wide as the table, unless a narrower row above it is a likelier header."""
-    cells = [each[:_JUDGED_COLUMNS] for _, each in rows]
+    cells = [each[:_JUDGED_COLUMNS] for _, each in rows[:SAMPLE_ROWS]]
     width = _width(cells)
-    first = next((number for number, row in enumerate(cells[:_TITLE_ROWS]) if len(trimmed(row)) >= width), 0)
+    first = next((number for number, row in enumerate(cells[:_TITLE_ROWS]) if len(_trimmed(row)) >= width), 0)
 
     def judged(number: int) -> Header:
         return Header(number, _certainty(cells[number], cells[number + 1 :], field))
@@ -60,7 +63,7 @@ def find_header(rows: list[Row], field: str | None) -> Header:
     best = max([judged(first), *above], key=lambda each: each.certainty)
     if best.certainty >= Certainty.LIKELY:
         # Over a single column, a title such as "Sales report" is as wide as the table and passes for a name.
-        below = next((number for number in range(first + 1, len(rows)) if any(cells[number])), None)
+        below = next((number for number in range(first + 1, len(cells)) if any(cells[number])), None)
         is_title = width == 1 and best.certainty < Certainty.SURE and " " in cells[first][0].strip()
         return judged(below) if is_title and below and _is_separate_header(rows, judged(below)) else best
     for header in map(judged, range(min(len(rows), _TITLE_ROWS))):
@@ -71,15 +74,39 @@ def find_header(rows: list[Row], field: str | None) -> Header:
     return judged(first)
 
 
-def column_names(header: list[str], field: str | None) -> list[str]:
-    """A cell that does not look like a name is never used as one."""
-    return [
-        name if name and (_NAME.fullmatch(name) or _is_chosen(name, field)) else f"column {number}"
-        for number, name in enumerate(map(str.strip, header), 1)
+def table_records(rows: Iterator[Row], header: Header, source: Source, field: str | None) -> Iterator[Record]:
+    """One record for each of the `rows` under the header. Cells stay as they were written."""
+    line, titles = next(islice(rows, header.number, None))
+    if header.certainty < Certainty.LIKELY:
+        cause = "looks like data" if header.certainty == Certainty.DATA else "could be data"
+        raise InputError(
+            f"{source.at(line)}: the header is missing or in doubt, since this row {cause}. Add a first row that "
+            "names the columns, such as: id,text. If this row is the header, name its text column with --field."
+        )
+    if header.number:
+        source.note("the lines above the header were skipped")
+    if header.hides_rows:
+        source.doubt(f"The text above the header at {source.at(line)} was taken for a title, and may be records.")
+    names = [  # a cell that does not look like a name is never used as one
+        name if name and (_NAME.fullmatch(name) or same_name(name, field)) else f"column {number}"
+        for number, name in enumerate(map(str.strip, titles), 1)
     ]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{source.at(line)}: {count} columns are named {field_name(name)}. Rename all but one.")
+    min_cells = len(_trimmed(titles))
+    for line, cells in rows:
+        if cells == titles and len(titles) > 1:  # files were joined
+            continue
+        if len(cells) < min_cells or len(_trimmed(cells)) > len(titles):
+            raise InputError(
+                f"{source.at(line)}: the row has {len(cells)} cells and the header has {len(titles)}. "
+                "Put text that holds the delimiter or a line break in double quotes, or remove the row."
+            )
+        yield Record(line, dict(zip(names, cells, strict=False)))
 
 
-def trimmed(cells: list[str]) -> list[str]:
+def _trimmed(cells: list[str]) -> list[str]:
     end = len(cells)
     while end and not cells[end - 1].strip():
         end -= 1
@@ -90,7 +117,7 @@ def _width(rows: list[list[str]]) -> int:
     """Without the empty cells that spreadsheets pad rows with. Titles may outnumber the rows of a short table."""
     lengths = Counter(len(row) for row in rows[_TITLE_ROWS:] or rows[-2:])
     usual = max(lengths, key=lambda length: (lengths[length], length))
-    return max((len(trimmed(row)) for row in rows[:_TITLE_ROWS] if len(row) == usual), default=usual)
+    return max((len(_trimmed(row)) for row in rows[:_TITLE_ROWS] if len(row) == usual), default=usual)
 
 
 def _is_separate_header(rows: list[Row], header: Header) -> bool:
@@ -103,10 +130,6 @@ def _is_separate_header(rows: list[Row], header: Header) -> bool:
     return is_plain and (has_gap or all(cells[0].startswith("# ") for _, cells in rows[: header.number]))
 
 
-def _is_chosen(name: str, field: str | None) -> bool:
-    return field is not None and name.casefold() == field.strip().casefold()
-
-
 def _is_usual(name: str) -> bool:
     words = re.findall(r"[^\W\d_]+", name.casefold())
     usual = [not _USUAL_WORDS.isdisjoint([word, word.rstrip("s")]) for word in words]
@@ -116,9 +139,9 @@ def _is_usual(name: str) -> bool:
 
 def _certainty(header: list[str], body: list[list[str]], field: str | None) -> Certainty:
     names = [cell.strip() for cell in header]
-    if any(_is_chosen(name, field) for name in names):
+    if any(same_name(name, field) for name in names):
         return Certainty.SURE
-    if trimmed(names if names[0] else names[1:]) == list(map(str, range(len(list(filter(None, names)))))):
+    if _trimmed(names if names[0] else names[1:]) == list(map(str, range(len(list(filter(None, names)))))):
         return Certainty.LIKELY  # pandas numbers columns that have no names
     body = [row for row in body if row != header]
     columns = [[cell for row in body if at < len(row) and (cell := row[at].strip())] for at in range(len(names))]

@@ -18,9 +18,7 @@ TOO_LARGE = 4
 
 def _text(cell: Any) -> str:
     """A sheet stores a phone number as a float."""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return str(cell)
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def _sheets(path: str) -> list[tuple[str, list[tuple[int, list[str]]]]]:

@@ -8,14 +8,12 @@ import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from byheart.data.paths import stamp
 from byheart.data.readers.tables import sheet_cells
-from byheart.data.readers.tables.headers import SAMPLE_ROWS, Certainty, Row, find_header
-from byheart.data.readers.tables.rows import table_records
+from byheart.data.readers.tables.headers import Certainty, Row, find_header, table_records
 from byheart.data.records import Record, Source
-from byheart.data.splits import Split, named_for, reason_against, split_of
+from byheart.data.splits import Split, opposite_splits, reason_against
 from byheart.errors import InputError
 
 MAX_UNPACKED_BYTES = 1 << 30
@@ -25,44 +23,30 @@ MAX_SECONDS = 120
 NO_RECORDS = "no column of text under a known name"
 
 
-class _Sheet(NamedTuple):
-    name: str
-    rows: list[Row]
-
-
 def choose_sheets(path: Path, field: str | None, split: Split, *, needed: bool) -> dict[int, str | None]:
     """For each sheet that is not empty, by its number from 1: why it is left out, or None if it is read.
 
     Beside sheets with a record's fields, others are notes or lookup tables. If none has any, all are read if `needed`.
     """
-    sheets = {number: sheet for number, sheet in enumerate(_sheets(path), 1) if sheet.rows}
-    reasons: dict[int, str | None] = {}
-    names = [sheet.name for sheet in sheets.values()]
-    if named_for(names, "train") and named_for(names, "heldout"):
-        other = [number for number, sheet in sheets.items() if split_of(sheet.name) not in (split, None)]
-        reasons |= dict.fromkeys(other, reason_against(split))
-    headers = {
-        number: find_header(sheet.rows[:SAMPLE_ROWS], field).certainty
-        for number, sheet in sheets.items()
-        if number not in reasons
-    }
-    best = max(headers.values(), default=Certainty.SURE) if needed else Certainty.SURE
-    reasons |= {number: None if certainty == best else NO_RECORDS for number, certainty in headers.items()}
-    return dict(sorted(reasons.items()))
+    sheets = {number: (name, rows) for number, (name, rows) in enumerate(_sheets(path, *stamp(path)), 1) if rows}
+    if needed and not sheets:
+        return {1: None}
+    others = opposite_splits([name for name, _ in sheets.values()], split)
+    headers = {number: find_header(rows, field) for number, (name, rows) in sheets.items() if name not in others}
+    best = max(header.certainty for header in headers.values()) if needed else Certainty.SURE
+    reasons = {number: None if header.certainty == best else NO_RECORDS for number, header in headers.items()}
+    return {number: reasons.get(number, reason_against(split)) for number in sheets}
 
 
 def read_sheet(path: Path, number: int, source: Source, field: str | None) -> Iterator[Record]:
-    sheets = _sheets(path)
-    if number <= len(sheets) and (rows := sheets[number - 1].rows):
-        yield from table_records(iter(rows), find_header(rows[:SAMPLE_ROWS], field), source, field)
-
-
-def _sheets(path: Path) -> list[_Sheet]:
-    return _load(path, tuple(stamp(path)))
+    sheets = _sheets(path, *stamp(path))
+    if number <= len(sheets) and (rows := sheets[number - 1][1]):
+        yield from table_records(iter(rows), find_header(rows, field), source, field)
 
 
 @functools.lru_cache(maxsize=1)  # a corpus is read several times, and each of its sheets separately
-def _load(path: Path, cache_key: tuple[int, ...]) -> list[_Sheet]:
+def _sheets(path: Path, *cache_key: int) -> list[tuple[str, list[Row]]]:
+    """The name and the filled rows of each sheet."""
     advice = "Delete any stray cells far from the table, or save the sheet as CSV."
     if _unpacked_bytes(path) > MAX_UNPACKED_BYTES:
         raise InputError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES >> 20:,} MiB. {advice}")
@@ -81,7 +65,7 @@ def _load(path: Path, cache_key: tuple[int, ...]) -> list[_Sheet]:
             f"{path} cannot be read as a spreadsheet. If it is truncated, copy it again; "
             "if it is of another kind, say which with --format."
         )
-    return [_Sheet(name, [(line, cells) for line, cells in rows]) for name, rows in json.loads(done.stdout)]
+    return [(name, [(line, cells) for line, cells in rows]) for name, rows in json.loads(done.stdout)]
 
 
 def _unpacked_bytes(path: Path) -> int:
