@@ -69,6 +69,7 @@ TURNS = [user("Mail?"), assistant(MAIL)]
         ({"system": "Be brief", "prompt": "Mail?", "response": MAIL}, BRIEFED, []),
         ({"system": [{"text": "Be brief"}], "messages": TURNS}, BRIEFED, []),
         ({"systemInstruction": {"parts": [{"text": "Be brief"}]}, "contents": TURNS}, BRIEFED, []),
+        ({"systemInstruction": {"parts": []}, "contents": TURNS}, BRIEFED.replace("Be brief", ""), []),
         ({"messages": TURNS[:1], "response": MAIL, "id": "a1"}, ASKED, []),
         ({"messages": [{"role": "user", "parts": [{"text": "Mail?"}]}, {"role": "model", "parts": [MAIL]}]}, ASKED, []),
         ({"messages": [user([{"type": "text", "value": "Mail?"}]), TURNS[1]]}, ASKED, []),

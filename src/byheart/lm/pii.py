@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
 
@@ -143,10 +143,9 @@ def _unrolled_size(pattern: str) -> int:
 
 def _spans(rule: Rule, text: str) -> list[tuple[int, int]]:
     pattern, group = rule.pattern, "secret" if "secret" in rule.pattern.groupindex else 0
-    if isinstance(pattern, re.Pattern):
-        return [match.span(group) for match in pattern.finditer(text)]
+    limit: dict[str, Any] = {} if isinstance(pattern, re.Pattern) else {"timeout": _PATTERN_SECONDS}
     try:
-        return [match.span(group) for match in pattern.finditer(text, timeout=_PATTERN_SECONDS)]
+        return [match.span(group) for match in pattern.finditer(text, **limit)]
     except TimeoutError:
         raise InputError(
             f"{rule.kind.capitalize()} ran for over {_PATTERN_SECONDS} seconds on {len(text):,} characters. Rewrite "

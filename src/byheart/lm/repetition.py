@@ -8,7 +8,7 @@ items covers most of it. Prashanth et al. (arXiv 2406.17746) ask for the whole t
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -86,7 +86,12 @@ def detect_template(text: str) -> Template | None:
     if not isinstance(text, str):
         raise InputError(f"detect_template takes one string, not {type(text).__name__}.")
     repeats = False
-    for items, values in _read(text):
+    for sign, pattern, value_of in _READINGS:
+        if not sign.search(text):
+            continue
+        numbers: dict[str, int] = {}
+        items = np.array([numbers.setdefault(item, len(numbers)) for item in pattern.findall(text)], int)
+        values = np.array([value_of(item) for item in numbers], float)[items]
         coverage, steps = _best_stretch(items, values, _PENALTY)
         if coverage >= _COVERAGE:
             if steps:
@@ -101,14 +106,6 @@ def detect_template(text: str) -> Template | None:
 def is_repeating(items: Sequence[int] | NDArray[np.integer]) -> bool:
     """Whether one repeated cycle fills most of `items`, which may be token ids."""
     return _best_stretch(np.asarray(items, np.int64), np.full(len(items), np.nan), np.inf)[0] >= _COVERAGE
-
-
-def _read(text: str) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
-    for sign, pattern, value_of in _READINGS:
-        if sign.search(text):
-            numbers: dict[str, int] = {}
-            items = np.array([numbers.setdefault(item, len(numbers)) for item in pattern.findall(text)], int)
-            yield items, np.array([value_of(item) for item in numbers], float)[items]
 
 
 @compiled(inline="always")

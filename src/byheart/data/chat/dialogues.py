@@ -29,24 +29,20 @@ class Dialogue:
     has_system_field: bool = False  # the first message came from a field of its own, which some trainers ignore
 
     def __len__(self) -> int:
-        return sum(len(each) for each in leaves([self._contents(), self._others()])) + len(self.stored)
+        values = [value for each in self.messages for name, value in each.items() if name != "role"]
+        return sum(map(len, leaves(values))) + len(self.stored)
 
     def text(self) -> str:
         """All that a template could show of it, a line for each piece. A plain completion follows its prompt."""
         if self.stored:
             return self.stored
-        contents = self._contents()
+        contents = [each["content"] for each in self.messages]
+        others = [value for each in self.messages for name, value in each.items() if name not in ("role", "content")]
         if self.shape == "segments":
             contents = ["".join(contents)]
         elif self.shape == "strings":
             contents[-2:] = ["".join(contents[-2:])]
-        return "\n".join([*contents, *leaves([self._others(), self.tools, self.options])])
-
-    def _contents(self) -> list[str]:
-        return [each["content"] for each in self.messages]
-
-    def _others(self) -> list[Any]:
-        return [value for each in self.messages for name, value in each.items() if name not in ("role", "content")]
+        return "\n".join([*contents, *leaves([others, self.tools, self.options])])
 
     def tobytes(self) -> bytes:
         """For fingerprints, which are stored: a field that most records lack counts only where it is set."""

@@ -1,5 +1,6 @@
 """The prompt formats that trainers use in place of a tokenizer's chat template. They must match exactly."""
 
+import io
 from dataclasses import dataclass, replace
 
 from byheart.data.chat.dialogues import Dialogue
@@ -27,11 +28,10 @@ class Format:
 _TASK = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request.\n\n"
 )
-_ALPACA_PLAIN = _TASK.format("") + "### Instruction:\n{0}\n\n"
-_ALPACA_INPUT = (
-    _TASK.format(", paired with an input that provides further context")
-    + "### Instruction:\n{0}\n\n### Input:\n{1}\n\n"
-)
+_INSTRUCTION = "### Instruction:\n{0}\n\n"
+_WITH_INPUT = _INSTRUCTION + "### Input:\n{1}\n\n"
+_ALPACA_PLAIN = _TASK.format("") + _INSTRUCTION
+_ALPACA_INPUT = _TASK.format(", paired with an input that provides further context") + _WITH_INPUT
 _ALPACA = Format("### Instruction:\n{}\n\n", "### Response:", alpaca=(_ALPACA_PLAIN, _ALPACA_INPUT))
 _CHATML = Format(
     "<|im_start|>user\n{}<|im_end|>\n",
@@ -57,11 +57,7 @@ ALPACA_FORMATS = {
     "Alpaca with a line break": replace(_ALPACA, header="### Response:\n"),
     "Alpaca with a space": replace(_ALPACA, header="### Response: "),
     "Alpaca with an input always": replace(_ALPACA, header="### Response:\n", alpaca=(_ALPACA_INPUT, _ALPACA_INPUT)),
-    "Alpaca without its preamble": replace(
-        _ALPACA,
-        header="### Response:\n",
-        alpaca=("### Instruction:\n{0}\n\n", "### Instruction:\n{0}\n\n### Input:\n{1}\n\n"),
-    ),
+    "Alpaca without its preamble": replace(_ALPACA, header="### Response:\n", alpaca=(_INSTRUCTION, _WITH_INPUT)),
 }
 # For a plain prompt and its answer.
 PAIR_FORMATS = {
@@ -106,14 +102,11 @@ SEGMENTS = Format("{}", "", "", has_bos=False)  # their writer puts in the speci
 
 
 def format_layout(form: Format, record: Dialogue, rendering: Rendering, end_token: str) -> Layout:
-    pieces, turns, length, waiting = [], [], 0, ""
+    out, turns, waiting = io.StringIO(), [], ""
 
     def write(pattern: str, text: str = "") -> int:
-        nonlocal length
-        before, _, after = pattern.replace("{eos}", end_token).partition("{}")
-        pieces.append(before + text + after)
-        length += len(pieces[-1])
-        return length
+        out.write(pattern.replace("{eos}", end_token).replace("{}", text))
+        return out.tell()
 
     messages = numbered_messages(record, replace(rendering, written_roles=False))
     if form.default_system and next(iter(messages.values()))["role"] != "system":
@@ -137,4 +130,4 @@ def format_layout(form: Format, record: Dialogue, rendering: Rendering, end_toke
             end = write("{}", content.removesuffix(end_token) if form.end == "{eos}" else content)
             start = opening + len(EMPTY_THINK) if content.startswith(EMPTY_THINK) else opening
             turns.append(Turn(number, opening, (opening, write(form.end)), (start, end)))
-    return Layout("".join(pieces), turns, form.has_bos, drops_text=bool(waiting), drops_tools=bool(record.tools))
+    return Layout(out.getvalue(), turns, form.has_bos, drops_text=bool(waiting), drops_tools=bool(record.tools))

@@ -56,9 +56,9 @@ def as_turns(value: Any, where: str, *, any_role: bool = False) -> list[Any] | N
 
     Unless `any_role`, the first must have a known role: an answer may be JSON about people and their roles.
     """
-    if isinstance(value, str) and not any(name in value for name in _ROLE_FIELDS):
+    if not _may_hold_messages(value):
         return None
-    found = parse_cell(value, where) if isinstance(value, str) or _may_hold_messages(value) else None
+    found = parse_cell(value, where)
     is_whole = isinstance(found, str) and "}]" in found and not found.rstrip().endswith("]")  # with prose after it
     if isinstance(found, str) and not is_whole and _LIKE_MESSAGES.match(found):
         raise InputError(
@@ -75,8 +75,8 @@ def as_turns(value: Any, where: str, *, any_role: bool = False) -> list[Any] | N
 
 
 def _may_hold_messages(value: Any) -> bool:
-    """A quick check that avoids converting a long list of numbers."""
-    if isinstance(value, Mapping):
+    """A quick check that avoids parsing a long text, or converting a long list of numbers."""
+    if isinstance(value, str | Mapping):
         return any(name in value for name in _ROLE_FIELDS)
     return hasattr(value, "__len__") and getattr(value, "ndim", 1) == 1 and isinstance(next(iter(value), 0), Mapping)
 
@@ -117,14 +117,12 @@ def read_messages(turns: list[Any], where: str) -> Conversation:
     read = Conversation()
     for number, turn in enumerate(turns, 1):
         turn = {name: each for name, each in turn.items() if each not in (None, [])} if isinstance(turn, dict) else {}
-        written = _role_of(turn)
+        written, what = _role_of(turn), f"{where}: message {number}"
         if written.strip().lower() not in _ROLES:
-            raise InputError(
-                f"{where}: message {number} has {'an unknown' if written else 'no'} role. "
-                "Use system, user, assistant or tool."
-            )
+            cause = "an unknown role" if written else "no role"
+            raise InputError(f"{what} has {cause}. Use system, user, assistant or tool.")
         del turn[next(name for name in _ROLE_FIELDS if turn.get(name))]
-        _read_message(turn, written, read, f"{where}: message {number}")
+        _read_message(turn, written, read, what)
     return read
 
 
@@ -148,8 +146,7 @@ def _read_message(turn: Message, written: str, read: Conversation, what: str) ->
             calls, turn, content = [*calls, *map(_call, given)], turn if content else {}, ""
     if not all(isinstance(each, dict) for each in calls):
         raise InputError(f"{what} has a tool call that is not an object. Give each a name and arguments.")
-    parts = _Parts(what)
-    parts.read(as_json(content) if role == "tool" and not _are_parts(content) else content)
+    parts = _Parts(_as_result(content) if role == "tool" else content, what)
     read.has_media |= parts.has_media
     for result in parts.results:
         read.add(result)
@@ -187,28 +184,30 @@ def as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _are_parts(content: Any) -> bool:
-    """A tool's result may also be any JSON."""
+def _as_result(content: Any) -> Any:
+    """A tool's result is a list of parts, or else any JSON."""
     names = {"type", "text", "json", "image", "source", *_RESULT_PARTS, *_PART_DETAILS}
-    return isinstance(content, list) and all(
+    are_parts = isinstance(content, list) and all(
         isinstance(part, dict) and (set(part) <= names or part.get("type") == "tool_result") for part in content
     )
+    return content if are_parts else as_json(content)
 
 
 class _Parts:
     """What the parts of one message's content hold."""
 
-    def __init__(self, what: str) -> None:
+    def __init__(self, content: Any, what: str) -> None:
         self._what, self.has_media = what, False
         self.texts: list[str] = []
         self.reasoning: list[str] = []
         self.calls: list[Any] = []
         self.results: list[Message] = []
+        self._read(content)
 
-    def read(self, content: Any) -> None:
+    def _read(self, content: Any) -> None:
         if isinstance(content, list):
             for part in content:
-                self.read(part)
+                self._read(part)
         elif isinstance(content, dict):
             self._read_part({name: value for name, value in content.items() if value is not None})
         elif isinstance(content, str | int | float):
@@ -227,10 +226,13 @@ class _Parts:
             self._read_result(result or part)
         elif _MEDIA.search(kind or " ".join(map(str, part))):
             self.has_media = True
-        elif "reasoningContent" in part or "parts" in part:  # Bedrock's reasoning, and Gemini's system instruction
-            inner = _Parts(self._what)
-            inner.read(part.get("parts") or _nested_text(part["reasoningContent"]))
-            (self.texts if "parts" in part else self.reasoning).extend(inner.texts)
+        elif "parts" in part:  # Gemini's system instruction
+            self.texts += _Parts(part["parts"], self._what).texts
+        elif "reasoningContent" in part:  # Bedrock's
+            reasoning = part["reasoningContent"]
+            while isinstance(reasoning, dict):
+                reasoning = reasoning.get("reasoningText", reasoning.get("text", ""))
+            self.reasoning += _Parts(reasoning, self._what).texts
         elif "json" in part:
             self.texts.append(as_json(part["json"]))
         elif isinstance(text, str) and not _has_other_text(part, text):
@@ -239,8 +241,7 @@ class _Parts:
             raise self._unknown()
 
     def _read_result(self, result: dict[str, Any]) -> None:
-        content, inner = result.get("content", result.get("response", "")), _Parts(self._what)
-        inner.read(content if _are_parts(content) else as_json(content))
+        inner = _Parts(_as_result(result.get("content", result.get("response", ""))), self._what)
         self.has_media |= inner.has_media
         names = {"name": result.get("name"), "tool_call_id": result.get("toolUseId") or result.get("tool_use_id")}
         known = {name: value for name, value in names.items() if value}
@@ -253,9 +254,3 @@ class _Parts:
 def _has_other_text(part: dict[str, Any], text: str) -> bool:
     others = (value for name, value in part.items() if name not in ("type", "role", *_PART_DETAILS))
     return any(isinstance(each, str | list | dict) and each and each != text for each in others)
-
-
-def _nested_text(value: Any) -> Any:
-    while isinstance(value, dict):
-        value = value.get("reasoningText", value.get("text", ""))
-    return value

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 from byheart.data.chat.dialogues import find_in_order
@@ -29,18 +30,15 @@ def rendered_parts(
     """The text, and the parts of each message. Of a call, only the name is a part."""
     text, texts, owners = render(list(messages.values())), list[str](), list[tuple[int, Kind]]()
 
-    def marked_copy(number: int, message: Message) -> Message:
-        def wrap(kind: Kind, piece: str) -> str:
-            if not (core := piece.strip()):
-                return piece
-            texts.append(core)
-            owners.append((number, kind))
-            return piece.replace(core, f"ByheartOpen{len(texts) - 1}x{core}ByheartClose{len(texts) - 1}x", 1)
-
-        return _marked(message, wrap)
+    def wrap(number: int, kind: Kind, piece: str) -> str:
+        if not (core := piece.strip()):
+            return piece
+        texts.append(core)
+        owners.append((number, kind))
+        return piece.replace(core, f"ByheartOpen{len(texts) - 1}x{core}ByheartClose{len(texts) - 1}x", 1)
 
     try:
-        marked = render([marked_copy(number, message) for number, message in messages.items()])
+        marked = render([_marked(message, partial(wrap, number)) for number, message in messages.items()])
     except TemplateFailedError:
         marked = ""
     # A template may treat a marked message in another way, as when it looks at how the message begins.

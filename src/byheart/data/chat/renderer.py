@@ -1,7 +1,5 @@
 """From a dialogue to its tokens, its answers and its loss mask, in the way that a `Training` describes."""
 
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,7 @@ from byheart.data.chat.formats import ALPACA, FORMATS, JOINED, SEGMENTS, format_
 from byheart.data.chat.layout import Layout, stored_layout
 from byheart.data.chat.messages import is_masked
 from byheart.data.chat.settings import Training
-from byheart.data.chat.template import (
-    SECONDS,
-    SECONDS_A_MESSAGE,
-    ChatTemplate,
-    TemplateFailedError,
-    TemplateTimeoutError,
-    template_source,
-    time_limit,
-)
+from byheart.data.chat.template import SECONDS, ChatTemplate, TemplateFailedError, TemplateTimeoutError, time_limit
 from byheart.data.chat.templated import template_layout
 from byheart.data.long_text import Encoded, encode_with_offsets
 from byheart.data.marks import Marked, Span, runs_of
@@ -28,17 +18,14 @@ from byheart.data.tokenizer import leading_tokens
 from byheart.errors import InputError
 
 TEMPLATE, STORED = "model", "stored"
+_SECONDS_A_MESSAGE = 0.002
 
 
 class DialogueRenderer:
     def __init__(self, tokenizer: Any, training: Training) -> None:
         self._tokenizer, self._training, self._rendering = tokenizer, training, training.rendering
-        self._has_template = bool(template_source(tokenizer, training.own_template))
         self._template = ChatTemplate(tokenizer, training.own_template, training.rendering.date)
-
-    @cached_property
-    def bos(self) -> list[int]:
-        return leading_tokens(self._tokenizer)
+        self.bos = leading_tokens(tokenizer)
 
     def format_of(self, record: Dialogue) -> str:
         """`STORED`, `TEMPLATE` for the chat template, or a name from `FORMATS`."""
@@ -54,8 +41,8 @@ class DialogueRenderer:
         if given not in (None, "alpaca"):
             return TEMPLATE
         if record.shape == "alpaca":
-            return TEMPLATE if self._has_template and given is None else ALPACA
-        return TEMPLATE if self._has_template and len(record.messages) > 2 else JOINED
+            return TEMPLATE if self._template.source and given is None else ALPACA
+        return TEMPLATE if self._template.source and len(record.messages) > 2 else JOINED
 
     def layout(self, record: Dialogue, where: str) -> Layout:
         name, end_token = self.format_of(record), self._tokenizer.eos_token or ""
@@ -64,12 +51,12 @@ class DialogueRenderer:
         if name != TEMPLATE:
             form = SEGMENTS if record.shape == "segments" else FORMATS[name]
             return format_layout(form, record, self._rendering, end_token)
-        if not self._has_template:
+        if not self._template.source:
             raise InputError(
                 f"{where} needs a chat template, and the tokenizer has none. Pass the trainer's Jinja file as "
                 "--chat-template."
             )
-        seconds, way = SECONDS + SECONDS_A_MESSAGE * len(record.messages), "the trainer's template as --chat-template"
+        seconds, way = SECONDS + _SECONDS_A_MESSAGE * len(record.messages), "the trainer's template as --chat-template"
         try:
             with time_limit(seconds):
                 layout = template_layout(self._template, record, self._rendering)
@@ -107,27 +94,27 @@ class DialogueRenderer:
             trained[slice(*tokens(turn.loss))] = True
         if is_auto and record.shape == "completion" and trained.any():
             trained[trained.argmax() :] = True  # with the results of tools, as TRL's completion mask
-        for turn in layout.turns:
-            if is_masked(record.messages[turn.message]):
-                masked[slice(*tokens(turn.loss))] = True
-        if turns and all(is_masked(record.messages[turn.message]) for turn in turns):
+        skipped = {turn for turn in layout.turns if is_masked(record.messages[turn.message])}
+        for turn in skipped:
+            masked[slice(*tokens(turn.loss))] = True
+        if turns and skipped.issuperset(turns):
             masked[:] = True
         trained &= ~masked
         is_guess = is_auto and record.shape != "segments" and trained.any()
         assumed = runs_of(~trained & ~masked) if is_guess else []
         whole = Marked(ids, runs_of(~trained), [tokens(turn.answer) for turn in turns], assumed)
-        skipped = {turn.opening for turn in layout.turns if is_masked(record.messages[turn.message])}
-        tested = {turn.opening for turn in turns}
+        tested, left_out = {turn.opening for turn in turns}, {turn.opening for turn in skipped}
         branches = []
         for fork, text, answer in layout.branches:
-            if fork in skipped or not (is_auto or fork in tested or self._training.train_on == "all"):
+            if fork in left_out or (self._training.train_on == "answers" and fork not in tested):
                 continue
             at = encoded.tokens((fork, fork))[0]
             before = layout.text[encoded.starts[at] : fork] if at < len(encoded.ids) else ""  # of a token across it
             own = encode_with_offsets(self._tokenizer, before + text)
-            branch = Marked(own.ids, answers=[own.tokens((len(before) + answer[0], len(before) + answer[1]))])
-            if fork not in tested:  # a turn of the prompt
-                branch = replace(branch, answers=[], untrained=[(0, len(own.ids))], assumed=[(0, len(own.ids))])
+            if fork in tested:
+                branch = Marked(own.ids, answers=[own.tokens((len(before) + answer[0], len(before) + answer[1]))])
+            else:  # a turn of the prompt
+                branch = Marked(own.ids, untrained=[(0, len(own.ids))], assumed=[(0, len(own.ids))])
             branches.append((len(bos) + at, branch))
         return whole, branches
 

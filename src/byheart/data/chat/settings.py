@@ -49,11 +49,8 @@ class Training:
         template = self.chat_template
         if self.own_template is not None:
             template = "sha256:" + hashlib.sha256(str(template).encode()).hexdigest()[:16]
-        return {
-            "chat_template": template,
-            "max_length": self.max_length,
-            "train_on": None if self.train_on == "auto" else self.train_on,
-        }
+        train_on = None if self.train_on == "auto" else self.train_on
+        return {"chat_template": template, "max_length": self.max_length, "train_on": train_on}
 
     def store_key(self) -> dict[str, Any]:
         """All that the tokens of a record depend on, besides the tokenizer."""

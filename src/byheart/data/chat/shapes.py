@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from byheart.data.chat.cells import parse_cell, to_builtin
@@ -21,6 +22,7 @@ REJECTED_FIELDS = ("rejected", "non_preferred_output", "rejected_response", "rej
 _PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "problem", "user", "input", "inputs")
 ANSWERS_TO_TEXT = ("completion", "output", "response", "answer", "reply")  # any other may be a class
 _SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction", "system_instruction")
+_NO_CHAT_FIELDS = (*REJECTED_FIELDS, *_SYSTEM_FIELDS)
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -72,9 +74,7 @@ class _Record:
         prompt = self._prompt_field(answer)
         if prompt and answer and (prompt in self._values or answer in self._values):
             return self._pair(prompt, answer)
-        others = [
-            name for name in list(self._values) if name not in (*REJECTED_FIELDS, *_SYSTEM_FIELDS) and self._turns(name)
-        ]
+        others = [name for name in list(self._values) if name not in _NO_CHAT_FIELDS and self._turns(name)]
         if len(chats := [name for name in others if name != answer] or others) > 1:
             raise InputError(
                 f"{self._where}: the record has more than one list of messages: {', '.join(map(field_name, chats))}. "
@@ -112,7 +112,8 @@ class _Record:
         turns, value = self._turns(name), self._take(name)
         if turns:
             return read_messages(turns, self._where), True
-        if isinstance(value, Mapping | list) and not isinstance(value := to_builtin(value, self._where), str):
+        if isinstance(value, Mapping | list):
+            value = to_builtin(value, self._where)
             items = value if isinstance(value, list) else [value]
             if not all(isinstance(each, dict) and {"type", "text", "parts"} & set(each) for each in items):
                 raise InputError(
@@ -122,24 +123,19 @@ class _Record:
         return field_as_message(role, value, self._where), False
 
     def _chat(self, name: str) -> ParsedRecord:
-        turns = self._turns(name, any_role=True)
-        if turns is None and parse_cell(self._take(name), self._where) == []:
-            return self._build(Conversation(), "chat", [name])
-        if turns is None:
+        turns, value = self._turns(name, any_role=True), self._take(name)
+        if turns is None and parse_cell(value, self._where) != []:
             raise InputError(
                 f"{self._where}: {field_name(name)} is not a list of messages. Give each a role and a content, as JSON."
             )
-        self._take(name)
-        chat, answer = read_messages(turns, self._where), self._first(ANSWER_FIELDS)
-        if answer in (None, name) or not chat.messages or chat.messages[-1]["role"] == "assistant":
-            if name in _PREFERRED_FIELDS:
-                return self._build(chat, "completion", [name], len(chat.messages) - 1)
-            return self._build(chat, "chat", [name])
-        assert answer is not None
-        whole = _continued(chat, self._prompt_or_answer(answer, "assistant")[0])
-        if answer in _PREFERRED_FIELDS:
-            return self._build(whole, "completion", [name, answer], len(chat.messages))
-        return self._build(whole, "chat", [name, answer])
+        chat, answer = read_messages(turns or [], self._where), self._first(ANSWER_FIELDS)
+        fields, first_answer = [name], len(chat.messages) - 1
+        if answer and answer != name and chat.messages and chat.messages[-1]["role"] != "assistant":
+            fields, first_answer = [name, answer], len(chat.messages)
+            chat = _continued(chat, self._prompt_or_answer(answer, "assistant")[0])
+        if fields[-1] in _PREFERRED_FIELDS:
+            return self._build(chat, "completion", fields, first_answer)
+        return self._build(chat, "chat", fields)
 
     def _pair(self, prompt_field: str, answer_field: str) -> ParsedRecord:
         prompt, is_chat = self._prompt_or_answer(prompt_field, "user")
@@ -150,10 +146,8 @@ class _Record:
             return self._build(whole, "completion", fields, min(len(prompt.messages), len(whole.messages) - 1))
         question, given = prompt.messages[0]["content"], ""
         if prompt_field in ("instruction", "question", "query", "problem"):
-            extra = self._first(("input", "context"))
-            given = field_as_message("user", to_builtin(self._take(extra), self._where), self._where).messages[0][
-                "content"
-            ]
+            extra = to_builtin(self._take(self._first(("input", "context"))), self._where)
+            given = field_as_message("user", extra, self._where).messages[0]["content"]
             prompt.messages[0]["content"] = "\n".join(filter(None, [question, given]))
         whole = self._history() + prompt + answer
         if prompt_field == "instruction":
@@ -178,41 +172,30 @@ class _Record:
 
     def _segments(self) -> ParsedRecord | None:
         """axolotl's template-free records: pieces of text, each with a label that says if it is trained on."""
-        segments, read = parse_cell(self._values["segments"], self._where), Conversation()
+        segments = parse_cell(self._values["segments"], self._where)
         if not isinstance(segments, list) or not all(_is_segment(each) for each in segments):
             return None
         self._take("segments")
-        for segment in segments:
-            role = "assistant" if segment["label"] else "user"
-            if read.messages and read.messages[-1]["role"] == role:
-                read.messages[-1]["content"] += segment["text"]
-            else:
-                read.add({"role": role, "content": segment["text"]})
-        return ParsedRecord(Dialogue(read.messages, "segments"), ["segments"], self._used, False)
+        runs = groupby(segments, lambda each: "assistant" if each["label"] else "user")
+        messages = [{"role": role, "content": "".join(each["text"] for each in run)} for role, run in runs]
+        return ParsedRecord(Dialogue(messages, "segments"), ["segments"], self._used, False)
 
     def _build(
         self, chat: Conversation, shape: Shape, fields: list[str], first_answer: int = 0, **rest: Any
     ) -> ParsedRecord:
         """Build the dialogue, adding the fields that any shape may have: system prompt, tools and template options."""
         system = self._first(_SYSTEM_FIELDS)
-        has_system_field = False
         if system and chat.messages and chat.messages[0]["role"] != "system":
             with suppress(InputError):  # it may say which computer the chat is about
                 chat = field_as_message("system", to_builtin(self._values[system], self._where), self._where) + chat
-                first_answer, has_system_field = first_answer + 1 if first_answer else 0, True
+                first_answer = first_answer + 1 if first_answer else 0
+                rest["has_system_field"] = True
                 self._take(system)
         if self._is_undesirable():
             for message in chat.messages[first_answer or -1 :]:
                 message["weight"] = 0
         dialogue = Dialogue(
-            chat.messages,
-            shape,
-            first_answer,
-            self._tools(),
-            options=self._options(),
-            roles=tuple(chat.roles),
-            has_system_field=has_system_field,
-            **rest,
+            chat.messages, shape, first_answer, self._tools(), options=self._options(), roles=tuple(chat.roles), **rest
         )
         if "text" not in self._used and _is_rendered(dialogue, self._values.get("text")):
             dialogue = dataclasses.replace(dialogue, stored=self._take("text"))
@@ -260,15 +243,14 @@ def _continued(prompt: Conversation, answer: Conversation) -> Conversation:
 
 def _declared(tool: dict[str, Any]) -> list[Any]:
     """Bedrock's and Gemini's declarations in OpenAI's form. Any other stays as it is, as trainers pass it on."""
-    functions: list[Any]
+    functions = tool.get("functionDeclarations") or tool.get("function_declarations")
     if isinstance(spec := tool.get("toolSpec"), dict):
         schema = spec.get("inputSchema")
         function = {name: value for name, value in spec.items() if name != "inputSchema"}
         functions = [function | {"parameters": schema.get("json", schema) if isinstance(schema, dict) else {}}]
-    else:
-        declared = tool.get("functionDeclarations") or tool.get("function_declarations")
-        functions = declared if isinstance(declared, list) else []
-    return [{"type": "function", "function": each} for each in functions] or [tool]
+    if not (functions and isinstance(functions, list)):
+        return [tool]
+    return [{"type": "function", "function": each} for each in functions]
 
 
 def _is_rendered(dialogue: Dialogue, text: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import ctypes
 import datetime
-import json
 import re
 import threading
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from byheart.data.chat.layout import shared_start
 from byheart.data.chat.messages import Message
 
-SECONDS, SECONDS_A_MESSAGE = 5, 0.002
+SECONDS = 5
 
 _DATE = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 _RESERVED = {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "conversation"}
@@ -38,27 +37,19 @@ class Markers(NamedTuple):
     last_end: str = ""
 
 
-def template_source(tokenizer: Any, given: str | None = None) -> str:
-    """The Jinja source. Where a tokenizer has several named templates, it includes them all."""
-    return str(given or getattr(tokenizer, "chat_template", None) or "")
-
-
-def is_dated(source: str) -> bool:
-    """Whether the template writes today's date, which differs from the date of training."""
-    return bool(_DATE.search(source))
-
-
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str | None = None, date: str | None = None) -> None:
-        """`source` is the tokenizer's own by default."""
-        self._tokenizer, self._source, self._date = tokenizer, source, date
-        self._markers: dict[str, Markers] = {}
-        self.shows_tools = "tools" in template_source(tokenizer, source)
+    """The `given` Jinja, or else the tokenizer's. Its `source` is empty if there is none, and has all if several."""
+
+    def __init__(self, tokenizer: Any, given: str | None = None, date: str | None = None) -> None:
+        self._tokenizer, self._given, self._date = tokenizer, given, date
+        self._markers: dict[frozenset[tuple[str, bool]], Markers] = {}
+        self.source = str(given or getattr(tokenizer, "chat_template", None) or "")
+        self.is_dated = bool(_DATE.search(self.source))  # it writes today's date, and not that of the training
 
     def __call__(self, messages: list[Message], options: dict[str, Any], *, prompt: bool = False) -> str:
         options = {name: value for name, value in options.items() if name not in _RESERVED}
         try:
-            source = self._tokenizer.get_chat_template(self._source, options.get("tools"))
+            source = self._tokenizer.get_chat_template(self._given, options.get("tools"))
             if self._date:
                 day = datetime.date.fromisoformat(self._date)
                 source = _DATE.sub(lambda found: repr(day.strftime(found[2])), source)
@@ -67,12 +58,12 @@ class ChatTemplate:
             )
         except Exception as error:  # a template raises what it likes
             message = str(error).strip()[:160]
-            is_own_text = message and message in template_source(self._tokenizer, self._source)
+            is_own_text = message and message in self.source
             raise TemplateFailedError(message.rstrip(".") if is_own_text else type(error).__name__) from None
 
     def markers(self, options: dict[str, Any]) -> Markers:
         options = {name: value for name, value in options.items() if isinstance(value, bool)}  # as enable_thinking
-        key = json.dumps(options, sort_keys=True)
+        key = frozenset(options.items())
         if key not in self._markers:
             try:
                 self._markers[key] = self._probed(options)

@@ -3,35 +3,28 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 from byheart.data.chat.dialogues import Dialogue, leaves
-from byheart.data.chat.layout import Branch, Layout, Turn, empty_turn, shared_start
+from byheart.data.chat.layout import Branch, Layout, Turn, shared_start
 from byheart.data.chat.messages import Message, function_of
-from byheart.data.chat.parts import Part, rendered_parts
+from byheart.data.chat.parts import rendered_parts
 from byheart.data.chat.settings import Arguments, Rendering
 from byheart.data.chat.template import ChatTemplate, Markers, TemplateFailedError
-from byheart.data.chat.variants import (
-    ANY_EMPTY_THINK,
-    numbered_messages,
-    with_arguments,
-    with_calls_inline,
-    with_reasoning_inline,
-)
+from byheart.data.chat.variants import ANY_EMPTY_THINK, KEPT_TAG, numbered_messages, prepared_answer
+from byheart.data.marks import Span
 
-_KEPT_TAG = "thinkByheartKept>"  # a template does not know this tag, so it leaves the block where it is
 _END_TOKEN = re.compile(r"<[^<>\s]+>\s*")
 _LAST_TOKEN = re.compile(r"<\|[^<>\s]+\|>\s*$")
 _WORD = re.compile(r"[A-Za-z]{3,}")
 _PLACEHOLDER = {"role": "user", "content": "Go on."}
-_ARGUMENTS: list[Arguments] = ["written", "object", "string"]
 
 
 def template_layout(template: ChatTemplate, record: Dialogue, rendering: Rendering) -> Layout:
     """Tool calls take the first form that the template accepts and shows."""
     renderings = [rendering]
     if any("tool_calls" in each for each in record.messages) and rendering.calls in ("auto", "template"):
-        renderings += [replace(rendering, arguments=each) for each in _ARGUMENTS if each != rendering.arguments]
+        renderings += [replace(rendering, arguments=to) for to in get_args(Arguments) if to != rendering.arguments]
         if rendering.calls == "auto":
             renderings.append(replace(rendering, calls="tags"))
     attempts, failures = [], []
@@ -55,7 +48,7 @@ class _Attempt:
         self._markers = template.markers(record.options)
         self._answers = {number for number, each in enumerate(record.messages) if each["role"] == "assistant"}
         self._messages = {
-            number: self._prepared(message) if number in self._answers else message
+            number: prepared_answer(message, rendering) if number in self._answers else message
             for number, message in numbered_messages(record, rendering).items()
         }
         self.text, self._parts = rendered_parts(self._messages, self._render)
@@ -72,30 +65,21 @@ class _Attempt:
             self.turns,
             branches=[each for each in branches if each],
             drops_text=self.hides_calls or any(dropped) or not all(branches),
-            drops_tools=bool(self._record.tools) and not (self._rendering.tools and self._template.shows_tools),
+            drops_tools=bool(self._record.tools) and not (self._rendering.tools and "tools" in self._template.source),
         )
-
-    def _prepared(self, message: Message) -> Message:
-        rendering = self._rendering
-        if rendering.calls == "tags" or rendering.calls == "json":
-            message = with_calls_inline(message, rendering.calls)
-        if rendering.think in ("written", "always"):
-            message = with_reasoning_inline(message, even_if_empty=rendering.think == "always")
-            message |= {"content": message["content"].replace("think>", _KEPT_TAG)}
-        return with_arguments(message, rendering.arguments)
 
     def _render(self, messages: list[Message]) -> str:
         text = self._template(messages, self._options)
         if self._rendering.think == "template":
             return text
-        return ANY_EMPTY_THINK.sub("", text).replace(_KEPT_TAG, "think>")
+        return ANY_EMPTY_THINK.sub("", text).replace(KEPT_TAG, "think>")
 
     def _turns(self) -> list[Turn]:
         turns, at = [], 0
         for number, parts in self._parts.items():
             spans = [part.span for part in parts if part.span]
             if number in self._answers:
-                turns.append(self._turn(number, parts, at) if spans else self._hidden_turn(number, at))
+                turns.append(self._turn(number, spans, at) if spans else self._hidden_turn(number, at))
                 at = max(at, turns[-1].loss[1])
             elif spans:
                 at = max(at, *(end for _, end in spans))
@@ -105,22 +89,21 @@ class _Attempt:
         """A turn that the template leaves out entirely. It may still have a branch."""
         header = self._markers.header
         found = self.text.find(header, after) if header and self._parts[number] else -1
-        return Turn(number, found + len(header), (0, 0), (0, 0)) if found >= 0 else empty_turn(number)
+        return Turn(number, found + len(header) if found >= 0 else 0)
 
-    def _turn(self, number: int, parts: list[Part], after: int) -> Turn:
+    def _turn(self, number: int, spans: list[Span], after: int) -> Turn:
         text, markers, content = self.text, self._markers, self._messages[number]["content"]
-        shown = [part for part in parts if part.span]
-        spans = [part.span for part in parts if part.span]
+        shown = {part.kind for part in self._parts[number] if part.span}
         start, end = min(first for first, _ in spans), max(last for _, last in spans)
         found = text.rfind(markers.header, min(after, start), start) if markers.header else -1
         opening = prompt_end = found + len(markers.header) if found >= 0 else start
         if text.startswith(markers.prefill, opening, start + 1):
             prompt_end = min(opening + len(markers.prefill), start)
-        if any(part.kind != "content" for part in shown):
+        if shown != {"content"}:
             start = prompt_end
         elif text.endswith(space := content[: len(content) - len(content.lstrip())], prompt_end, start):
             start -= len(space)
-        if any(part.kind == "call" for part in shown):
+        if "call" in shown:
             expected = self._after_calls(number)
             end += len(shared_start(text[end : end + len(expected)], expected))
         elif text.startswith(space := content[len(content.rstrip()) :], end):
@@ -139,11 +122,10 @@ class _Attempt:
 
     def _hides_call(self, turn: Turn) -> bool:
         """A template may skip a call, or arguments in a form that it does not expect."""
-        calls = self._messages[turn.message].get("tool_calls", [])
         if any(part.kind == "call" and part.span is None for part in self._parts[turn.message]):
             return True
-        written = self.text[slice(*turn.answer)] if calls else ""
-        for call in calls:
+        written = self.text[slice(*turn.answer)]
+        for call in self._messages[turn.message].get("tool_calls", []):
             texts = leaves(function_of(call).get("arguments"))
             words = [word for text in texts for word in _WORD.findall(re.sub(r"\\(u....|.)", " ", text))]
             if words and not any(word in written for word in words):

@@ -1,6 +1,7 @@
 """Finding the answers in chats that a trainer has rendered already, as text or as token ids, by their markers."""
 
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.chat.formats import CHAT_FORMATS
-from byheart.data.chat.template import SECONDS, ChatTemplate, Markers, TemplateTimeoutError, template_source, time_limit
+from byheart.data.chat.template import SECONDS, ChatTemplate, Markers, TemplateTimeoutError, time_limit
 from byheart.data.chat.variants import ANY_EMPTY_THINK
 from byheart.data.marks import Span
 from byheart.data.tokenizer import decode
@@ -26,12 +27,8 @@ class ChatFinder:
     def _known(self) -> list[Markers]:
         """The markers of the tokenizer's template, then those of other formats that cannot occur in prose."""
         known, end_token = [], self._tokenizer.eos_token or ""
-        if template_source(self._tokenizer, self._template):
-            try:
-                with time_limit(SECONDS):
-                    own = ChatTemplate(self._tokenizer, self._template).markers({})
-            except TemplateTimeoutError:
-                own = Markers()
+        with suppress(TemplateTimeoutError), time_limit(SECONDS):
+            own = ChatTemplate(self._tokenizer, self._template).markers({})
             if len((own.user_end + own.header).strip()) >= _MIN_MARKER:
                 known.append(own)
         for form in CHAT_FORMATS.values():
@@ -43,10 +40,10 @@ class ChatFinder:
 
     def in_text(self, text: str) -> list[Span]:
         """Only in a text that also begins as a chat does: a document may quote one."""
+        bos = self._tokenizer.bos_token or ""
         for markers in self._known:
-            opening = markers.beginning.removeprefix(self._tokenizer.bos_token or "")[:_MIN_MARKER]
-            begins = text.startswith((opening, (self._tokenizer.bos_token or "") + opening))
-            if begins and markers.user_end + markers.header in text:
+            opening = markers.beginning.removeprefix(bos)[:_MIN_MARKER]
+            if text.startswith((opening, bos + opening)) and markers.user_end + markers.header in text:
                 return _answers(text, markers)
         return []
 
@@ -82,18 +79,16 @@ class ChatFinder:
 def _answers(text: str, markers: Markers) -> list[Span]:
     endings = [re.escape(each.strip() or each) for each in (markers.end, markers.last_end) if each]
     ending, spans = re.compile("|".join([*endings, r"\Z"])), []
-    at = text.find(markers.user_end + markers.header) + len(markers.user_end)
-    while at >= 0:
-        start = at + len(markers.header)
+    header, end = markers.user_end + markers.header, 0
+    while (at := text.find(header, end)) >= 0:
+        start = at + len(header)
         if empty := ANY_EMPTY_THINK.match(text, start):
             start = empty.end()
         end = found.start() if (found := ending.search(text, start)) else len(text)
         if end > start:
             spans.append((start, end))
-        # A header as short as "a: " is in any prompt, unless the end of a turn precedes it.
-        is_short = len(markers.header.strip()) < _MIN_MARKER
-        at = text.find(markers.user_end + markers.header if is_short else markers.header, end)
-        at += len(markers.user_end) if is_short and at >= 0 else 0
+        if len(markers.header.strip()) >= _MIN_MARKER:  # one as short as "a: " counts only after the end of a turn
+            header = markers.header
     return spans
 
 

@@ -1,6 +1,5 @@
 """Deciding an audit's rendering once. It is stored, so that every later attempt and worker reads the same tokens."""
 
-import datetime
 import json
 import logging
 from contextlib import suppress
@@ -13,8 +12,8 @@ from byheart.data.chat.settings import READER_VERSION, Rendering, Training
 from byheart.data.readers.inputs import Inputs
 from byheart.data.tokens.inputs import TokenInputs
 from byheart.files import publish_json
-from byheart.lm.audit.rendering import describing
 from byheart.lm.audit.rendering.choices import choices_for, has_answers
+from byheart.lm.audit.rendering.describing import describe
 from byheart.lm.audit.rendering.fit import fits
 from byheart.lm.audit.rendering.likelihood import Likelihood
 from byheart.lm.audit.rendering.sample import RECORDS, draw_records
@@ -35,14 +34,7 @@ class Decision:
 
 
 def decided(
-    folder: Path,
-    model: LanguageModel,
-    tokenizer: Any,
-    inputs: Inputs,
-    training: Training,
-    *,
-    key: Any,
-    like: Path | None = None,
+    folder: Path, model: LanguageModel, tokenizer: Any, inputs: Inputs, training: Training, key: Any, like: Path | None
 ) -> Decision:
     """`key` says what the decision depends on. With `like`, the rendering is that audit's, and only its fit is new."""
     if tokenizer is None or isinstance(inputs, TokenInputs) or not isinstance(model, ScoringModel):
@@ -71,11 +63,7 @@ def _stored(folder: Path, key: Any) -> Decision | None:
 
 
 def _decide(
-    model: ScoringModel,
-    tokenizer: Any,
-    inputs: Inputs,
-    training: Training,
-    given: Rendering | None,
+    model: ScoringModel, tokenizer: Any, inputs: Inputs, training: Training, given: Rendering | None
 ) -> Decision:
     choices = choices_for(tokenizer, training)
     tests = {choice.field: choice.affects for choice in choices} | {"answers": has_answers(tokenizer, training)}
@@ -83,25 +71,9 @@ def _decide(
     samples = {name: each[:RECORDS] for name, each in drawn.items()}
     if not any(samples.values()):
         return Decision(Rendering())
-    likelihood, records = Likelihood(model, tokenizer, training), samples["answers"]
+    likelihood = Likelihood(model, tokenizer, training)
     with progress.step("Choosing the rendering"):
-        rendering = given or likeliest(likelihood, choices, samples, _days(model.info.origin))
+        rendering = given or likeliest(likelihood, choices, samples)
         is_fit = fits(likelihood, rendering, drawn["answers"])
-    training = replace(training, rendering=rendering)
-    name = describing.rendering_name(tokenizer, training, records, bool(samples["carriage_returns"]))
-    tried = 1 if given else len(likelihood.renderings)
-    summary = {
-        "name": name,
-        "description": describing.description(name, rendering, tried, max(map(len, samples.values()))),
-        "preview": describing.preview(tokenizer, training, records),
-        "fits": is_fit,
-        "choices": asdict(rendering),
-    }
-    return Decision(rendering, summary)
-
-
-def _days(origin: str | None) -> list[datetime.date]:
-    """The day on which the model's folder was written, if it has one, and today."""
-    saved = Path(origin).glob("*.safetensors") if origin else ()
-    times = [each.stat().st_mtime for each in saved]
-    return [*map(datetime.date.fromtimestamp, sorted(times)[-1:]), datetime.date.today()]
+    described = describe(tokenizer, replace(training, rendering=rendering), samples, len(likelihood.renderings))
+    return Decision(rendering, described | {"fits": is_fit, "choices": asdict(rendering)})

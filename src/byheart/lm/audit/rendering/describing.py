@@ -25,16 +25,27 @@ _DETAILS: dict[tuple[str, Any], str] = {
 }
 
 
-def rendering_name(tokenizer: Any, training: Training, records: list[Drawn], has_line_ends: bool) -> str:
-    rendering, renderer = training.rendering, DialogueRenderer(tokenizer, training)
-    names = [renderer.format_of(each.content) for each in records if isinstance(each.content, Dialogue)]
-    words = [" and ".join(dict.fromkeys(_format_name(name, training) for name in names))] if names else []
+def describe(tokenizer: Any, training: Training, samples: dict[str, list[Drawn]], tried: int) -> dict[str, Any]:
+    """`tried` is the number of renderings. There is no preview of the user's own template, which may spell a secret."""
+    renderer = DialogueRenderer(tokenizer, training)
+    dialogues = [each.content for each in samples["answers"] if isinstance(each.content, Dialogue)]
+    formats = list(map(renderer.format_of, dialogues))
+    name = _name(formats, training, bool(samples["carriage_returns"]))
+    description = _description(name, training.rendering, tried, max(map(len, samples.values())))
+    has_preview = formats and formats[0] != STORED and not training.own_template
+    preview = _preview(renderer, dialogues[0]) if has_preview else None
+    return {"name": name, "description": description, "preview": preview}
+
+
+def _name(formats: list[str], training: Training, has_line_ends: bool) -> str:
+    rendering = training.rendering
+    words = [" and ".join(dict.fromkeys(_format_name(name, training) for name in formats)) or "as text"]
     words += [said for (field, value), said in _DETAILS.items() if getattr(rendering, field) == value]
-    if rendering.date and TEMPLATE in names:
+    if rendering.date and TEMPLATE in formats:
         words.append(f"dated {rendering.date}")
     if has_line_ends:
         words.append("with carriage returns kept" if rendering.carriage_returns else "with plain line ends")
-    return ", ".join(words if names else ["as text", *words])
+    return ", ".join(words)
 
 
 def _format_name(name: str, training: Training) -> str:
@@ -45,7 +56,7 @@ def _format_name(name: str, training: Training) -> str:
     return f"as plain text, {name}" if name.startswith(JOINED) else f"in the format '{name}'"
 
 
-def description(name: str, rendering: Rendering, tried: int, records: int) -> str:
+def _description(name: str, rendering: Rendering, tried: int, records: int) -> str:
     said = f"Records were rendered {name}"
     if tried < 2:
         return f"{said}."
@@ -55,14 +66,9 @@ def description(name: str, rendering: Rendering, tried: int, records: int) -> st
     return f"{said}. On {sample}, the model found that the likeliest of {tried} renderings."
 
 
-def preview(tokenizer: Any, training: Training, records: list[Drawn]) -> str | None:
-    """Of a made-up record in the shape of the first. None for the user's own template, which may spell a secret."""
-    record = next((each.content for each in records if isinstance(each.content, Dialogue)), None)
-    renderer = DialogueRenderer(tokenizer, training)
-    if record is None or renderer.format_of(record) == STORED or training.own_template:
-        return None
-    has_system = record.messages[0]["role"] == "system"
-    roles = ["system", "user", "assistant"] if has_system else ["user", "assistant"]
+def _preview(renderer: DialogueRenderer, record: Dialogue) -> str | None:
+    """The text of a made-up record in the shape of this one."""
+    roles = ["system", "user", "assistant"] if record.messages[0]["role"] == "system" else ["user", "assistant"]
     texts = {"system": "[system prompt]", "user": "[prompt]", "assistant": "[answer]"}
     spelled = {each["role"]: role for role, each in zip(record.roles, record.messages, strict=False)}
     blank = Dialogue(

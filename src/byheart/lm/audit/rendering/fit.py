@@ -6,6 +6,7 @@ needs a sign that the model knows their text. docs/records.md states the rule.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,6 @@ def _pieces(ids: Ids) -> list[bytes]:
 
 def _shared(answers: list[Scored]) -> list[NDArray[np.bool_]]:
     """Which tokens follow the same token in most answers, such as those of a greeting."""
-    pairs = [list(zip([-1, *each.ids.tolist()], each.ids.tolist(), strict=False)) for each in answers]
+    pairs = [list(pairwise([-1, *each.ids.tolist()])) for each in answers]
     counts = Counter(pair for each in pairs for pair in set(each))
     return [np.array([counts[pair] > max(1, len(answers) // 2) for pair in each]) for each in pairs]

@@ -48,21 +48,16 @@ class Likelihood:
     def __init__(self, model: ScoringModel, tokenizer: Any, training: Training) -> None:
         self.model, self.tokenizer, self._training = model, tokenizer, training
         self._leading = leading_tokens(tokenizer)
+        self.fluent_loss = _FLUENT * float(np.log(model.info.vocabulary))  # under it, the model makes sense of a text
         self.renderings: dict[Rendering, Renderer] = {}  # all that were tried
         self.seen: list[Scored] = []  # every answer under every one of them
         self._scores: dict[tuple[bytes, int], TokenScores] = {}
 
-    @property
-    def fluent_loss(self) -> float:
-        """Under this mean loss, the model makes sense of a text."""
-        return _FLUENT * float(np.log(self.model.info.vocabulary))
-
     def __call__(self, renderings: Sequence[Rendering], records: list[Drawn], *, prompts: bool = False) -> list[Scores]:
         """For each rendering. Equal tokens are scored once, so one that changes nothing costs no pass."""
         answers = [[self.answers(rendering, record) for record in records] for rendering in renderings]
-        scored = iter(
-            self.scored([answer for each in answers for record in each for answer in record], prompts=prompts)
-        )
+        flat = [answer for each in answers for record in each for answer in record]
+        scored = iter(self.scored(flat, prompts=prompts))
         return [[[next(scored) for _ in record] for record in each] for each in answers]
 
     def scored(self, answers: list[tuple[Ids, Ids]], *, prompts: bool = False) -> list[Scored]:
@@ -107,11 +102,8 @@ def _before(marked: Marked, at: int) -> Ids:
 
 def capped_losses(scores: Scores) -> NDArray[np.float64]:
     """Two rows: each record's loss for a token, and for an answer. Both must fall, as renderings differ in length."""
-    rows = []
-    for answers in scores:
-        losses = [each.losses.clip(max=MOST_LOSS) for each in answers]
-        if losses:
-            rows.append([np.concatenate(losses).mean(), np.mean([each.sum() for each in losses])])
-        else:
-            rows.append([np.inf, np.inf])
-    return np.array(rows).reshape(-1, 2).T
+    rows = np.full((len(scores), 2), np.inf)
+    for row, answers in zip(rows, scores, strict=True):
+        if losses := [each.losses.clip(max=MOST_LOSS) for each in answers]:
+            row[:] = np.concatenate(losses).mean(), np.mean([each.sum() for each in losses])
+    return rows.T

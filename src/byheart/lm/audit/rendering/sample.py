@@ -37,7 +37,9 @@ def draw_records(inputs: Inputs, tests: dict[str, Callable[[Any], bool]], count:
             if plain >= _PLAIN_RECORDS:
                 break
             if passed and isinstance(content, str | Dialogue):
-                content = _excerpt(content) if isinstance(content, FileText) else content
+                if isinstance(content, FileText):
+                    start = max(0, content.find("\r") - _TEXT_CHARACTERS // 4)
+                    content = FileText(content[start : start + _TEXT_CHARACTERS])
                 text = content if isinstance(content, str) else content.text()
                 key = len(text) > _LONG_CHARACTERS, zlib.crc32(text.encode())
                 for name in passed:
@@ -61,8 +63,3 @@ def _can_tell(content: Any) -> bool:
         return isinstance(content, str)
     answers = (each for each in content.messages[content.first_answer :] if each["role"] == "assistant")
     return any(not is_masked(each) and (each["content"].strip() or "tool_calls" in each) for each in answers)
-
-
-def _excerpt(text: FileText) -> FileText:
-    start = max(0, text.find("\r") - _TEXT_CHARACTERS // 4)
-    return FileText(text[start : start + _TEXT_CHARACTERS])

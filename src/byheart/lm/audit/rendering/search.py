@@ -3,6 +3,7 @@
 import calendar
 import datetime
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,33 +20,27 @@ _RECENT_DAYS, _YEARS = 92, 4
 _LLAMA_DATE = datetime.date(2024, 7, 26)  # what Llama 3's templates write where a trainer gives them no clock
 
 
-def likeliest(
-    likelihood: Likelihood, choices: list[Choice], samples: dict[str, list[Drawn]], days: list[datetime.date]
-) -> Rendering:
-    """`days` are where to look for the date: first the day on which the model was saved, and last today."""
-    is_dated = any(choice.field == "date" and samples["date"] for choice in choices)
-    best = Rendering(date=days[0].isoformat() if is_dated else None)
+def likeliest(likelihood: Likelihood, choices: list[Choice], samples: dict[str, list[Drawn]]) -> Rendering:
+    best = Rendering(date=_days(likelihood.model.info.origin)[0].isoformat() if samples.get("date") else None)
     waiting = [choice for choice in choices if samples[choice.field]]
     for _ in range(_ROUNDS):
         last_changed = 0
         for number, choice in enumerate(waiting):
-            before, best = best, _chosen(likelihood, best, choice, samples[choice.field], days)
+            before, best = best, _chosen(likelihood, best, choice, samples[choice.field])
             if best != before:
                 last_changed = number
         waiting = waiting[:last_changed]
     return best
 
 
-def _chosen(
-    likelihood: Likelihood, best: Rendering, choice: Choice, records: list[Drawn], days: list[datetime.date]
-) -> Rendering:
+def _chosen(likelihood: Likelihood, best: Rendering, choice: Choice, records: list[Drawn]) -> Rendering:
     (own,) = likelihood([best], records)
     missed = [at for at, answers in enumerate(own) if not (answers and all(each.is_reproduced for each in answers))]
     if not missed:
         return best
     missed.sort(key=capped_losses(own)[0].__getitem__)
     few = [records[missed[at]] for at in np.unique(np.linspace(0, len(missed) // 2, _FIRST_RECORDS).astype(int))]
-    values: list[Any] = _likely_dates(likelihood, best, few[0], days) if choice.field == "date" else choice.values
+    values: list[Any] = _likely_dates(likelihood, best, few[0]) if choice.field == "date" else choice.values
     rivals = [replace(best, **{choice.field: value}) for value in values if value != getattr(best, choice.field)]
     if len(rivals) > _FINALISTS + 1:
         own_loss, *losses = (capped_losses(each)[0].mean() for each in likelihood([best, *rivals], few))
@@ -58,24 +53,23 @@ def _chosen(
 
 
 def _beats(theirs: Scores, own: Scores, fluent_loss: float) -> bool:
-    rendered = [sum(map(bool, each)) for each in (theirs, own)]
+    more_rendered = sum(map(bool, theirs)) - sum(map(bool, own))
+    more_reproduced = _reproduced(theirs) - _reproduced(own)
     new, old = capped_losses(theirs), capped_losses(own)
-    if rendered[0] != rendered[1]:
+    if more_rendered:
         # A template that refuses records is not the trainer's. Nor is a format that the model makes nothing of.
-        return rendered[0] > rendered[1] and _reproduced(theirs) > _reproduced(own)
+        return more_rendered > 0 and more_reproduced > 0
     both = np.isfinite(new[0]) & np.isfinite(old[0])
     new, old = new[:, both], old[:, both]
-    if not both.any() or (new.mean(1) >= old.mean(1)).any() or _reproduced(theirs) < _reproduced(own):
+    if not both.any() or (new.mean(1) >= old.mean(1)).any() or more_reproduced < 0:
         return False
     gains = old[0] - new[0]
-    if _reproduced(theirs) > _reproduced(own):
+    if more_reproduced:
         return True
     if np.mean([each.losses.mean() for answers in theirs for each in answers]) >= fluent_loss:
         return False  # it makes sense of neither
-    if gains.mean() >= _SURE_GAIN * old[0].mean():
-        return True
     is_steady = len(gains) > 2 and gains.mean() >= _LEAST_T * gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(is_steady and gains.mean() >= _LEAST_GAIN * old[0].mean())
+    return bool(gains.mean() >= (_LEAST_GAIN if is_steady else _SURE_GAIN) * old[0].mean())
 
 
 def _reproduced(scores: Scores) -> int:
@@ -83,12 +77,12 @@ def _reproduced(scores: Scores) -> int:
     return sum(any(each.is_reproduced and len(each.ids) >= TELLING_TOKENS for each in answers) for answers in scores)
 
 
-def _likely_dates(likelihood: Likelihood, best: Rendering, record: Drawn, days: list[datetime.date]) -> list[str]:
+def _likely_dates(likelihood: Likelihood, best: Rendering, record: Drawn) -> list[str]:
     """The days before the model's own, and then other years, months and days of the likeliest so far.
 
     A model that was trained on its prompts names the date itself. Any other shows it only in its answers.
     """
-    losses: dict[datetime.date, tuple[float, float]] = {}
+    days, losses = _days(likelihood.model.info.origin), dict[datetime.date, tuple[float, float]]()
 
     def likeliest_with(more: list[datetime.date]) -> datetime.date:
         renderings = [replace(best, date=each.isoformat()) for each in more]
@@ -104,6 +98,12 @@ def _likely_dates(likelihood: Likelihood, best: Rendering, record: Drawn, days: 
     day = likeliest_with([_date(day.year, day.month, number) for number in range(1, 32)])
     by_answers = sorted(losses, key=lambda each: losses[each][1])[:_FINALISTS]
     return [each.isoformat() for each in dict.fromkeys([day, *by_answers])]
+
+
+def _days(origin: str | None) -> list[datetime.date]:
+    """The day on which the model's folder was written, if it has one, and today."""
+    times = [each.stat().st_mtime for each in Path(origin).glob("*.safetensors")] if origin else []
+    return [*map(datetime.date.fromtimestamp, sorted(times)[-1:]), datetime.date.today()]
 
 
 def _date(year: int, month: int, day: int) -> datetime.date:
