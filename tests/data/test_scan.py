@@ -34,7 +34,7 @@ def test_ids_above_65535_do_not_wrap():
 
 
 def test_a_wide_id_never_matches_in_a_16_bit_file(tmp_path):
-    write_store(tmp_path, Inputs(tiny.records([[4464, 5]]), Reading()), None, key={}, vocabulary=50_000)
+    write_store(tmp_path, Inputs(tiny.records([[4464, 5]]), Reading()), None, {"vocabulary": 50_000})
     stored = StoredCorpus(tmp_path)
     assert stored.tokens.itemsize == 2
     assert Corpus(stored).count([[70000, 5], [4464, 5], [-61072, 5]]).tolist() == [0, 1, 0]
@@ -68,7 +68,7 @@ def test_what_is_not_a_sequence_is_refused(sequences):
 
 
 def test_a_token_file_one_byte_short_is_refused(tmp_path):
-    write_store(tmp_path, Inputs(tiny.records([[1, 2, 3]]), Reading()), None, key={}, vocabulary=None)
+    write_store(tmp_path, Inputs(tiny.records([[1, 2, 3]]), Reading()), None, {"vocabulary": None})
     (tmp_path / "tokens.bin").write_bytes((tmp_path / "tokens.bin").read_bytes()[:-1])
     with pytest.raises(InputError, match=r"tokens\.bin is missing or truncated"):
         StoredCorpus(tmp_path)

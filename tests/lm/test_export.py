@@ -46,7 +46,7 @@ def test_sequences_are_found_where_a_plain_search_finds_them():
     tokens = np.random.default_rng(0).integers(3, size=500).astype(np.uint16)
     wanted = [tokens[at : at + 5] for at in (0, 17, 495)]
     expected = [at for at in range(496) if any((tokens[at : at + 5] == each).all() for each in wanted)]
-    assert text_lines.Sequences(wanted).starts_in(tokens) == expected and len(expected) > 3
+    assert text_lines.starts_of({each.tobytes() for each in wanted}, 5, tokens) == expected and len(expected) > 3
 
 
 def test_a_sampled_list_says_that_it_is_partial(trained, planted_run, cli, tmp_path):

@@ -2,11 +2,11 @@
 
 import json
 import logging
-import shutil
 import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -92,8 +92,7 @@ class Corpus:
             return self._count_rows(sequences)
         by_length: dict[int, dict[int, NDArray[np.int64]]] = defaultdict(dict)
         for number, sequence in enumerate(sequences):
-            ids = token_ids(sequence)
-            if ids is None:
+            if (ids := token_ids(sequence)) is None:
                 raise InputError(f"Sequence {number} is not a list of token ids. Pass [[1, 2], [3, 4, 5]].")
             by_length[len(ids)][number] = ids
         counts = np.zeros(sum(map(len, by_length.values())), np.int64)
@@ -111,20 +110,17 @@ class Corpus:
 
 
 def _tokenized(inputs: Inputs, tokenizer: Any) -> StoredCorpus:
-    folder = Path(tempfile.mkdtemp(prefix="byheart-"))
-    try:
-        options: Any = {"key": {"tokenizer": tokenizer_fingerprint(tokenizer)}, "vocabulary": None}
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="byheart-", ignore_cleanup_errors=True)))
+        key = {"tokenizer": tokenizer_fingerprint(tokenizer), "vocabulary": None}
         if isinstance(inputs, TokenInputs) and tokenizer is not None:
             check_named_tokenizers(inputs, tokenizer)
         if isinstance(inputs, TokenInputs) and not is_padded(inputs, tokenizer):
-            index_in_place(folder, inputs, **options)
+            index_in_place(folder, inputs, key)
         else:
-            write_store(folder, inputs, tokenizer, **options)
+            write_store(folder, inputs, tokenizer, key)
         stored = StoredCorpus(folder, verify=False)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    weakref.finalize(stored, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(stored, cleanup.pop_all().close)
     return stored
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from byheart.compiling import compiled
-from byheart.data.tokens.mapped_array import Array, Concatenated, Tokens, pieces_of
+from byheart.data.tokens.mapped_array import Array, Concatenated, Tokens
 
 _BASE = np.uint64(0x9E3779B97F4A7C15)  # odd, so that no token is ever multiplied away
 _FILTER_BITS_PER_SLOT = 4  # as a power of two
@@ -59,10 +59,9 @@ def _gathered(pool: Tokens, starts: Array, length: int) -> tuple[Array, Array]:
     """The sequences in one plain array, and where they start in it."""
     if not isinstance(pool, Concatenated):
         return pool, starts
-    rows = [
-        pool[some[:, None] + np.arange(length)] for some in np.split(starts, range(_GATHERED, len(starts), _GATHERED))
-    ]
-    return np.concatenate(rows).ravel(), np.arange(len(starts)) * length
+    batches = np.split(starts, range(_GATHERED, len(starts), _GATHERED))
+    rows = np.concatenate([pool[batch[:, None] + np.arange(length)] for batch in batches])
+    return rows.ravel(), np.arange(len(starts)) * length
 
 
 def _segments(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, Array, Array, int]]:
@@ -70,7 +69,7 @@ def _segments(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, A
     if not isinstance(tokens, Concatenated):
         yield 0, tokens, ends, len(tokens)
         return
-    for start, piece in pieces_of(tokens):
+    for start, piece in tokens.placed_pieces():
         end, segments = start + len(piece), [(start, piece, len(piece))]
         if ends[np.searchsorted(ends, end)] != end and (overlap := max(start, end - length + 1)) < end:
             segments.append((overlap, tokens[overlap : end + length - 1], end - overlap))

@@ -88,8 +88,7 @@ def describes_itself(path: Path) -> bool:
     """Whether a file is surely one of tokens, and not a stray binary in a folder of text."""
     if path.suffix == ".npy":
         return path.with_suffix(".csv.gz").is_file() and not is_numpy(path)
-    is_llmc = path.suffix == ".bin" and _llmc_magic(path) is not None
-    return path.suffix == ".ds" or is_llmc or index_of(path) is not None
+    return path.suffix == ".ds" or (path.suffix == ".bin" and _is_llmc(path)) or index_of(path) is not None
 
 
 def open_token_file(path: Path, reading: Reading) -> TokenFile:
@@ -99,20 +98,13 @@ def open_token_file(path: Path, reading: Reading) -> TokenFile:
         raise InputError(f"{path} is not a Megatron index. If it is truncated, copy it again.")
     if is_numpy(path):
         return _numpy(path, reading)
-    if _llmc_magic(path) is not None:
+    if _is_llmc(path):
         return _llmc(path, reading)
     if path.suffix == ".ds":
         return _datatrove(path, reading)
     if path.suffix == ".npy" and path.with_suffix(".csv.gz").is_file():
         return _dolma(path, reading)
     return _raw(path, "bare", reading, reading.token_bytes)
-
-
-def _whole(path: Path, dtype: str, offset: int = 0) -> list[tuple[str, int, int]]:
-    size = path.stat().st_size - offset
-    if size % np.dtype(dtype).itemsize:
-        raise _damaged(path, f"its {size:,} bytes are not a whole number of {np.dtype(dtype).itemsize}-byte tokens")
-    return [(str(path), offset, size)]
 
 
 def _indexed(index: Path, reading: Reading) -> TokenFile:
@@ -150,23 +142,20 @@ def _indexed(index: Path, reading: Reading) -> TokenFile:
 
 
 def _bins_of(index: Path) -> list[Path]:
-    if index.with_suffix(".bin").is_file():
-        return [index.with_suffix(".bin")]
+    if (whole := index.with_suffix(".bin")).is_file():
+        return [whole]
     found = [(each, PIECE.fullmatch(each.name)) for each in index.parent.iterdir()]
     pieces = {int(match[2]): (each, int(match[3])) for each, match in found if match and match[1] == index.stem}
     if not pieces:
-        raise InputError(f"{index} has no {index.with_suffix('.bin').name} beside it. Put the two in one folder.")
+        raise InputError(f"{index} has no {whole.name} beside it. Put the two in one folder.")
     last = max(total for _, total in pieces.values())  # the second number is the last piece's
     if (missing := next((number for number in range(last + 1) if number not in pieces), None)) is not None:
-        raise InputError(
-            f"Piece {missing} of {index.with_suffix('.bin')} is missing. Put all {last + 1} beside the index."
-        )
+        raise InputError(f"Piece {missing} of {whole} is missing. Put all {last + 1} beside the index.")
     return [pieces[number][0] for number in range(last + 1)]
 
 
-def _llmc_magic(path: Path) -> int | None:
-    magic = int.from_bytes(_head(path, 4), "little")
-    return magic if magic in (_LLMC_EVALUATION, *(each for each, _ in _LLMC_TYPES)) else None
+def _is_llmc(path: Path) -> bool:
+    return int.from_bytes(_head(path, 4), "little") in (_LLMC_EVALUATION, *(magic for magic, _ in _LLMC_TYPES))
 
 
 def _llmc(path: Path, reading: Reading) -> TokenFile:
@@ -174,7 +163,8 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
     if (magic, version) not in _LLMC_TYPES:
         raise InputError(f"{path} is an llm.c file for evaluation, or of an unknown version. Give its training shards.")
     dtype = _LLMC_TYPES[magic, version]
-    if count < 0 or path.stat().st_size != _LLMC_HEADER + count * np.dtype(dtype).itemsize:
+    size = count * np.dtype(dtype).itemsize
+    if count < 0 or path.stat().st_size != _LLMC_HEADER + size:
         raise _damaged(path, f"its header declares {count:,} tokens")
 
     def by_gpt2(tokens: Tokens) -> Array:
@@ -184,7 +174,7 @@ def _llmc(path: Path, reading: Reading) -> TokenFile:
         return ends
 
     ends = ends_finder(path, reading, by_gpt2 if version == 1 else None, leads=True)
-    return TokenFile(path, "llm.c", dtype, _whole(path, dtype, _LLMC_HEADER), ends)
+    return TokenFile(path, "llm.c", dtype, [(str(path), _LLMC_HEADER, size)], ends)
 
 
 def _datatrove(path: Path, reading: Reading) -> TokenFile:
@@ -193,14 +183,13 @@ def _datatrove(path: Path, reading: Reading) -> TokenFile:
     declared = re.match(rb".*\|([1248])\r?\n(\d{1,20})", text)
     if declared and int(declared[1]) * int(declared[2]) != path.stat().st_size:
         raise _damaged(path, f"{metadata.name} declares {int(declared[2]):,} tokens")
+    width = int(declared[1]) if declared else reading.token_bytes
     if not index.is_file():
-        found = _raw(path, "datatrove", reading, int(declared[1]) if declared else reading.token_bytes)
+        found = _raw(path, "datatrove", reading, width)
     elif index.stat().st_size % 8:
         raise _damaged(index, "it ends inside a number")
     else:
-        found = _with_ends(
-            path, "datatrove", np.fromfile(index, "<i8"), index, reading, int(declared[1]) if declared else None
-        )
+        found = _with_ends(path, "datatrove", np.fromfile(index, "<i8"), index, reading, width)
     named = re.match(r"([^|\r\n]{1,250})(\|\d)*\r?\n", text.decode(errors="replace"))  # early releases give no width
     if named and named[1].isprintable() and named[1] != "Unknown Tokenizer":
         found.tokenizer = named[1]
@@ -211,14 +200,13 @@ def _dolma(path: Path, reading: Reading) -> TokenFile:
     table = path.with_suffix(".csv.gz")
     try:
         with gzip.open(table, "rt", encoding="utf-8", errors="replace", newline="") as text:
-            spans = np.fromiter(
-                ((int(row[0]), int(row[1])) for row in csv.reader(text) if row), np.dtype((np.int64, 2))
-            )
+            pairs = ((int(row[0]), int(row[1])) for row in csv.reader(text) if row)
+            spans = np.fromiter(pairs, np.dtype((np.int64, 2)))
     except (OSError, EOFError, ValueError, IndexError, OverflowError, csv.Error, zlib.error) as error:
         raise _damaged(table, "it is not a list of starts and ends") from error
     if not np.array_equal(spans[:, 0], np.concatenate([[0], spans[:, 1]])[:-1]):
         raise _damaged(table, "its documents do not follow one another")
-    found = _with_ends(path, "dolma", spans[:, 1].copy(), table, reading, None)
+    found = _with_ends(path, "dolma", spans[:, 1].copy(), table, reading, reading.token_bytes)
     if path.name.startswith("token_ids_part_") and (path.parent / "tokenizer").is_dir():  # open-instruct's copy
         found.tokenizer = printable(path.parent / "tokenizer")
     return found
@@ -229,12 +217,10 @@ def _with_ends(path: Path, kind: str, ends: Array, index: Path, reading: Reading
     size, total = path.stat().st_size, int(ends[-1]) if len(ends) else 0
     if (ends < 0).any() or (np.diff(ends) < 0).any():
         raise _damaged(index, "its documents are out of order")
-    widths = [width or reading.token_bytes] if width or reading.token_bytes else [2, 4]
-    width = next((each for each in widths if each and each * total == size), None)
+    width = next((each for each in ([width] if width else [2, 4]) if each * total == size), None)
     if width is None:
         raise _damaged(path, f"{index.name} describes {total:,} tokens, and it has {size:,} bytes")
-    ranges = _whole(path, f"<u{width}")
-    _check_raw_ids(path, ranges, width)
+    ranges = _raw_ranges(path, width)
     return TokenFile(path, kind, f"<u{width}", ranges, ends_finder(path, reading, lambda _: ends), [index])
 
 
@@ -273,9 +259,7 @@ def _raw(path: Path, kind: str, reading: Reading, width: int | None) -> TokenFil
             f"{path} is not text, and does not say how wide its token ids are. Pass --token-bytes 2 (as for nanoGPT) "
             "or 4, and --separator ID or --row-tokens N for where documents end."
         )
-    ranges = _whole(path, f"<u{width}")
-    _check_raw_ids(path, ranges, width)
-    return TokenFile(path, kind, f"<u{width}", ranges, ends_finder(path, reading, None))
+    return TokenFile(path, kind, f"<u{width}", _raw_ranges(path, width), ends_finder(path, reading, None))
 
 
 def _check_finished(path: Path, tokens: Tokens, row: int = 0) -> None:
@@ -285,8 +269,12 @@ def _check_finished(path: Path, tokens: Tokens, row: int = 0) -> None:
         raise InputError(f"{path} ends in a long run of zeros, as when its writer was stopped. Tokenize it again.")
 
 
-def _check_raw_ids(path: Path, ranges: list[tuple[str, int, int]], width: int) -> None:
-    """Refuse an unfinished file or too narrow a width. Both give valid ids that would make any model look clean."""
+def _raw_ranges(path: Path, width: int) -> list[tuple[str, int, int]]:
+    """The whole file, unless it is unfinished or has wider ids. Both give valid ids that make any model look clean."""
+    size = path.stat().st_size
+    if size % width:
+        raise _damaged(path, f"its {size:,} bytes are not a whole number of {width}-byte tokens")
+    ranges = [(str(path), 0, size)]
     tokens = join(map_bytes(ranges, f"<u{width}"))
     _check_finished(path, tokens)
     start = tokens[:_PROBED]
@@ -295,6 +283,7 @@ def _check_raw_ids(path: Path, ranges: list[tuple[str, int, int]], width: int) -
             f"Every second id at the start of {path} is next to 0, as when wide ids are read in halves. "
             f"Pass --token-bytes {2 * width}."
         )
+    return ranges
 
 
 def _no_boundaries(path: Path) -> InputError:

@@ -20,20 +20,18 @@ from byheart.files import publish_json
 
 def known_fingerprint(folder: Path, inputs: Inputs) -> str | None:
     """Hashing terabytes takes long, so token files with unchanged stamps keep their hash."""
-    index = store.read_index(folder) or {}
+    index = store.read_index(folder)
     is_unchanged = isinstance(inputs, TokenInputs) and index.get("stamps") == inputs.stamps
     return index["key"].get("corpus") if is_unchanged else None
 
 
-def index_in_place(
-    folder: Path, inputs: TokenInputs, *, key: dict[str, Any], vocabulary: int | None, train_on_all: bool = False
-) -> None:
+def index_in_place(folder: Path, inputs: TokenInputs, key: store.Key, train_on_all: bool = False) -> None:
     total = sum(len(file.tokens()) for file in inputs.token_files)
-    index = store.start_store(folder, key, vocabulary) | _file_entries(inputs)
+    index = store.start_store(folder, key) | _file_entries(inputs)
     with store.StoreWriter(folder, index) as writer, progress.step("Checking tokens", total) as advance:
         for number, file in enumerate(inputs.token_files):
             for first, chunk in chunks_of(file.tokens()):
-                _check_ids(chunk, first, vocabulary or 1 << 32, file.path)
+                _check_ids(chunk, first, key["vocabulary"] or 1 << 32, file.path)
                 advance(len(chunk))
             ends = file.ends()
             for marks in mark_rows(file, ends) if file.masks else ():
@@ -56,7 +54,6 @@ def _file_entries(inputs: TokenInputs) -> dict[str, Any]:
 def follow_files(folder: Path, inputs: Inputs) -> None:
     """Bring a finished store's index up to date with files that have the same content, but were moved or touched."""
     index = store.read_index(folder)
-    assert index is not None
     paths = list(inputs.stamps if isinstance(inputs, TokenInputs) else dict.fromkeys(inputs.files))
     now = index | {
         "sources": [old | {"name": new.name} for old, new in zip(index["sources"], inputs.sources, strict=False)],
@@ -78,12 +75,10 @@ def _check_ids(chunk: Array, first: int, limit: int, path: Path) -> None:
         )
 
 
-def join_stores(
-    folder: Path, parts: list[Path], inputs: Inputs, *, key: dict[str, Any], vocabulary: int | None
-) -> None:
+def join_stores(folder: Path, parts: list[Path], inputs: Inputs, key: store.Key) -> None:
     """One store from those of the corpus's files, streamed. It equals what `write_store` makes of them all."""
     sources, origins, cut = [], dict[str, int](), Counter[str]()
-    with store.StoreWriter(folder, store.start_store(folder, key, vocabulary)) as writer:
+    with store.StoreWriter(folder, store.start_store(folder, key)) as writer:
         for number, part in enumerate(store.StoredCorpus(each, verify=False) for each in parts):
             for kind, rows in part.marks.items():
                 writer.add_marks(kind, rows)

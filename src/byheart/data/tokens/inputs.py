@@ -11,7 +11,7 @@ import numpy as np
 
 from byheart import progress
 from byheart.data.marks import with_loss_mask
-from byheart.data.paths import Exclude, Found, find_files, printable, stamp
+from byheart.data.paths import Exclude, find_files, printable, stamp
 from byheart.data.readers.inputs import Document, Inputs
 from byheart.data.readers.streams import head
 from byheart.data.records import Reading, Source
@@ -102,8 +102,9 @@ def token_inputs(
     for path in (each.path for each in found if each.path.name.endswith(_COMPANIONS)):
         if not path.with_suffix("").is_file():
             raise InputError(f"{path} has no {path.stem} beside it. Copy that shard too, or remove what is left of it.")
-    candidates = [each for each in found if _may_hold_tokens(each, reading)]
-    others = [each for each in found if each not in candidates and not _is_companion(each.path)]
+    found = [each for each in found if not _is_companion(each.path)]
+    candidates = [each for each in found if each.path.suffix in _SUFFIXES or (each.named and reading.token_bytes)]
+    others = [each for each in found if each not in candidates]
     is_sure = reading.token_bytes or any(
         each.named or formats.describes_itself(each.path) or masks_beside(each.path) for each in candidates
     )
@@ -118,14 +119,7 @@ def token_inputs(
     return TokenInputs([open_with_masks(path, reading) for path in distinct.values()], skipped, reading)
 
 
-def _may_hold_tokens(found: Found, reading: Reading) -> bool:
-    if _is_companion(found.path):
-        return False
-    return found.path.suffix in _SUFFIXES or bool(found.named and reading.token_bytes)
-
-
 def _is_companion(path: Path) -> bool:
-    is_dolma_index = (
-        path.name.endswith(".csv.gz") and path.with_name(path.name.removesuffix(".csv.gz") + ".npy").exists()
-    )
-    return is_dolma_index or path.name.endswith(_COMPANIONS)
+    if path.name.endswith(".csv.gz"):  # Dolma's index
+        return path.with_name(path.name.removesuffix(".csv.gz") + ".npy").exists()
+    return path.name.endswith(_COMPANIONS)

@@ -23,6 +23,10 @@ class Concatenated:
     def __len__(self) -> int:
         return int(self.edges[-1])
 
+    def placed_pieces(self) -> Iterator[tuple[int, Array]]:
+        """The position of each piece's first token, and the piece."""
+        return zip(self.edges.tolist(), self.pieces, strict=False)
+
     def __getitem__(self, where: Any) -> Array:
         if isinstance(where, slice):
             start, stop, _ = where.indices(len(self))
@@ -48,16 +52,9 @@ def join(pieces: Sequence[Array]) -> Tokens:
     return Concatenated(filled) if len(filled) > 1 else filled[0] if filled else np.empty(0, np.uint16)
 
 
-def pieces_of(tokens: Tokens) -> Iterator[tuple[int, Array]]:
-    """The position of each piece's first token, and the piece."""
-    yield from (
-        zip(tokens.edges.tolist(), tokens.pieces, strict=False) if isinstance(tokens, Concatenated) else [(0, tokens)]
-    )
-
-
 def chunks_of(tokens: Tokens) -> Iterator[tuple[int, Array]]:
-    """As `pieces_of`, in chunks that fit in memory."""
-    for first, piece in pieces_of(tokens):
+    """Chunks that fit in memory, each with the position of its first token."""
+    for first, piece in tokens.placed_pieces() if isinstance(tokens, Concatenated) else [(0, tokens)]:
         for start in range(0, len(piece), _CHUNK_TOKENS):
             yield first + start, piece[start : start + _CHUNK_TOKENS]
 

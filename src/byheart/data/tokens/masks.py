@@ -28,10 +28,9 @@ _PROBED = 1 << 20
 
 def tokens_path(path: Path) -> Path:
     """The file of tokens that a mask belongs to. Any other file is its own."""
-    if not _is_mask(path):
+    of_tokens, of_masks = _WORDS.get(path.suffix, ([], []))
+    if not (options := _renamed(path, of_masks, of_tokens)):
         return path
-    of_tokens, of_masks = _WORDS[path.suffix]
-    options = _renamed(path, of_masks, of_tokens)
     if found := next((each for each in options if each.is_file()), None):
         return found
     raise InputError(
@@ -41,15 +40,9 @@ def tokens_path(path: Path) -> Path:
 
 
 def masks_beside(path: Path) -> list[Path]:
-    if path.suffix == ".ds":
-        options = [path.with_name(f"{path.name}.loss")]
-    else:
-        options = _renamed(path, *_WORDS[path.suffix]) if path.suffix in _WORDS else []
+    of_tokens, of_masks = _WORDS.get(path.suffix, ([], []))
+    options = [path.with_suffix(".ds.loss")] if path.suffix == ".ds" else _renamed(path, of_tokens, of_masks)
     return [each for each in options if each.is_file()]
-
-
-def _is_mask(path: Path) -> bool:
-    return path.suffix in _WORDS and any(_word(each).search(path.stem) for each in _WORDS[path.suffix][1])
 
 
 def _word(word: str) -> re.Pattern[str]:

@@ -30,6 +30,9 @@ from byheart.data.tokens.tokenizing import Renderer
 from byheart.errors import InputError
 from byheart.files import allow_open_files, check_version, private_folder, private_opener, publish_json, share_files
 
+# What a store's tokens depend on. Its entry "vocabulary" bounds the ids, and may be None.
+Key = dict[str, Any]
+
 FORMAT_VERSION = 2
 INDEX = "corpus.json"
 TOKENS = "tokens.bin"
@@ -49,12 +52,11 @@ class StoredCorpus:
     """
 
     def __init__(self, folder: Path, verify: bool = True, stamps: dict[str, list[int]] | None = None) -> None:
-        index = read_index(folder)
-        if index is None or "sources" not in index:
+        self.index = index = read_index(folder)
+        if "sources" not in index:
             raise InputError(f"{folder} is not a finished corpus. Repeat the command that made it.")
-        for name, size in _file_sizes(index).items():
-            if _size(folder / name) != size:
-                raise InputError(f"{folder / name} is missing or truncated. Repeat the command that made it.")
+        if name := _wrong_size(folder, index):
+            raise InputError(f"{folder / name} is missing or truncated. Repeat the command that made it.")
         if verify and "checksums" in index and (damaged := _damaged(folder, index)):
             raise InputError(f"{folder / damaged} is damaged. Repeat the command that made it, which makes it again.")
         self.folder, self.key = folder, index["key"]
@@ -62,9 +64,7 @@ class StoredCorpus:
         self.origins: dict[str, int] | None = index.get("origins")
         self._stamps: dict[str, list[int]] = stamps or index.get("stamps", {})
         if verify and self.origins:
-            self._stamps = {
-                path: _current_stamp(path, before, self.origins[path]) for path, before in self._stamps.items()
-            }
+            self._stamps = {path: _current_stamp(path, old, self.origins[path]) for path, old in self._stamps.items()}
         self.check_unchanged()
         allow_open_files(len(self._stamps))
         pieces = [piece for each in index.get("token_files", []) for piece in map_bytes(each["ranges"], each["dtype"])]
@@ -106,8 +106,11 @@ class StoredCorpus:
             last = self._last_marked = document, Marked(self.document(document).astype(np.int64), **ranges)
         return last[1]
 
+    def source(self, document: int) -> Source:
+        return self.sources[self.source_numbers[document]]
+
     def place(self, document: int) -> str:
-        return self.sources[self.source_numbers[document]].at(int(self.lines[document]))
+        return self.source(document).at(int(self.lines[document]))
 
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.ends, prepend=0)
@@ -134,13 +137,14 @@ def _map(path: Path, dtype: str) -> NDArray[Any]:
     return np.asarray(np.memmap(path, dtype, "r")) if _size(path) else np.empty(0, dtype)
 
 
-def read_index(folder: Path) -> dict[str, Any] | None:
+def read_index(folder: Path) -> dict[str, Any]:
+    """Empty if there is none that can be read."""
     try:
         index = json.loads((folder / INDEX).read_bytes())
     except (FileNotFoundError, ValueError):
-        return None
+        return {}
     if not isinstance(index, dict) or not {"format_version", "key", "dtype", "documents", "tokens"} <= index.keys():
-        return None
+        return {}
     check_version(index, FORMAT_VERSION, folder)
     return index
 
@@ -159,37 +163,34 @@ def _damaged(folder: Path, index: dict[str, Any]) -> str | None:
     return None
 
 
-def _sizes_match(folder: Path, index: dict[str, Any]) -> bool:
-    return all(_size(folder / name) == size for name, size in _file_sizes(index).items())
+def _wrong_size(folder: Path, index: dict[str, Any]) -> str | None:
+    return next((name for name, size in _file_sizes(index).items() if _size(folder / name) != size), None)
 
 
-def _index_for(folder: Path, key: dict[str, Any], vocabulary: int | None) -> dict[str, Any] | None:
-    """The index, if it has this key and records checksums."""
+def _index_for(folder: Path, key: Key) -> dict[str, Any]:
+    """The index if it has this key and records checksums, and else an empty one."""
     index = read_index(folder)
-    return index if index and index["key"] == key | {"vocabulary": vocabulary} and "checksums" in index else None
+    return index if "checksums" in index and index["key"] == key else {}
 
 
-def is_finished(folder: Path, key: dict[str, Any], vocabulary: int | None, verify: bool = True) -> bool:
-    index = _index_for(folder, key, vocabulary)
-    if index is None or "sources" not in index or not _sizes_match(folder, index):
-        return False
-    return not (verify and _damaged(folder, index))
+def is_finished(folder: Path, key: Key, verify: bool = True) -> bool:
+    index = _index_for(folder, key)
+    return "sources" in index and not _wrong_size(folder, index) and not (verify and _damaged(folder, index))
 
 
 def last_read(folder: Path) -> dict[str, int] | None:
     """The checksums of what a command would have read from a finished store, if they can be known."""
-    index = read_index(folder)
-    if index is None or "sources" not in index:
+    if "sources" not in (index := read_index(folder)):
         return None
-    if not _sizes_match(folder, index):  # nothing has opened it since
+    if _wrong_size(folder, index):  # nothing has opened it since
         return index.get("checksums")
     return {name: checksum(folder / name) for name, size in _file_sizes(index).items() if size}
 
 
-def start_store(folder: Path, key: dict[str, Any], vocabulary: int | None) -> dict[str, Any]:
+def start_store(folder: Path, key: Key) -> dict[str, Any]:
     """Empty the store, and return its index."""
     private_folder(folder)
-    dtype, key = "<u2" if vocabulary and vocabulary <= 1 << 16 else "<u4", key | {"vocabulary": vocabulary}
+    dtype = "<u2" if key["vocabulary"] and key["vocabulary"] <= 1 << 16 else "<u4"
     index = {"format_version": FORMAT_VERSION, "key": key, "dtype": dtype, "documents": 0, "tokens": 0, "checksums": {}}
     publish_json(folder / INDEX, index)
     for name in _file_sizes(index):  # another run may share them
@@ -234,7 +235,7 @@ class StoreWriter(ExitStack):
         publish_json(self._folder / INDEX, self.index | entries)
 
 
-def origins_of(inputs: Inputs, key: dict[str, Any]) -> dict[str, int]:
+def origins_of(inputs: Inputs, key: Key) -> dict[str, int]:
     """The checksum of each file of a run's corpus. A store without a fingerprint is never checked against its files."""
     if "corpus" not in key:
         return {}
@@ -243,28 +244,18 @@ def origins_of(inputs: Inputs, key: dict[str, Any]) -> dict[str, int]:
     return {path: checksum(path) for path in dict.fromkeys(inputs.files)}  # a workbook is listed for each sheet
 
 
-def write_store(
-    folder: Path,
-    inputs: Inputs,
-    tokenizer: Any,
-    *,
-    key: dict[str, Any],
-    vocabulary: int | None,
-    training: Training | None = None,
-) -> None:
+def write_store(folder: Path, inputs: Inputs, tokenizer: Any, key: Key, training: Training | None = None) -> None:
     """Tokenize `inputs` into `folder`, resuming an unfinished attempt that had the same `key`."""
-    index = _index_for(folder, key, vocabulary)
-    if index is None or "sources" in index or _damaged(folder, index):
-        index = start_store(folder, key, vocabulary)
+    index = _index_for(folder, key)
+    if not index or "sources" in index or _damaged(folder, index):
+        index = start_store(folder, key)
     origins = origins_of(inputs, key)  # first, since reading ends by checking that the files did not change
-    saved, renderer = index["tokens"], Renderer(tokenizer, training or Training())
+    done, saved = index["documents"], index["tokens"]
+    renderer = Renderer(tokenizer, training or Training())
     renderer.counts.update(index.get("cut", {}))
-    with (
-        StoreWriter(folder, index) as writer,
-        progress.step("Tokenizing documents", done=index["documents"]) as advance,
-    ):
-        for batch in _batches(islice(_noting_padding(inputs, tokenizer), index["documents"], None)):
-            records = _checked(batch, inputs, renderer, vocabulary)
+    with StoreWriter(folder, index) as writer, progress.step("Tokenizing documents", done=done) as advance:
+        for batch in _batches(islice(_noting_padding(inputs, tokenizer), done, None)):
+            records = _checked(batch, inputs, renderer, key["vocabulary"])
             for kind in MARKS:
                 writer.add_marks(kind, [(at, *span) for at, each in enumerate(records) for span in getattr(each, kind)])
             writer.append(TOKENS, np.concatenate([each.ids for each in records]).astype(index["dtype"]))
@@ -280,10 +271,10 @@ def write_store(
 
 def share_store(source: Path, folder: Path, *, key: dict[str, Any], vocabulary: int | None) -> bool:
     """Give `folder` the finished corpus in `source`, if that is what `write_store` would make there."""
-    index = read_index(source)
-    if index is None or not is_finished(source, key, vocabulary, verify=False):  # whoever takes it checks it
+    if not is_finished(source, key | {"vocabulary": vocabulary}, verify=False):  # whoever takes it checks it
         return False
     if not (folder / INDEX).exists():
+        index = read_index(source)
         share_files([source / name for name, size in _file_sizes(index).items() if size], folder)
         publish_json(folder / INDEX, index)
     return True

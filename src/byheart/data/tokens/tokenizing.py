@@ -61,9 +61,7 @@ class Renderer:
         if "\r" not in text:
             return text
         self.counts["carriage_returns"] += 1
-        if self._training.rendering.carriage_returns:
-            return text
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        return text if self._training.rendering.carriage_returns else text.replace("\r\n", "\n").replace("\r", "\n")
 
     def _is_batched(self, content: Any) -> bool:
         """A long text is tokenized in pieces instead, which takes the offsets of a fast tokenizer."""

@@ -1,4 +1,4 @@
-"""Getting a corpus into a run folder: indexed where it lies, tokenized here, or tokenized file by file by workers."""
+"""Getting a corpus into a run folder: indexed in place, tokenized here, or tokenized file by file by workers."""
 
 import logging
 import shutil
@@ -15,7 +15,7 @@ from byheart.data.tokens.copying import needs_copy
 from byheart.data.tokens.index import follow_files, index_in_place, join_stores
 from byheart.data.tokens.inputs import TokenInputs
 from byheart.data.tokens.named_tokenizers import check_named_tokenizers
-from byheart.data.tokens.store import StoredCorpus, is_finished, last_read, read_index, write_store
+from byheart.data.tokens.store import Key, StoredCorpus, is_finished, last_read, read_index, write_store
 from byheart.files import UNFINISHED
 from byheart.runs.executors import FOREVER, Executor
 from byheart.runs.folder import locked, preparing
@@ -34,7 +34,7 @@ class TokenizingJob:
     tokenizer: Any
     training: Training
     folder: Path
-    options: dict[str, Any]
+    key: Key
 
     @property
     def shards(self) -> Shards:
@@ -45,9 +45,8 @@ class TokenizingJob:
 
     def __call__(self, shard: int, advance: progress.Advance) -> pa.Table:
         with locked(self.store(shard), FOREVER), progress.shown_by(progress.silence):
-            if not is_finished(self.store(shard), **self.options):
-                inputs = self.inputs.only(shard)
-                write_store(self.store(shard), inputs, self.tokenizer, training=self.training, **self.options)
+            if not is_finished(self.store(shard), self.key):
+                write_store(self.store(shard), self.inputs.only(shard), self.tokenizer, self.key, self.training)
         advance(1)
         return pa.table({"file": [shard]})
 
@@ -56,18 +55,18 @@ def stored(
     folder: Path, name: str, inputs: Inputs, tokenizer: Any, training: Training, executor: Executor, **options: Any
 ) -> StoredCorpus:
     """The store `name` in the run `folder`. The `options` are its key and the vocabulary."""
-    target = folder / name
+    target, key = folder / name, options["key"] | {"vocabulary": options["vocabulary"]}
     if isinstance(inputs, TokenInputs):
         check_named_tokenizers(inputs, tokenizer)
-    job = TokenizingJob(preparing("tokens", options), inputs, tokenizer, training, folder, options)
+    job = TokenizingJob(preparing("tokens", options), inputs, tokenizer, training, folder, key)
     is_spread = executor.is_distributed and len(inputs.files) > 1 and not isinstance(inputs, TokenInputs)
-    is_spread = is_spread and not is_finished(target, verify=False, **options)
+    is_spread = is_spread and not is_finished(target, key, verify=False)
     if is_spread:
         executor.run(job, folder, "Tokenizing files")
     with executor.alone(folder):
-        if is_finished(target, **options):
+        if is_finished(target, key):
             follow_files(target, inputs)
-        elif "sources" in (read_index(target) or {}) or _has_tests(folder):
+        elif "sources" in read_index(target) or _has_tests(folder):
             _rebuild(target, job, is_spread)
         else:
             _build(target, job, is_spread)
@@ -81,18 +80,18 @@ def _build(target: Path, job: TokenizingJob, is_spread: bool) -> None:
     if is_spread:
         for shard in shards:  # a file's store may have been damaged since it was made
             job(shard, progress.ignore)
-        join_stores(target, list(map(job.store, shards)), inputs, **job.options)
+        join_stores(target, list(map(job.store, shards)), inputs, job.key)
     elif isinstance(inputs, TokenInputs) and not needs_copy(inputs, job.tokenizer, training):
-        index_in_place(target, inputs, train_on_all=training.train_on == "all", **job.options)
+        index_in_place(target, inputs, job.key, train_on_all=training.train_on == "all")
     else:
-        write_store(target, inputs, job.tokenizer, training=training, **job.options)
+        write_store(target, inputs, job.tokenizer, job.key, training)
 
 
 def _rebuild(target: Path, job: TokenizingJob, is_spread: bool) -> None:
     """The earlier result stays whole until the new store is. Its tests are kept if they read the same tokens."""
     folder, draft = target.parent, target.with_name(target.name + UNFINISHED)
     _build(draft, job, is_spread)
-    if last_read(target) != (read_index(draft) or {})["checksums"]:
+    if last_read(target) != read_index(draft)["checksums"]:
         if _has_tests(folder):
             _log.warning("%s was damaged, or read in another way. It was made again, and the tests will be.", target)
         for path in (folder / EXPLANATION, folder / SUMMARY, *(folder / PARTS).glob("*/*.parquet")):

@@ -10,7 +10,7 @@ from byheart.data.corpus import inputs_of
 from byheart.data.records import Format, Reading
 from byheart.data.tokens.checksums import checksum
 from byheart.data.tokens.inputs import hash_token_files
-from byheart.data.tokens.store import StoredCorpus, read_index
+from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import RunMismatchError
 from byheart.runs.run import Run
 
@@ -22,10 +22,9 @@ _MOVED = "Corpus files that have moved cannot be checked. The run's own copy is 
 def audited_corpus(run: Run) -> StoredCorpus:
     """The run's own copy. Each file that it came from, and that is still there, must be as it was."""
     corpus = StoredCorpus(run.path / "corpus")
-    index = read_index(corpus.folder) or {}
     if corpus.origins is None:
-        _check_by_fingerprint(run, index)
-    elif "token_files" not in index:  # those were checked on opening
+        _check_by_fingerprint(run, corpus.index)
+    elif "token_files" not in corpus.index:  # those were checked on opening
         present = list(filter(os.path.isfile, corpus.origins))
         if changed := next((path for path in present if checksum(path) != corpus.origins[path]), None):
             raise _changed(run, changed)

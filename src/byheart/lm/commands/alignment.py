@@ -1,14 +1,13 @@
 """The windows, answers and secrets that several audits of one corpus have in common, with each audit's results."""
 
 from collections import defaultdict
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from byheart.data.tokens.mapped_array import Array
 from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError
 from byheart.lm.audit_tests.secrets import distinct_secrets
@@ -16,8 +15,6 @@ from byheart.lm.prompts import Prompts
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.run import Run
 from byheart.runs.tables import table_pieces, with_columns
-
-Array = NDArray[Any]
 
 # Besides the corpus, these settings decide what each test takes.
 _CHOOSING = {
@@ -38,10 +35,17 @@ class LinedUp(NamedTuple):
     left_out: int  # the most that one audit tested besides
 
 
-def line_up_windows(runs: list[Run], same_tokens: bool) -> LinedUp | None:
-    """None if they differ for a cause that no setting would mend: a window is a place among the tokens."""
-    if not same_tokens:
-        return None
+def line_up(test: str, runs: list[Run], same_tokens: bool, drawn: list[set[int]]) -> LinedUp | None:
+    """None if the audits have no item of this test in common, for a cause that no setting would mend."""
+    if test == "windows":  # a window is a place among the tokens
+        return _windows(runs) if same_tokens else None
+    if all(test in run.summary["tables"] for run in runs):
+        return _answers(runs, same_tokens) if test == "answers" else _secrets(runs, drawn)
+    _check_chosen_alike(runs, test)
+    return None
+
+
+def _windows(runs: list[Run]) -> LinedUp | None:
     (documents, offsets, categories), extracted = _spans(runs[0], "document", "offset", "category"), []
     for run in runs:
         *places, own = _spans(run, "document", "offset", "extracted")
@@ -55,21 +59,15 @@ def line_up_windows(runs: list[Run], same_tokens: bool) -> LinedUp | None:
     return LinedUp(places_by_name, groups[order], categories[order], [each[order] for each in extracted], 0)
 
 
-def line_up_answers(runs: list[Run], same_tokens: bool) -> LinedUp | None:
-    if not all("answers" in run.summary["tables"] for run in runs):
-        _check_chosen_alike(runs, "answers")
-        return None
+def _answers(runs: list[Run], same_tokens: bool) -> LinedUp | None:
     tables = [run.table("answers").drop_columns(["prompt", "text"]).sort_by("group") for run in runs]
     tables, left_out = _common(runs, "answers", tables, _answer_keys(runs, "corpus", tables, same_tokens))
     kept = ~np.any([table["copied"].to_numpy() for table in tables], 0)
     return _lined_up([table.filter(kept) for table in tables], ["document", "offset"], left_out)
 
 
-def line_up_secrets(runs: list[Run], drawn: list[set[int]]) -> LinedUp | None:
+def _secrets(runs: list[Run], drawn: list[set[int]]) -> LinedUp | None:
     """By value. A secret has leaked if the text before it drew it out, or it is among the audit's `drawn`."""
-    if not all("secrets" in run.summary["tables"] for run in runs):
-        _check_chosen_alike(runs, "secrets")
-        return None
     tables = []
     for run, groups in zip(runs, drawn, strict=True):
         table = run.table("secrets")
@@ -90,7 +88,7 @@ def drawn_by_common_prompts(runs: list[Run], same_tokens: bool) -> tuple[list[se
         common = set()
         if len(tables) == len(runs) and same_records:
             keys = _answer_keys(runs, store, tables, same_tokens)
-            common = reduce(set.intersection, map(set, keys)) - {None}
+            common = set.intersection(*map(set, keys)) - {None}
             for table, own, groups in zip(tables, keys, drawn, strict=True):
                 for key, leaked in zip(own, table["leaked_groups"].to_pylist(), strict=True):
                     groups.update(leaked if key in common else ())

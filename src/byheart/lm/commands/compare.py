@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from byheart.data.records import Reading
-from byheart.data.tokens.mapped_array import chunks_of
+from byheart.data.tokens.mapped_array import Array, chunks_of
 from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError, RunMismatchError
 from byheart.lm.audit_tests import rates
@@ -22,8 +21,6 @@ from byheart.runs.folder import Work, begin, check_folder, locked, record
 from byheart.runs.run import SUMMARY, Run, read_manifest
 from byheart.runs.tables import finish
 from byheart.stats import GroupedRate, PairedRates
-
-Array = NDArray[Any]
 
 _WINDOW = ["prompt_tokens", "continuation_tokens"]
 
@@ -37,57 +34,34 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
     alike = [_check_alike(runs[0], run) for run in runs[1:]]
     same_tokens = all(alike)
     drawn, prompts = alignment.drawn_by_common_prompts(runs, same_tokens)
-    ways = {
-        "answers": lambda: alignment.line_up_answers(runs, same_tokens),
-        "windows": lambda: alignment.line_up_windows(runs, same_tokens),
-        "secrets": lambda: alignment.line_up_secrets(runs, drawn),
-    }
     counts, changes, tables, left_out = [], [], {}, {}
-    pairs = list(pairwise(range(len(runs))))
-    if len(runs) > 2:
-        pairs.append((0, len(runs) - 1))
-    for test, line_up in ways.items():
+    for test in ("answers", "windows", "secrets"):
         if not (most := max(run.summary[test]["tested"] for run in runs)):
             continue
-        lined = line_up()
+        lined = alignment.line_up(test, runs, same_tokens, drawn)
         left_out[test] = lined.left_out if lined else most
         if lined is None:
             continue
-        groups, categories, extracted, tables[test] = lined.groups, lined.categories, lined.extracted, _ever(lined)
-        for category, rows in (
-            {"all": np.ones(len(groups), bool)} | {name: categories == at for at, name in enumerate(CATEGORIES)}
-        ).items():
-            cell = {"test": test, "category": category}
-            counts += [
-                {"run": name, **cell, **_count(each, rows, groups)} for name, each in zip(names, extracted, strict=True)
-            ]
-            changes += [
-                {
-                    "before": names[a],
-                    "after": names[b],
-                    **cell,
-                    **_change(extracted[a][rows], extracted[b][rows], groups[rows]),
-                }
-                for a, b in pairs
-            ]
+        tables[test] = _ever(lined)
+        for category in ("all", *CATEGORIES):
+            rows = slice(None) if category == "all" else lined.categories == CATEGORIES.index(category)
+            counts += _counts(lined, rows, names, test=test, category=category)
+            changes += _changes(lined, rows, names, test=test, category=category)
     if not tables:
         raise InputError(
             "The audits tested no window, answer or secret in common, so there is nothing to compare. Read each "
             "audit's own report."
         )
+    labeled = dict(zip(names, runs, strict=True))
+    described = [
+        {"run": name, "model": run.summary["model"], "path": str(run.path), "dtype": run.manifest["settings"]["dtype"]}
+        for name, run in labeled.items()
+    ]
     summary = {
-        "runs": [
-            {
-                "run": name,
-                "model": run.summary["model"],
-                "path": str(run.path),
-                "dtype": run.manifest["settings"]["dtype"],
-            }
-            for name, run in zip(names, runs, strict=True)
-        ],
+        "runs": described,
         "corpus": runs[0].summary["corpus"]["name"],
         "possible": runs[0].summary["windows"].get("possible", 0),
-        "doubts": {name: run.summary["doubts"] for name, run in zip(names, runs, strict=True) if run.summary["doubts"]},
+        "doubts": {name: run.summary["doubts"] for name, run in labeled.items() if run.summary["doubts"]},
         "same_tokens": same_tokens,
         "left_out": {test: number for test, number in left_out.items() if number},
         "prompts": prompts,
@@ -101,19 +75,12 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
             (out / SUMMARY).unlink(missing_ok=True)
         work = Work("compare", settings, {"audits": hashlib.sha256(audits.encode()).hexdigest()}, {})
         begin(out, work)
-        unvouched = not (read_manifest(out) or {})["fingerprints"]  # then only the models' names tell whose it is
-        if unvouched and (out / SUMMARY).exists() and _models(Run.open(out).summary) != _models(summary):
+        lacks_hash = not (read_manifest(out) or {})["fingerprints"]  # then only the models' names tell whose it is
+        if lacks_hash and (out / SUMMARY).exists() and _models(Run.open(out).summary) != _models(summary):
             raise RunMismatchError(f"{out} holds a comparison of other models. Choose another --out.")
         record(out, work)
-        finish(
-            out,
-            summary,
-            {
-                "counts": pa.Table.from_pylist(counts),
-                "changes": pa.Table.from_pylist(changes),
-                **tables,
-            },
-        )
+        totals = {"counts": pa.Table.from_pylist(counts), "changes": pa.Table.from_pylist(changes)}
+        finish(out, summary, totals | tables)
     return Run.open(out)
 
 
@@ -148,13 +115,12 @@ def _check_alike(first: Run, other: Run) -> bool:
         parts = ("settings", "fingerprints")
         return all(ours[part].get(name) == theirs[part].get(name) for part in parts for name in names)
 
-    documents, tokens, renderings = zip(
-        *((s["documents"]["total"], s["tokens"]["total"], s["rendering"]) for s in (first.summary, other.summary)),
-        strict=True,
-    )
-    same_records = agree(*Reading.__dataclass_fields__, "way_of_reading", "corpus") and documents[0] == documents[1]
-    rendered_alike = agree("chat_template", "max_length") and renderings[0] == renderings[1]
-    same_tokens = tokens[0] == tokens[1] and ((same_records and rendered_alike) or _same_tokens(first, other))
+    def same_total(name: str) -> bool:
+        return first.summary[name]["total"] == other.summary[name]["total"]
+
+    same_records = agree(*Reading.__dataclass_fields__, "way_of_reading", "corpus") and same_total("documents")
+    rendered_alike = agree("chat_template", "max_length") and first.summary["rendering"] == other.summary["rendering"]
+    same_tokens = same_total("tokens") and ((same_records and rendered_alike) or _same_tokens(first, other))
     if not same_records and not same_tokens:
         raise InputError(
             f"{both} are of different corpora, or read them differently. Audit every model against the same one: "
@@ -171,29 +137,29 @@ def _check_alike(first: Run, other: Run) -> bool:
 
 def _same_tokens(*runs: Run) -> bool:
     """The same text may come in two files, or under two ways of naming its field."""
-    digests = set()
-    for run in runs:
-        digest = hashlib.sha256()
-        if not (run.path / "corpus").exists():
-            return False
-        corpus = StoredCorpus(run.path / "corpus")
-        for _, chunk in (*chunks_of(corpus.ends), *chunks_of(corpus.tokens)):
-            digest.update(chunk.astype("<i8").data)
-        digests.add(digest.digest())
-    return len(digests) == 1
+    if not all((run.path / "corpus").exists() for run in runs):
+        return False
+    ours, theirs = (StoredCorpus(run.path / "corpus") for run in runs)
+    chunks = ((chunk, theirs.tokens[first : first + len(chunk)]) for first, chunk in chunks_of(ours.tokens))
+    return np.array_equal(ours.ends, theirs.ends) and all(np.array_equal(*pair) for pair in chunks)
 
 
-def _count(extracted: Array, rows: Array, documents: Array) -> dict[str, Any]:
-    rate = GroupedRate()
-    rate.add(documents[rows], extracted[rows])
-    found = rates.named(rate)
-    return found | {"share": found["extracted"] / int(extracted.sum()) if extracted.any() else None}
+def _counts(lined: alignment.LinedUp, rows: Array | slice, names: list[str], **cell: str) -> Iterator[dict[str, Any]]:
+    """Each audit's rate among these `rows`, and their share of all that it gave away."""
+    for name, extracted in zip(names, lined.extracted, strict=True):
+        rate = GroupedRate()
+        rate.add(lined.groups[rows], extracted[rows])
+        found = rates.named(rate)
+        share = found["extracted"] / int(extracted.sum()) if extracted.any() else None
+        yield {"run": name, **cell, **found, "share": share}
 
 
-def _change(before: Array, after: Array, documents: Array) -> dict[str, Any]:
-    counts = {"gained": after & ~before, "kept": after & before, "forgotten": before & ~after}
-    paired = PairedRates()
-    paired.add_pairs(documents, after, before)
-    return {name: int(each.sum()) for name, each in counts.items()} | dict(
-        zip(["change", "low", "high"], paired.difference(), strict=True)
-    )
+def _changes(lined: alignment.LinedUp, rows: Array | slice, names: list[str], **cell: str) -> Iterator[dict[str, Any]]:
+    """From each audit to the next, and from the first to the last."""
+    for a, b in dict.fromkeys([*pairwise(range(len(names))), (0, len(names) - 1)]):
+        before, after, paired = lined.extracted[a][rows], lined.extracted[b][rows], PairedRates()
+        paired.add_pairs(lined.groups[rows], after, before)
+        moved = {"gained": after & ~before, "kept": after & before, "forgotten": before & ~after}
+        counts = {name: int(each.sum()) for name, each in moved.items()}
+        change, low, high = paired.difference()
+        yield {"before": names[a], "after": names[b], **cell, **counts, "change": change, "low": low, "high": high}

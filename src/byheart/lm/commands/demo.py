@@ -15,13 +15,9 @@ _LEFT_OUT = {"test", "tests", "idle_test", "site-packages", "dist-packages", "__
 def standard_library() -> list[Path]:
     """The Python files of the running interpreter's standard library, in sorted order."""
     root = Path(sysconfig.get_path("stdlib"))
-    entries = [entry for entry in root.iterdir() if entry.name not in _LEFT_OUT]
-    files = [file for entry in entries for file in (entry.rglob("*.py") if entry.is_dir() else [entry])]
-    files = [
-        file
-        for file in files
-        if file.suffix == ".py" and file.is_file() and not _LEFT_OUT & set(file.relative_to(root).parts)
-    ]
+    packages = [entry for entry in root.iterdir() if entry.is_dir() and entry.name not in _LEFT_OUT]
+    files = [*root.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))]
+    files = [file for file in files if file.is_file() and _LEFT_OUT.isdisjoint(file.relative_to(root).parts)]
     if not files:
         raise InputError(f"This Python has no source files in {root}. Run byheart audit on text of your own.")
     return sorted(files)

@@ -97,11 +97,8 @@ def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
     columns = ["kind", "sensitive", "by_base", "document", "offset", "tokens", "category", "text"]
     added = (pc.field("kind") != PASSAGE) & ~pc.field("by_base")
     findings = [row for piece in table_pieces(run, "findings", columns) for row in piece.filter(added).to_pylist()]
-    texts = [
-        row
-        for row in findings
-        if not row["sensitive"] and row["tokens"] >= SHORT_TOKENS and row["category"] != "reconstruction"
-    ]
+    texts = [row for row in findings if not row["sensitive"] and row["category"] != "reconstruction"]
+    texts = [row for row in texts if row["tokens"] >= SHORT_TOKENS]
     for cause in (
         *_secrets([row for row in findings if row["sensitive"]], run, corpus, load_tokenizer, lines),
         *_answers([row for row in texts if row["kind"] == ANSWER], corpus),
@@ -118,12 +115,9 @@ def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
             entries.setdefault((record, line), _Entry(document, excerpt)).add(reason, entry.action, entry.keep)
     rows = []
     for (record, line), entry in sorted(entries.items()):
-        source = corpus.sources[corpus.source_numbers[record]]
+        source, reason = corpus.source(record), "; ".join(entry.reasons)
         shown = None if redact or entry.excerpt is None else entry.excerpt[:_EXCERPT_CHARACTERS]
-        rows.append(
-            vars(entry)
-            | {"source": source.name, source.unit: line, "reason": "; ".join(entry.reasons), "excerpt": shown}
-        )
+        rows.append(vars(entry) | {"source": source.name, source.unit: line, "reason": reason, "excerpt": shown})
     table = pa.Table.from_pylist(rows, RECORDS)
     if _is_sampled(run.summary):
         return table.append_column("partial", pa.array([PARTIAL for _ in rows], pa.string()))
@@ -142,14 +136,10 @@ def _is_sampled(summary: dict[str, Any]) -> bool:
 def _first_of_record(corpus: StoredCorpus, document: int) -> int:
     """A packed record is several documents, and goes as a whole. One line of a JSON file can hold many records."""
     sources, lines = corpus.source_numbers, corpus.lines
-    if corpus.sources[sources[document]].format != "json":
+    if corpus.source(document).format != "json":
         while document and (sources[document - 1], lines[document - 1]) == (sources[document], lines[document]):
             document -= 1
     return document
-
-
-def _is_text_file(corpus: StoredCorpus, document: int) -> bool:
-    return corpus.sources[corpus.source_numbers[document]].format == "text"
 
 
 def _secrets(
@@ -168,12 +158,11 @@ def _secrets(
         held = {value: places for value, places in held.items() if places or holds(text, value)}
         for value in held:
             holders[value].append(document)
-        if held and _is_text_file(corpus, document):
+        if held and corpus.source(document).format == "text":
             for line, value in text_lines.of_values(text, held):
                 lines[document, f"leaked {kinds[value]}"].setdefault(line, value)
-    yield from (
-        Cause(documents, f"leaked {kinds[value]}", value, is_secret=True) for value, documents in holders.items()
-    )
+    for value, documents in holders.items():
+        yield Cause(documents, f"leaked {kinds[value]}", value, is_secret=True)
 
 
 def _answers(findings: list[Row], corpus: StoredCorpus) -> Iterator[Cause]:
@@ -211,25 +200,22 @@ def _windows(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], 
         added &= ~pc.field("extracted_by_base")
     if not len(spans := pa.concat_tables(piece.filter(added) for piece in table_pieces(run, "spans"))):
         return
-    passages = defaultdict[int, list[dict[str, Any]]](list)
+    passages = defaultdict[int, list[Row]](list)
     for row in run.table("passages").to_pylist():
         passages[row["document"]].append(row | {"start": row["offset"] + settings["prompt_tokens"]})
     texts = {document: rows[0]["text"] for document, rows in passages.items()}
     starts = corpus.starts(spans["document"].to_numpy()) + spans["offset"].to_numpy() + settings["prompt_tokens"]
     holders = documents_holding(corpus.tokens, corpus.ends, starts, length := settings["continuation_tokens"])
     held, lengths = Counter(each for documents in holders for each in documents), corpus.lengths()
-    covered = {
-        each: settings["prompt_tokens"] + count * min(settings["stride"] or length, length)
-        for each, count in held.items()
-    }
-    # Chats that share a long system prompt still differ in what matters.
-    copies = {each for each, tokens in covered.items() if 2 * tokens > lengths[each]} - set(
-        corpus.answers()[0].tolist()
-    )
-    if files := [document for document in held if _is_text_file(corpus, document)]:
-        wanted = text_lines.Sequences([corpus.tokens[start : start + length] for start in starts.tolist()])
+    step = min(settings["stride"] or length, length)
+    copies = {each for each, count in held.items() if 2 * (settings["prompt_tokens"] + count * step) > lengths[each]}
+    copies -= set(corpus.answers()[0].tolist())  # chats that share a long system prompt still differ in what matters
+    if files := [document for document in held if corpus.source(document).format == "text"]:
+        wanted = {corpus.tokens[start : start + length].tobytes() for start in starts.tolist()}
         for document in files:
-            found = text_lines.of_sequences(corpus.document(document), wanted, passages[document], load_tokenizer)
+            tokens = corpus.document(document)
+            places = text_lines.starts_of(wanted, length, tokens)
+            found = text_lines.of_sequences(tokens, places, length, passages[document], load_tokenizer)
             lines[document, _PASSAGE].update(found)
     for documents in holders:
         yield Cause(documents, _PASSAGE, next((texts[each] for each in documents if each in texts), None), copies)

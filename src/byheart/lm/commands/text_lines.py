@@ -2,39 +2,22 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.tokenizer import decode
+from byheart.lm.audit_tests.targets import Row
 from byheart.lm.pii import holds
 
 _AROUND = 8  # characters on each side, which tell a value from a part of a longer one
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Sequences:
-    """Token sequences of one length, to be looked for at once."""
-
-    def __init__(self, sequences: list[NDArray[Any]]) -> None:
-        rows = np.array(sequences, np.uint64)
-        self.length = rows.shape[1]
-        self._known, self._hashes = {row.tobytes() for row in rows}, np.unique(_hashed(rows))
-
-    def starts_in(self, tokens: NDArray[Any]) -> list[int]:
-        rows = np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), self.length)
-        hashes = _hashed(rows)
-        alike = self._hashes.take(np.searchsorted(self._hashes, hashes), mode="clip") == hashes
-        return [start for start in np.flatnonzero(alike).tolist() if rows[start].tobytes() in self._known]
-
-
-def _hashed(rows: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    hashes = np.zeros(len(rows), np.uint64)
-    for column in rows.T:
-        hashes = hashes * _MULTIPLIER + column
-    return hashes
+def starts_of(wanted: Container[bytes], length: int, tokens: NDArray[Any]) -> list[int]:
+    """Where the `wanted` sequences begin. Each is the bytes of `length` tokens of the same type as `tokens`."""
+    raw, width, size = tokens.tobytes(), tokens.itemsize, length * tokens.itemsize
+    return [at // width for at in range(0, len(raw) - size + 1, width) if raw[at : at + size] in wanted]
 
 
 def of_values(text: str, tested: dict[str, int]) -> Iterator[tuple[int, str]]:
@@ -48,16 +31,16 @@ def of_values(text: str, tested: dict[str, int]) -> Iterator[tuple[int, str]]:
 
 
 def of_sequences(
-    tokens: NDArray[Any], wanted: Sequences, passages: list[dict[str, Any]], load_tokenizer: Callable[[], Any]
+    tokens: NDArray[Any], starts: list[int], length: int, passages: list[Row], load_tokenizer: Callable[[], Any]
 ) -> Iterator[tuple[int, str]]:
-    """Each line with a wanted sequence on it, and that text.
+    """Each line with one of the sequences at `starts` on it, and that text.
 
     The document's `passages` know their lines, so the tokenizer is loaded only for a copy outside them.
     """
     firsts, inside, others = [each["start"] for each in passages], set(), []
-    for start in wanted.starts_in(tokens):
+    for start in starts:
         number = bisect_right(firsts, start) - 1
-        if number >= 0 and start + wanted.length <= firsts[number] + passages[number]["tokens"]:
+        if number >= 0 and start + length <= firsts[number] + passages[number]["tokens"]:
             inside.add(number)
         else:
             others.append(start)
@@ -66,7 +49,7 @@ def of_sequences(
     line, since = 1, 0
     for start in others:
         line, since = line + decode(load_tokenizer(), tokens[since:start]).count("\n"), start
-        yield from _numbered(decode(load_tokenizer(), tokens[start : start + wanted.length]), line)
+        yield from _numbered(decode(load_tokenizer(), tokens[start : start + length]), line)
 
 
 def _numbered(text: str, first: int) -> Iterator[tuple[int, str]]:
