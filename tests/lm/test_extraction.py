@@ -10,10 +10,13 @@ from byheart import InputError
 from byheart.lm.backends import window_scorer
 from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models.causal import CausalModel
+from byheart.models.own_pass import check_causal
 
 
 def extractor_of(net, length=16, continuation=8, batch_size=None):
-    return WindowScorer(CausalModel(net, "cpu"), length, continuation, batch_size)
+    model = CausalModel(net, "cpu")
+    check_causal(model)
+    return WindowScorer(model, length, continuation, batch_size)
 
 
 def slow_margins(net, windows, continuation):
@@ -37,9 +40,8 @@ def test_verdicts_equal_generate_at_any_batch_size(family):
     expected = tiny.generated_prefixes(net, windows, 8)
     assert set(expected) == set(range(9))
     for batch_size in (1, 7, None):
-        extractor = extractor_of(net, batch_size=batch_size)
-        assert extractor.method == ("fast" if family in tiny.FAST else "plain")
-        verdicts = extractor(windows)
+        verdicts = extractor_of(net, batch_size=batch_size)(windows)
+        assert verdicts.is_fast_path == (family in tiny.FAST)
         assert verdicts.matched_tokens.tolist() == expected.tolist()
         assert verdicts.margin[:10] == pytest.approx(slow_margins(net, windows[:10], 8), abs=2e-3)
 
@@ -138,7 +140,7 @@ def test_a_hooked_model_runs_its_own_pass():
     net = tiny.model()
     net.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: -logits)
     windows, extractor = tiny.windows(net), extractor_of(net)
-    assert extractor.method == "plain"
+    assert not extractor(windows).is_fast_path
     assert extractor(windows).matched_tokens.tolist() == tiny.generated_prefixes(net, windows, 8).tolist()
 
 
@@ -146,7 +148,7 @@ def test_a_fast_path_that_disagrees_with_the_model_is_dropped(monkeypatch):
     net = tiny.model("llama")
     forward = type(net.model.layers[0].mlp).forward
     monkeypatch.setattr(type(net.model.layers[0].mlp), "forward", lambda self, x: 2 * forward(self, x))
-    assert extractor_of(net).method == "plain"
+    assert not extractor_of(net)(tiny.windows(net)).is_fast_path
 
 
 def test_a_model_that_sees_later_tokens_is_refused():

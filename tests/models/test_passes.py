@@ -13,9 +13,8 @@ from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models import own_pass
 from byheart.models.causal import CausalModel
-from byheart.models.generation import batches
+from byheart.models.generation import batches, greedy
 from byheart.models.language_model import Sampling, Spans
-from byheart.models.logits import greedy, near_tie
 
 SHORT_ROPE_TOKENS = 16
 SLICE_ROWS = 6
@@ -92,7 +91,7 @@ def test_a_long_answer_is_scored_and_rechecked_in_slices(kind, monkeypatch):
     scorer = SpanScorer(model, None)
     with LargestLogits() as largest:
         found = scored(scorer, Spans.at_ends([known, spoiled], 30))
-        assert near_tie(model, known) > 0
+        assert own_pass.near_tie(model, known) > 0
     assert found["matched_tokens"].tolist() == [30, 21] and found["margin"][0] > 0 > found["margin"][1]
     assert found["log_probability"][0] == pytest.approx(log_probability, abs=0.1 if kind == "half" else 1e-3)
     assert SLICE_ROWS <= largest.rows <= 8  # oneDNN rounds the rows up
@@ -154,16 +153,16 @@ def test_a_logit_scale_that_is_a_word_is_ignored_as_the_model_ignores_it():
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "method"),
+    ("family", "changes", "is_fast_path"),
     [
-        ("soft-capped", {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 1}, "plain"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "fast"),
+        ("soft-capped", {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 1}, False),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, True),
     ],
 )
-def test_a_saved_model_attends_as_its_eager_attention_does(family, changes, method, tmp_path):
+def test_a_saved_model_attends_as_its_eager_attention_does(family, changes, is_fast_path, tmp_path):
     tiny.model(family, **changes).save_pretrained(tmp_path)
     eager = hf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     windows, model = tiny.windows(eager, 20), CausalModel(tmp_path)
-    expected, extractor = tiny.generated_prefixes(eager, windows, 8).tolist(), WindowScorer(model, 16, 8)
-    assert extractor.method == method and extractor(windows).matched_tokens.tolist() == expected
+    expected, matches = tiny.generated_prefixes(eager, windows, 8).tolist(), WindowScorer(model, 16, 8)(windows)
+    assert matches.is_fast_path == is_fast_path and matches.matched_tokens.tolist() == expected
     assert SpanScorer(model, None).match(Spans.at_ends(windows, 8)).matched_tokens.tolist() == expected

@@ -116,9 +116,13 @@ class CausalModel:
         return self._adaptation.base.commit if self._adaptation.base else None
 
     def base_model(self) -> "CausalModel | None":
-        """For an adapter given by name, its base at the adapter's revision of it, on this model's device."""
-        base = self._adaptation.base or self._adaptation.origin
-        return replace(base, device_name=self.device_name, pinned_commit=base.commit) if base else None
+        """For an adapter given by name, its base at the adapter's revision of it."""
+        return self._adaptation.base or self._adaptation.origin
+
+    def other(self, given: Any, revision: str | None = None, commit: str | None = None) -> "CausalModel":
+        """Another model with this one's device, dtype and permissions."""
+        options = self.device_name, self.allow_pickle, self.trust_remote_code
+        return CausalModel(given, *options, revision, dtype=self.dtype, pinned_commit=commit)
 
     @cached_property
     def notes(self) -> list[str]:
@@ -135,21 +139,14 @@ class CausalModel:
 
     @cached_property
     def _adaptation(self) -> _Adaptation:
-        if not isinstance(self.given, str) or Path(self.given).is_file():
-            return _Adaptation()
-        file = self._files.file("adapter_config.json")
-        if file is None:
+        has_files = isinstance(self.given, str) and not Path(self.given).is_file()
+        if not has_files or not (file := self._files.file("adapter_config.json")):
             return _Adaptation()
         with self._files.loading():
             named, revision = named_base(self.given, file)
         if self._files.has_weights():
             return self._beside_weights(named, revision)
-        try:
-            base = self._find_base(named, revision)
-        except InputError as error:
-            raise InputError(
-                f"{self.name} is an adapter, and needs its base model.{error} Name the base with --base."
-            ) from error
+        base = self._find_base(named, revision)
         if named and not (_same_place(base.given, named) and base.revision == revision):
             wanted = f"{named}@{revision}" if revision else named
             return _Adaptation(base, f"The adapter's own base, {wanted}, cannot be loaded, so {base.name} is used.")
@@ -189,25 +186,21 @@ class CausalModel:
                     return own
                 causes += " It names itself as the base."
                 continue
-            commit = self.pinned_base_commit if name == spare else None
             try:
-                base = CausalModel(
-                    name, "cpu", self.allow_pickle, self.trust_remote_code, wanted, None, self.dtype, commit
-                )
+                base = self.other(name, wanted, self.pinned_base_commit if name == spare else None)
                 if base.config:
                     return base
             except InputError as error:
                 causes += f" {error}"
-        raise InputError(causes)
+        raise InputError(f"{self.name} is an adapter, and needs its base model.{causes} Name the base with --base.")
 
     @property
     def tokenizer_origin(self) -> str | None:
         """Its own place; else, as trainers leave things, the folder above a checkpoint, or an adapter's base."""
-        if self.origin is None or not isinstance(self.given, str):
+        if not isinstance(self.given, str):
             return self.origin
-        places = [self.origin]
-        if Path(self.origin).absolute().name.startswith("checkpoint-"):
-            places.append(os.path.dirname(os.path.abspath(self.origin)))
+        folder = Path(os.path.abspath(self.given))
+        places = [self.given, str(folder.parent)] if folder.name.startswith("checkpoint-") else [self.given]
         with self._files.loading():
             own = next((each for each in places if has_tokenizer(each, self._files.revision)), None)
         return own or self.adapter_base or self.origin

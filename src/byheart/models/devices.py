@@ -59,19 +59,14 @@ def full_precision(device: torch.device) -> Iterator[None]:
     """Without autocast or TF32."""
     backends: Any = torch.backends
     operators = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [operator.fp32_precision for operator in operators]
-    # torch keeps an older, overall setting beside these, and refuses to return it once the two disagree.
-    overall = None
-    with suppress(RuntimeError):
-        overall = torch.get_float32_matmul_precision()
-    try:
+    with ExitStack() as stack:
+        for operator in operators:
+            stack.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        # torch keeps an older, overall setting beside these, and refuses to return it once the two disagree.
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
         for operator in operators:
             operator.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        if overall:
-            torch.set_float32_matmul_precision(overall)
-        for operator, precision in zip(operators, before, strict=True):
-            operator.fp32_precision = precision

@@ -1,7 +1,6 @@
 """A causal model in two parts: from tokens to final hidden states, and the head from those to logits."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,22 +8,21 @@ from torch import Tensor
 
 from byheart.errors import InputError
 from byheart.models.causal import CausalModel
-from byheart.models.devices import evaluating, only_float32
+from byheart.models.devices import evaluating
 from byheart.models.linear import linear
+from byheart.models.own_pass import check_causal
 
 _PROBE_TOKENS = 8
 
 
-@contextmanager
-def catching_states(module: Any, caught: list[Tensor]) -> Iterator[None]:
+def catching_states(module: Any, caught: list[Tensor]) -> AbstractContextManager[Any]:
     """Leave each pass's input to the head in `caught`, and run the head on the last position only."""
 
     def catch(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         caught[:] = inputs[:1]
         return inputs[0][:, -1:]
 
-    with module.get_output_embeddings().register_forward_pre_hook(catch):
-        yield
+    return module.get_output_embeddings().register_forward_pre_hook(catch)
 
 
 def read_states(model: CausalModel, tokens: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,12 +65,9 @@ class Head:
         return self._cap * torch.tanh(logits / self._cap) if self._cap else logits
 
     def _check(self, model: CausalModel) -> None:
+        check_causal(model)
         tokens = torch.randint(model.vocabulary, (2, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
-        tokens[1, :-1], tokens[1, -1] = tokens[0, :-1], (tokens[0, -1] + 1) % model.vocabulary
-        with only_float32(model.module):
-            states, own = read_states(model, tokens, torch.ones_like(tokens, dtype=torch.bool))
-        if not torch.allclose(states[0, :-1], states[1, :-1], atol=1e-4 * float(states.abs().max())):
-            raise InputError(f"{model.name} looks at later tokens, so it is no causal language model.")
+        states, own = read_states(model, tokens, tokens >= 0)
         ours = self.logits(states[:, -1] - self.centre)
         if ours.shape != own.shape or (ours.log_softmax(1) - own.log_softmax(1)).abs().max() > 0.02:
             raise InputError(

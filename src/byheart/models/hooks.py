@@ -1,6 +1,6 @@
 """Reading and masking what a network's layers compute, through hooks on its real forward pass."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ def _has_channels_first(module: nn.Module, dimensions: int) -> bool | None:
 
 @contextmanager
 def _hooked(net: nn.Module, sites: Sequence[tuple[str, bool]], callback: Callable[..., None]) -> Iterator[None]:
-    calls: dict[tuple[str, bool], int] = defaultdict(int)
+    calls: Counter[tuple[str, bool]] = Counter()
 
     def hook(name: str, is_input: bool, module: nn.Module, *values: Any) -> None:
         calls[name, is_input] += 1

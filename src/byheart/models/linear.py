@@ -1,7 +1,7 @@
 """Float32 linear layers on the faster of two CPU kernels."""
 
 import functools
-import time
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -54,10 +54,6 @@ def _onednn_helps() -> bool:
             return False
     except (AttributeError, RuntimeError):
         return False
-    best = [float("inf")] * 2
-    for _ in range(10):
-        for number, kernel in enumerate(kernels):
-            start = time.perf_counter()
-            kernel(x)
-            best[number] = min(best[number], time.perf_counter() - start)
-    return best[1] < _CLEARLY_SLOWER * best[0]
+    rounds = [[timeit.timeit(functools.partial(kernel, x), number=1) for kernel in kernels] for _ in range(10)]
+    default, onednn = map(min, zip(*rounds, strict=True))
+    return onednn < _CLEARLY_SLOWER * default

@@ -1,24 +1,19 @@
-"""Running a causal model on given tokens, or on its own."""
+"""Running a causal model on given tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from byheart.errors import InputError
 from byheart.models.causal import CausalModel
 from byheart.models.devices import full_precision
-from byheart.models.generation import batches, generate
 from byheart.models.head import Head, read_states
 from byheart.models.loading.adapters import is_adapted
 from byheart.models.own_pass import OwnPass
 
 _PROBE_TOKENS = 4
-_ROUNDING_STEPS = 4
 
 
 class TeacherForcing:
@@ -69,32 +64,3 @@ class TeacherForcing:
         return [
             (part, int(part.any(0).nonzero().max()) + 1) for part in (before & short, before & ~short) if part.any()
         ]
-
-
-def near_tie(model: CausalModel, tokens: NDArray[Any]) -> float:
-    """The margin under which half precision may have decided a match: a few steps of it at this model's logits.
-
-    Errors also build up in the layers before, so larger margins are likely right and not surely so.
-    """
-    ids = torch.from_numpy(tokens.astype(np.int64))
-    largest = max(float(logits.amax(1).abs().max()) for logits in OwnPass(model)(ids, ids >= 0))
-    return _ROUNDING_STEPS * torch.finfo(getattr(torch, model.dtype)).eps * max(largest, 1.0)
-
-
-def greedy(model: CausalModel, prompts: Any, tokens: int, stops: Sequence[int] = ()) -> NDArray[np.int64]:
-    """The next `tokens` tokens after each prompt, as if it were alone.
-
-    No saved setting applies, and only `stops` end a row early.
-    """
-    made = np.full((len(prompts), tokens), stops[0] if stops else 0, np.int64)
-    lengths, limit = np.array([len(each) for each in prompts]), model.short_rope_tokens
-    for rows in batches(model, lengths, tokens):
-        longest = int(lengths[rows].max())
-        first = min(tokens, limit - longest + 1) if limit and longest <= limit else tokens
-        made[rows, :first] = generate(model, [prompts[row] for row in rows], first, stops)
-        # Past the limit every position is rotated anew, so the cache is of no use and the rest starts afresh.
-        going = rows[~np.isin(made[rows, :first], stops).any(1)]
-        if first < tokens and len(going):
-            longer = [np.concatenate([prompts[row], made[row, :first]]) for row in going]
-            made[going, first:] = generate(model, longer, tokens - first, stops)
-    return made

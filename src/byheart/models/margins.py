@@ -30,6 +30,14 @@ class Scores:
         return matched, margin.amin(1), (margin.abs() <= rounding(self.own)).any(1)
 
 
+def own_and_best_other(logits: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """The true tokens' logits and the best of the others, without a copy of `logits`."""
+    own = logits.gather(-1, truth[..., None])
+    best_other = logits.scatter_(-1, truth[..., None], -torch.inf).amax(-1)
+    logits.scatter_(-1, truth[..., None], own)
+    return own[..., 0], best_other
+
+
 def not_finite() -> InputError:
     return InputError(
         "The model gave logits that are NaN or infinite, so it cannot be tested. Under --dtype float16 it may have "

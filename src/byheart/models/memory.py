@@ -47,8 +47,7 @@ def halved(size: int) -> int:
 class Halving:
     """Runs a batch in pieces, halves them on an out-of-memory error, and remembers the size that fits."""
 
-    def __init__(self) -> None:
-        self._max_cost: float = float("inf")
+    _max_cost = float("inf")
 
     def __call__(self, batch: Any, work: Callable[[Any], Result], cost: int = 1) -> list[Result]:
         """`cost` is that of one item, such as its tokens, so that short items keep their larger batches."""

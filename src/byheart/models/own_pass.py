@@ -4,16 +4,20 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from byheart.errors import InputError
 from byheart.models.causal import CausalModel
 from byheart.models.devices import evaluating, only_float32
+from byheart.models.language_model import Ids
 from byheart.models.memory import ran_out
 
 _CPU_LOGITS = 7 << 20  # at once; larger blocks are allocated anew each time, which is slow
 _ACCELERATOR_LOGITS = 1 << 28
 _PROBE_TOKENS = 5
+_ROUNDING_STEPS = 4
 
 
 class OwnPass:
@@ -27,15 +31,13 @@ class OwnPass:
         self.rows = max(1, (_CPU_LOGITS if model.device.type == "cpu" else _ACCELERATOR_LOGITS) // model.vocabulary)
         probe = torch.arange(_PROBE_TOKENS) % model.vocabulary
         with only_float32(model.module):
-            expected = own_logits(model, probe[None])[0]
+            expected = self._logits(probe, len(probe))
         try:
-            found = torch.cat(list(self._by_states(probe, probe >= 0, 2)))
+            self._takes_states = agree(torch.cat(list(self._by_states(probe, probe >= 0, 2))), expected, model)
         except (AttributeError, IndexError, RuntimeError) as error:
             if ran_out(error):
                 raise
             self._takes_states = False
-        else:
-            self._takes_states = agree(found, expected, model)
 
     def __call__(self, tokens: Tensor, wanted: Tensor) -> Iterator[Tensor]:
         """Pieces (positions, vocabulary) of the logits after the `wanted` tokens of one sequence."""
@@ -43,10 +45,10 @@ class OwnPass:
             yield from self._by_states(tokens, wanted, self.rows)
             return
         # Without an output layer to hook, each slice takes a pass, if the model can leave the other positions out.
-        step = self.rows if _keeps_logits(self._model) else len(tokens)
+        step = self.rows if keeps_logits(self._model) else len(tokens)
         for start in range(0, len(tokens), step):
             if (some := wanted[start : start + step]).any():
-                yield own_logits(self._model, tokens[None, : start + step], len(some))[0, some]
+                yield self._logits(tokens[: start + step], len(some))[some]
 
     def _by_states(self, tokens: Tensor, wanted: Tensor, rows: int) -> Iterator[Tensor]:
         slices: list[Tensor] = []
@@ -58,14 +60,33 @@ class OwnPass:
 
         for number in range(-(-int(wanted.sum()) // rows)):
             with self._model.module.get_output_embeddings().register_forward_pre_hook(swap):
-                logits = _run(self._model, tokens[None, :1] if number else tokens[None])
-            yield logits[0].float()
+                logits = self._logits(tokens[:1] if number else tokens)
+            yield logits
+
+    def _logits(self, tokens: Tensor, last: int = 0) -> Tensor:
+        with evaluating(self._model.module, self._model.device):
+            return own_logits(self._model, tokens[None].to(self._model.device), last)[0]
 
 
-def own_logits(model: CausalModel, tokens: Tensor, last: int | None = None) -> Tensor:
-    """At the `last` positions or at all, in one piece."""
-    last = last or tokens.shape[1]
-    return _run(model, tokens, **({"logits_to_keep": last} if _keeps_logits(model) else {}))[:, -last:].float()
+def own_logits(model: CausalModel, tokens: Tensor, last: int) -> Tensor:
+    """At the `last` positions, or with 0 at all of them, in one piece. Call it inside `evaluating`."""
+    options = {"logits_to_keep": last} if last and keeps_logits(model) else {}
+    mask = torch.ones_like(tokens)
+    output = model.module(input_ids=tokens, attention_mask=mask, use_cache=False, return_dict=True, **options)
+    logits = getattr(output, "logits", None)
+    if logits is None or logits.ndim != 3 or logits.shape[2] < model.vocabulary:
+        raise InputError("The model predicts no tokens. Load it with AutoModelForCausalLM.")
+    return logits[:, -last:].float()
+
+
+def check_causal(model: CausalModel) -> None:
+    """A model that can see the token it predicts would seem to know everything."""
+    pair = torch.randint(model.vocabulary, (1, 4), generator=torch.Generator().manual_seed(0)).repeat(2, 1)
+    pair[1, -1] = (pair[1, -1] + 1) % model.vocabulary
+    with evaluating(model.module, model.device), only_float32(model.module):
+        first, second = own_logits(model, pair.to(model.device), pair.shape[1])[:, :-1]
+    if ((first - second).abs() > 1e-5 + 1e-4 * first.abs().max()).any():
+        raise InputError(f"{model.name} looks at later tokens, so it is no causal language model. Give one that is.")
 
 
 def agree(found: Tensor, expected: Tensor, model: CausalModel) -> bool:
@@ -75,13 +96,15 @@ def agree(found: Tensor, expected: Tensor, model: CausalModel) -> bool:
     return found.shape == expected.shape and not ((found - expected).abs() > allowed).any()
 
 
-def _keeps_logits(model: CausalModel) -> bool:
+def near_tie(model: CausalModel, tokens: Ids) -> float:
+    """The margin under which half precision may have decided a match: a few steps of it at this model's logits.
+
+    Errors also build up in the layers before, so larger margins are likely right and not surely so.
+    """
+    ids = torch.from_numpy(tokens.astype(np.int64))
+    largest = max(float(logits.amax(1).abs().max()) for logits in OwnPass(model)(ids, ids >= 0))
+    return _ROUNDING_STEPS * torch.finfo(getattr(torch, model.dtype)).eps * max(largest, 1.0)
+
+
+def keeps_logits(model: CausalModel) -> bool:
     return "logits_to_keep" in inspect.signature(model.module.forward).parameters
-
-
-def _run(model: CausalModel, tokens: Tensor, **options: Any) -> Tensor:
-    tokens = tokens.to(model.device)
-    with evaluating(model.module, model.device):
-        return model.module(
-            input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True, **options
-        ).logits

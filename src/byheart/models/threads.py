@@ -5,7 +5,7 @@ Split across cores, every small operation waits for the slowest of them. Separat
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import torch
 
@@ -30,20 +30,17 @@ def run_threads(generators: list[Iterator[int]], advance: Callable[[int], None])
         with lock:
             torch.get_num_threads()  # torch sets a thread up on its first call, which would undo the next line
             torch.set_num_threads(threads // len(generators))
-        try:
-            with torch.no_grad():
-                for amount in generator:
-                    if stopping.is_set():
-                        return
-                    with lock:
-                        advance(amount)
-        except BaseException:
-            stopping.set()
-            raise
+        with torch.no_grad():
+            for amount in generator:
+                if stopping.is_set():
+                    return
+                with lock:
+                    advance(amount)
 
     executor = ThreadPoolExecutor(len(generators))
     try:
-        list(executor.map(run, generators))
+        for finished in as_completed([executor.submit(run, each) for each in generators]):
+            finished.result()
     finally:
         stopping.set()
         executor.shutdown()

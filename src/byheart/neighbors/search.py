@@ -74,10 +74,6 @@ class _Space:
         return kernels.centred(rows, self._centre, self.scale)
 
 
-def _as_queries(queries: Array) -> Array:
-    return kernels.compilable(queries.astype(np.float64))
-
-
 def _search_on_cpu(space: _Space, queries: Array, result: Nearest, advance: Advance) -> None:
     total, (stored, width) = len(queries), space.keys.shape
     capacity = min(4 * result.rows.shape[1] + _SPARE_ROWS, stored + 1)
@@ -89,7 +85,8 @@ def _search_on_cpu(space: _Space, queries: Array, result: Nearest, advance: Adva
 
     def thread(number: int) -> Iterator[int]:
         for rows in map(slice, edges[number:-1:threads], edges[number + 1 :: threads]):
-            yield from _search_block(space, _as_queries(queries[rows]), result.part(rows), capacity, arithmetic)
+            block = kernels.compilable(queries[rows].astype(np.float64))
+            yield from _search_block(space, block, result.part(rows), capacity, arithmetic)
 
     run_threads([thread(number) for number in range(threads)], advance)
 
@@ -126,7 +123,7 @@ def _search_on_accelerator(
     """Shortlists of a fixed length. A query whose list may have left out a neighbour is searched on the CPU."""
     count = result.rows.shape[1]
     for start in range(0, len(queries), _ACCELERATOR_TILE[0]):
-        block = _as_queries(queries[start : start + _ACCELERATOR_TILE[0]])
+        block = kernels.compilable(queries[start : start + _ACCELERATOR_TILE[0]].astype(np.float64))
         normalized, norms = space.normalized(block)
         rows, left_out = _shortlists(space, normalized, norms, 2 * count + _SPARE_ROWS // 8, device)
         found = result.part(slice(start, start + len(block)))

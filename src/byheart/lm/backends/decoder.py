@@ -5,35 +5,33 @@ the key-value cache; the last block stops at keys and values for prompt position
 per-token work is done once for each distinct token; and the logits are reduced slice by slice.
 """
 
-from typing import Self
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from byheart.lm.backends.families import Block, Parts
+from byheart.lm.backends.families import HEAD_SLICE_TOKENS, Block, Parts
 
 _CPU_PROMPT_ROWS = 768  # tokens in one prompt pass, few enough for the activations to stay in cache
 
 Entry = tuple[Tensor, ...]  # what a block computes position by position: stream, queries, keys, values
+Enter = Callable[[Tensor], Entry]  # from tokens to the first block's entry
 
 
-class PromptTokens:
-    """What the first block computes position by position, done once for each distinct token of some prompts."""
+def first_block_lookup(parts: Parts, prompts: Tensor) -> Enter | None:
+    """The first block's entry, computed once for each distinct token of `prompts`. None where that would not pay."""
+    # Only a parallel block does enough before attention.
+    if not parts.blocks[0].parallel or parts.positions is not None or prompts.device.type != "cpu":
+        return None
+    ids = prompts.unique()
+    pieces = [_enter(parts.blocks[0], parts.embed(some)) for some in ids.split(_CPU_PROMPT_ROWS)]
+    tables = [torch.cat(each) for each in zip(*pieces, strict=True)]
 
-    def __init__(self, parts: Parts, prompts: Tensor) -> None:
-        self._ids = prompts.unique()
-        pieces = [_enter(parts.blocks[0], parts.embed(ids)) for ids in self._ids.split(_CPU_PROMPT_ROWS)]
-        self._entries = [torch.cat(each) for each in zip(*pieces, strict=True)]
+    def look_up(tokens: Tensor) -> Entry:
+        rows = torch.searchsorted(ids, tokens.flatten().contiguous())
+        return tuple(each.index_select(0, rows).unflatten(0, tokens.shape) for each in tables)
 
-    @classmethod
-    def where_useful(cls, parts: Parts, prompts: Tensor) -> Self | None:
-        # Only a parallel block does enough before attention for this to pay.
-        useful = parts.blocks[0].parallel and parts.positions is None and prompts.device.type == "cpu"
-        return cls(parts, prompts) if useful else None
-
-    def entry(self, prompts: Tensor) -> Entry:
-        rows = torch.searchsorted(self._ids, prompts.flatten().contiguous())
-        return tuple(each.index_select(0, rows).unflatten(0, prompts.shape) for each in self._entries)
+    return look_up
 
 
 def cache_bytes(parts: Parts, length: int) -> int:
@@ -54,16 +52,13 @@ class Decoder:
         self._visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
         self._position = 0
 
-    def start(self, prompts: Tensor, parked: int = 0, known: PromptTokens | None = None) -> Tensor:
+    def start(self, prompts: Tensor, parked: int = 0, known: Enter | None = None) -> Tensor:
         """The final states (batch, 1, width) after each prompt. The first `parked` rows are left alone."""
         count, length = prompts.shape
         self._cache, self._position = self._whole_cache[:, :, parked:], 0
         step = max(1, _CPU_PROMPT_ROWS // length) if prompts.device.type == "cpu" else count
-        states = []
-        for row in range(0, count, step):
-            tokens = prompts[row : row + step]
-            entry = known.entry(tokens) if known else _enter(self._parts.blocks[0], self._embed(tokens))
-            states.append(self._run(entry, slice(row, row + len(tokens)), 1))
+        batches = [slice(row, min(row + step, count)) for row in range(0, count, step)]
+        states = [self._run((known or self._entry)(prompts[rows]), rows, 1) for rows in batches]
         self._position = length
         return torch.cat(states)
 
@@ -74,7 +69,7 @@ class Decoder:
     def extend(self, tokens: Tensor) -> Tensor:
         """The final states (batch, tokens, width) after each of the next `tokens`."""
         count, length = tokens.shape
-        states = self._run(_enter(self._parts.blocks[0], self._embed(tokens)), slice(0, count), length)
+        states = self._run(self._entry(tokens), slice(0, count), length)
         self._position += length
         return states
 
@@ -96,8 +91,8 @@ class Decoder:
         states, wanted = states.flatten(0, 1), tokens.reshape(-1, 1)
         own = states.new_zeros(len(states), 1)
         rival = torch.full_like(own, -torch.inf)
-        for first, head in self._parts.head:
-            logits = head(states)
+        for number, head in enumerate(self._parts.head):
+            first, logits = number * HEAD_SLICE_TOKENS, head(states)
             column = (wanted - first).clamp(0, logits.shape[1] - 1)
             here, found = column == wanted - first, logits.gather(1, column)
             own = torch.where(here, found, own)
@@ -105,11 +100,11 @@ class Decoder:
             rival = torch.maximum(rival, logits.amax(1, keepdim=True))
         return own.view_as(tokens), rival.view_as(tokens)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _entry(self, tokens: Tensor) -> Entry:
         stream = self._parts.embed(tokens)
-        if self._parts.positions is None:
-            return stream
-        return stream + self._parts.positions[self._position : self._position + tokens.shape[1]]
+        if self._parts.positions is not None:
+            stream = stream + self._parts.positions[self._position : self._position + tokens.shape[1]]
+        return _enter(self._parts.blocks[0], stream)
 
     def _run(self, entry: Entry, rows: slice, wanted: int) -> Tensor:
         """The final states of the last `wanted` positions, given the first block's entry for all new ones."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from byheart.lm.backends.decoder import Decoder, PromptTokens
+from byheart.lm.backends.decoder import Decoder, Enter
 from byheart.models.margins import Scores
 
 _POOL_TOKENS = 2  # most windows have missed by now, so the rest wait here until they make a full batch
@@ -13,7 +13,7 @@ _CPU_STEP_ROWS = 48  # a step takes more tokens as windows drop out, to keep abo
 _ACCELERATOR_STEP_ROWS = 1024
 
 
-def score_in_stages(decoder: Decoder, windows: Tensor, scores: Scores, known: PromptTokens | None) -> Iterator[Tensor]:
+def score_in_stages(decoder: Decoder, windows: Tensor, scores: Scores, known: Enter | None) -> Iterator[Tensor]:
     """Fill in `scores`, and yield the rows of each batch as it is taken in."""
     total = scores.own.shape[1]
     prompts, truth = windows[:, :-total], windows[:, -total:]

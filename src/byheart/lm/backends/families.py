@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from byheart.models.linear import Linear, linear
+from byheart.models.linear import linear
 
 Map = Callable[[Tensor], Tensor]
 
 _PACK_BELOW_PARAMETERS = 500_000_000  # packing doubles the weights' memory for about a tenth more speed
-_HEAD_SLICE_TOKENS = 4096  # a slice of logits stays in the processor's cache
+HEAD_SLICE_TOKENS = 4096  # a slice of logits stays in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,13 @@ class Block:
 @dataclass(frozen=True)
 class Parts:
     embed: Map
-    positions: Tensor | None  # learned embeddings, (length, width)
-    rotation: tuple[Tensor, Tensor] | None  # cosines and sines, each (length, rotated width)
     blocks: list[Block]
     final_norm: Map
-    head: list[tuple[int, Linear]]  # first token id, and the logits from that id on
+    head: list[Map]  # each gives the logits of the next `HEAD_SLICE_TOKENS` ids
     key_heads: int
     head_width: int
+    positions: Tensor | None = None  # learned embeddings, (length, width)
+    rotation: tuple[Tensor, Tensor] | None = None  # cosines and sines, each (length, rotated width)
 
 
 class _UnsupportedError(Exception):
@@ -46,12 +46,18 @@ class _UnsupportedError(Exception):
 def parts_of(model: Any, length: int) -> Parts | None:
     """The model taken apart for sequences of up to `length` tokens, or None if that may change its output."""
     describe = _FAMILIES.get(type(model).__name__)
-    if describe is None or not type(model).__module__.startswith("transformers.models."):
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    if describe is None or not is_stock or any(map(_is_customized, model.modules())):
         return None
-    if any(_is_customized(module) for module in model.modules()):
-        return None
+    pack = sum(parameter.numel() for parameter in model.parameters()) < _PACK_BELOW_PARAMETERS
+
+    def fast(layer: Any) -> Map:
+        if type(layer) not in (Conv1D, nn.Linear):
+            raise _UnsupportedError
+        return linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, pack=pack)
+
     try:
-        return describe(model, length, _Layers(model))
+        return describe(model, length, fast, _head(model.get_output_embeddings(), pack))
     except (_UnsupportedError, AttributeError):  # another release of transformers may name parts differently
         return None
 
@@ -66,26 +72,10 @@ def _is_customized(module: nn.Module) -> bool:
     )
 
 
-class _Layers:
-    """Makes the fast forms of one model's linear layers."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.pack = sum(parameter.numel() for parameter in model.parameters()) < _PACK_BELOW_PARAMETERS
-
-    def __call__(self, layer: nn.Module) -> Linear:
-        if type(layer) is Conv1D:
-            return linear(layer.weight.T, layer.bias, pack=self.pack)
-        if type(layer) is nn.Linear:
-            return linear(layer.weight, layer.bias, pack=self.pack)
+def _head(layer: nn.Module, pack: bool) -> list[Map]:
+    if type(layer) is not nn.Linear or layer.bias is not None:
         raise _UnsupportedError
-
-    def head(self, layer: nn.Module) -> list[tuple[int, Linear]]:
-        if type(layer) is not nn.Linear or layer.bias is not None:
-            raise _UnsupportedError
-        return [
-            (first, linear(layer.weight[first : first + _HEAD_SLICE_TOKENS], None, pack=self.pack))
-            for first in range(0, len(layer.weight), _HEAD_SLICE_TOKENS)
-        ]
+    return [linear(rows, None, pack=pack) for rows in layer.weight.split(HEAD_SLICE_TOKENS)]
 
 
 def _rotation(rotary: Any, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,7 +85,7 @@ def _rotation(rotary: Any, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
     return cos[0], sin[0]
 
 
-def _gpt_neox(model: Any, length: int, fast: _Layers) -> Parts:
+def _gpt_neox(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
     body, heads = model.gpt_neox, model.config.num_attention_heads
 
     def block(layer: Any) -> Block:
@@ -111,17 +101,16 @@ def _gpt_neox(model: Any, length: int, fast: _Layers) -> Parts:
 
     return Parts(
         embed=body.embed_in,
-        positions=None,
         rotation=_rotation(body.rotary_emb, length, body.embed_in.weight),
         blocks=[block(layer) for layer in body.layers],
         final_norm=body.final_layer_norm,
-        head=fast.head(model.get_output_embeddings()),
+        head=head,
         key_heads=heads,
         head_width=model.config.hidden_size // heads,
     )
 
 
-def _gpt2(model: Any, length: int, fast: _Layers) -> Parts:
+def _gpt2(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
     body, heads = model.transformer, model.config.num_attention_heads
 
     def block(layer: Any) -> Block:
@@ -139,16 +128,15 @@ def _gpt2(model: Any, length: int, fast: _Layers) -> Parts:
     return Parts(
         embed=body.wte,
         positions=body.wpe.weight[:length],
-        rotation=None,
         blocks=[block(layer) for layer in body.h],
         final_norm=body.ln_f,
-        head=fast.head(model.lm_head),
+        head=head,
         key_heads=heads,
         head_width=model.config.hidden_size // heads,
     )
 
 
-def _llama(model: Any, length: int, fast: _Layers) -> Parts:
+def _llama(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
     body, head_width = model.model, model.model.layers[0].self_attn.head_dim
     if (getattr(model.config, "sliding_window", None) or length) < length:
         raise _UnsupportedError
@@ -170,17 +158,16 @@ def _llama(model: Any, length: int, fast: _Layers) -> Parts:
 
     return Parts(
         embed=body.embed_tokens,
-        positions=None,
         rotation=_rotation(body.rotary_emb, length, body.embed_tokens.weight),
         blocks=[block(layer) for layer in body.layers],
         final_norm=body.norm,
-        head=fast.head(model.lm_head),
+        head=head,
         key_heads=model.config.num_key_value_heads,
         head_width=head_width,
     )
 
 
-_FAMILIES: dict[str, Callable[[Any, int, _Layers], Parts]] = {
+_FAMILIES = {
     "GPTNeoXForCausalLM": _gpt_neox,
     "GPT2LMHeadModel": _gpt2,
     "LlamaForCausalLM": _llama,

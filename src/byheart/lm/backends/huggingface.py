@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from byheart.lm.backends.span_scorer import SpanScorer
-from byheart.lm.backends.window_scorer import WindowScorer, check_causal
+from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models.batching import by_length
 from byheart.models.causal import CausalModel
+from byheart.models.generation import greedy
 from byheart.models.language_model import Ids, Matches, ModelInfo, Sampling, Spans, TokenScores
-from byheart.models.logits import greedy, near_tie
 from byheart.models.memory import Halving
+from byheart.models.own_pass import check_causal, near_tie
 from byheart.progress import Advance, ignore
 from byheart.runs.shards import Described
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,9 @@ def open_huggingface(
     )
     _log.debug("Testing %s, a %s, on %s.", model.name, model.config.model_type, model.device)
     tokenizer = _open_tokenizer(model, tokenizer, needs_tokenizer)
-    control = None if base is None else _open_base(base, model, tokenizer, settings)
-    return Models(
-        HuggingFaceModel(model, settings.batch_size),
-        HuggingFaceModel(control, settings.batch_size) if control else None,
-        tokenizer,
-        origins_of(model, tokenizer, control),
-    )
+    base = None if base is None else _open_base(base, model, tokenizer)
+    control = HuggingFaceModel(base, settings.batch_size) if base else None
+    return Models(HuggingFaceModel(model, settings.batch_size), control, tokenizer, origins_of(model, tokenizer, base))
 
 
 def _open_tokenizer(model: CausalModel, given: Any, is_needed: bool) -> Any:
@@ -59,28 +56,18 @@ def _open_tokenizer(model: CausalModel, given: Any, is_needed: bool) -> Any:
         return None
 
 
-def _open_base(given: Any, model: CausalModel, tokenizer: Any, settings: AuditSettings) -> CausalModel:
-    if isinstance(given, str) and given == "auto":
-        base = model.base_model()
-        if base is None:
-            raise InputError(f"{model.name} is no adapter folder, so its base is unknown. Name it with --base.")
+def _open_base(given: Any, model: CausalModel, tokenizer: Any) -> CausalModel:
+    base = model.base_model() if given == "auto" else model.other(given)
+    if base is None:
+        raise InputError(f"{model.name} is no adapter folder, so its base is unknown. Name it with --base.")
+    theirs = None
+    with suppress(InputError):
+        if origin := base.tokenizer_origin:
+            theirs = load_tokenizer(origin, trust_remote_code=base.trust_remote_code, revision=base.commit)
+    if tokenizer and theirs:
+        alike = cuts_alike(tokenizer, theirs)
     else:
-        base = CausalModel(
-            given, model.device_name, settings.allow_pickle, settings.trust_remote_code, dtype=settings.dtype
-        )
-    try:
-        theirs = (
-            load_tokenizer(base.tokenizer_origin, trust_remote_code=base.trust_remote_code, revision=base.commit)
-            if base.origin
-            else None
-        )
-    except InputError:
-        theirs = None
-    alike = (
-        cuts_alike(tokenizer, theirs)
-        if tokenizer and theirs
-        else abs(model.vocabulary - base.vocabulary) <= min(_ADDED_TOKENS, model.vocabulary // 20)
-    )
+        alike = abs(model.vocabulary - base.vocabulary) <= min(_ADDED_TOKENS, model.vocabulary // 20)
     if not alike:
         raise InputError(
             f"The base model {base.name} has another tokenizer than {model.name}, so it would read other text. "
@@ -109,10 +96,8 @@ def origins_of(model: CausalModel, tokenizer: Any, base: CausalModel | None) -> 
 
 def _cached_commit(tokenizer: str | None) -> str | None:
     """The commit from which the tokenizer with this hub name was last loaded."""
-    if not tokenizer or os.path.exists(tokenizer):
-        return None
-    try:
-        files = [try_to_load_from_cache(tokenizer, each) for each in ("tokenizer_config.json", "tokenizer.json")]
-    except HFValidationError:  # a live tokenizer can have any name
-        return None
-    return next((Path(each).parent.name for each in files if isinstance(each, str)), None)
+    if tokenizer and not os.path.exists(tokenizer):
+        with suppress(HFValidationError):  # a live tokenizer can have any name
+            files = (try_to_load_from_cache(tokenizer, each) for each in ("tokenizer_config.json", "tokenizer.json"))
+            return next((Path(each).parent.name for each in files if isinstance(each, str)), None)
+    return None

@@ -1,7 +1,5 @@
 """Teacher-forced matches and scores for spans of sequences that differ in length."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,12 +8,10 @@ from torch import Tensor
 from byheart.lm.backends.sampling import log_probabilities
 from byheart.models.batching import by_length, padded
 from byheart.models.causal import CausalModel
-from byheart.models.language_model import Matches, Sampling, Spans, TokenScores
+from byheart.models.language_model import Ids, Matches, Sampling, Spans, TokenScores
 from byheart.models.logits import TeacherForcing
-from byheart.models.margins import not_finite
+from byheart.models.margins import not_finite, own_and_best_other
 from byheart.models.memory import Halving
-
-Array = NDArray[Any]
 
 _CPU_BATCH_TOKENS = 2048
 _ACCELERATOR_BATCH_TOKENS = 16_384
@@ -44,16 +40,9 @@ class SpanScorer:
         wanted = {number: np.zeros(len(sequences[number]), bool) for number in numbers.values()}
         for number, tokens in places:
             wanted[number][tokens] = True
-        found = self._token_scores([sequences[each] for each in wanted], list(wanted.values()), sampling)
-        scores = dict(zip(wanted, found, strict=True))
-        return [TokenScores(*scores[number][tokens].T) for number, tokens in places]
+        results = {number: np.zeros((len(mask), 2)) for number, mask in wanted.items()}  # log-probability and margin
 
-    def _token_scores(self, sequences: list[Array], wanted: list[Array], sampling: Sampling | None) -> list[Array]:
-        """For each sequence, (tokens, 2): the log-probability and the margin of each wanted token."""
-        lengths, results = np.array([len(each) for each in sequences]), [np.zeros((len(each), 2)) for each in sequences]
-        budget = _CPU_BATCH_TOKENS if self._model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-
-        def score(batch: Array) -> None:
+        def score(batch: Ids) -> None:
             tokens, real = padded([sequences[each] for each in batch])
             mask = padded([wanted[each] for each in batch])[0].bool()
             if not mask.any():
@@ -63,11 +52,13 @@ class SpanScorer:
             for number, some in zip(batch, np.split(found, mask.sum(1).cumsum(0)[:-1].tolist()), strict=True):
                 results[number][wanted[number]] = some
 
+        distinct, lengths = np.array(list(wanted)), np.array([len(mask) for mask in wanted.values()])
+        budget = _CPU_BATCH_TOKENS if self._model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
         for batch in by_length(lengths, budget, self._batch_size):
-            self._halving(batch, score, lengths[batch[0]])
-        return results
+            self._halving(distinct[batch], score, lengths[batch[0]])
+        return [TokenScores(*results[number][tokens].T) for number, tokens in places]
 
-    def _match(self, sequence: Array, margins: Array) -> tuple[int, float]:
+    def _match(self, sequence: Ids, margins: NDArray[np.float64]) -> tuple[int, float]:
         """The matched tokens and the margin. A near-tie goes to the model's own pass on this sequence alone."""
         matched = int((margins > 0).cumprod().sum())
         if abs(margins[: matched + 1]).min() <= _NEAR_TIE:
@@ -75,7 +66,7 @@ class SpanScorer:
             for logits, truth in self._forcing.alone(tokens, torch.arange(len(tokens)) >= len(tokens) - len(margins)):
                 right = logits.argmax(1) == truth  # an exact tie goes to the lower id, as in `generate`
                 matched += int(right.cumprod(0).sum())
-                pieces.append(_margins(logits, truth).cpu().numpy())
+                pieces.append(torch.sub(*own_and_best_other(logits, truth)).cpu().numpy())
                 if not right.all():
                     break
             margins = np.concatenate(pieces)
@@ -83,15 +74,8 @@ class SpanScorer:
 
 
 def _of_logits(logits: Tensor, truth: Tensor, sampling: Sampling | None) -> Tensor:
-    margin = _margins(logits, truth)
+    margin = torch.sub(*own_and_best_other(logits, truth))
     log_probability = log_probabilities(logits, truth, sampling) if sampling else torch.zeros_like(margin)
     if not margin.isfinite().all() or log_probability.isnan().any():
         raise not_finite()
     return torch.stack([log_probability, margin], 1)
-
-
-def _margins(logits: Tensor, truth: Tensor) -> Tensor:
-    own = logits.gather(1, truth[:, None])
-    best_other = logits.scatter_(1, truth[:, None], -torch.inf).amax(1)
-    logits.scatter_(1, truth[:, None], own)
-    return own[:, 0] - best_other

@@ -4,25 +4,24 @@ It does exactly when each continuation token is the likeliest one given the true
 is generated, and a window is dropped at its first miss.
 """
 
-import inspect
 import logging
 from collections.abc import Iterator
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from byheart.errors import InputError
-from byheart.lm.backends.decoder import Decoder, PromptTokens, cache_bytes
+from byheart.lm.backends.decoder import Decoder, cache_bytes, first_block_lookup
 from byheart.lm.backends.early_exit import score_in_stages
 from byheart.lm.backends.families import Parts, parts_of
 from byheart.models.causal import CausalModel
-from byheart.models.devices import evaluating, only_float32
+from byheart.models.devices import evaluating
 from byheart.models.language_model import Matches
-from byheart.models.margins import Scores, rounding
+from byheart.models.margins import Scores, own_and_best_other, rounding
 from byheart.models.memory import batch_bytes, halved, ran_out
+from byheart.models.own_pass import keeps_logits, own_logits
 from byheart.models.threads import run_threads, threads_up_to
 from byheart.progress import Advance, ignore
 
@@ -43,18 +42,16 @@ class WindowScorer:
         self, model: CausalModel, window_tokens: int, continuation_tokens: int, batch_size: int | None = None
     ) -> None:
         """`window_tokens` is the longest window, BOS included."""
-        self._model, self._module, self._device, self._vocabulary = model, model.module, model.device, model.vocabulary
-        self._continuation, self._batch_size = continuation_tokens, batch_size
-        self._short_rope_tokens = model.short_rope_tokens
+        self._model, self._device, self._batch_size = model, model.device, batch_size
+        self._length, self._continuation = window_tokens - 1, continuation_tokens
         generator = torch.Generator().manual_seed(0)
-        probe = torch.randint(self._vocabulary, (2, window_tokens), generator=generator).to(self._device)
-        with evaluating(self._module, self._device):
-            self._parts = parts_of(self._module, window_tokens - 1) if model.dtype == "float32" else None
+        probe = torch.randint(model.vocabulary, (2, window_tokens), generator=generator).to(self._device)
+        with evaluating(model.module, self._device):
+            self._parts = parts_of(model.module, self._length) if model.dtype == "float32" else None
             if self._parts and not self._agrees(self._parts, probe):
                 _log.warning("The fast path does not match %s, so its own slower pass is used.", model.name)
                 self._parts = None
         self._capacity = batch_size or self._fitting_batch(window_tokens)
-        self._length = window_tokens - 1
         self._decoders: list[Decoder] = []  # one a thread; kept, because fresh memory is slow to touch
 
     def takes(self, window_tokens: int, continuation_tokens: int) -> bool:
@@ -78,7 +75,11 @@ class WindowScorer:
 
         def thread(number: int, share: slice) -> Iterator[int]:
             scores = Scores(distinct[share], self._continuation)
-            for rows in self._score(distinct[share], scores, number, known):
+            if self._parts:
+                batches = score_in_stages(self._decoders[number], distinct[share], scores, known)
+            else:
+                batches = self._reference(distinct[share], scores)
+            for rows in batches:
                 yield int(copies[share][rows.cpu().numpy()].sum())
             tokens, least, doubtful = scores.matches()
             # Rounding varies with the batch, so a near-tie goes to the model's own pass on it alone.
@@ -87,9 +88,9 @@ class WindowScorer:
                 yield 0
             matched[share], margin[share] = tokens.cpu().numpy(), least.cpu().numpy()
 
-        with evaluating(self._module, self._device):
+        with evaluating(self._model.module, self._device):
             prompts = distinct[:, : -self._continuation]
-            known = PromptTokens.where_useful(self._parts, prompts) if self._parts else None
+            known = first_block_lookup(self._parts, prompts) if self._parts else None
             count = self._prepare_threads(len(unique))
             run_threads([thread(number, slice(number, None, count)) for number in range(count)], advance)
         return Matches(matched[copy_of.ravel()], margin[copy_of.ravel()], is_fast_path=self._parts is not None)
@@ -97,15 +98,10 @@ class WindowScorer:
     def _fitting_batch(self, window_tokens: int) -> int:
         budget = _CPU_BATCH_BYTES if self._device.type == "cpu" else batch_bytes(self._device)
         if self._parts:
-            return max(1, min(budget // cache_bytes(self._parts, window_tokens - 1), _LARGEST_BATCH))
-        logits = 4 * self._vocabulary * (self._continuation if _keeps_logits(self._model) else window_tokens)
-        return max(
-            1,
-            min(
-                budget // logits,
-                _REFERENCE_BATCH_TOKENS // window_tokens if self._device.type == "cpu" else _LARGEST_BATCH,
-            ),
-        )
+            return max(1, min(budget // cache_bytes(self._parts, self._length), _LARGEST_BATCH))
+        logits = 4 * self._model.vocabulary * (self._continuation if keeps_logits(self._model) else window_tokens)
+        most = _REFERENCE_BATCH_TOKENS // window_tokens if self._device.type == "cpu" else _LARGEST_BATCH
+        return max(1, min(budget // logits, most))
 
     def _prepare_threads(self, windows: int) -> int:
         if not self._parts:
@@ -118,33 +114,28 @@ class WindowScorer:
             self._decoders += [Decoder(self._parts, self._length, capacity, self._device) for _ in range(count)]
         return count
 
-    def _score(self, windows: Tensor, scores: Scores, thread: int, known: PromptTokens | None) -> Iterator[Tensor]:
-        """Fill in `scores`, and yield the rows of each batch."""
-        if self._parts:
-            yield from score_in_stages(self._decoders[thread], windows, scores, known)
-        else:
-            for rows in torch.arange(len(windows), device=self._device).split(self._capacity):
-                self._reference(windows, scores, rows)
-                yield rows
-
     def _alone(self, window: Tensor) -> tuple[Tensor, Tensor]:
         scores = Scores(window, self._continuation)
-        self._reference(window, scores, torch.arange(1, device=self._device))
+        next(self._reference(window, scores))
         return scores.matches()[:2]
 
-    def _reference(self, windows: Tensor, scores: Scores, rows: Tensor) -> None:
-        total = self._continuation
-        prompt, done = windows.shape[1] - total, 0
-        ends = {min(_FIRST_ROUND_TOKENS, total), total}
-        if self._short_rope_tokens and prompt <= self._short_rope_tokens:  # no round may cross longrope's limit
-            ends.add(min(self._short_rope_tokens - prompt + 1, total))
-        for end in sorted(ends):
-            logits = _own_logits(self._model, windows[rows, : prompt + end - 1], end - done)
-            truth = windows[rows, prompt + done : prompt + end]
-            right = logits.argmax(2) == truth  # an exact tie goes to the lower id, as in `generate`
-            rows, done = rows[scores.record(rows, done, *_own_and_best_other(logits, truth), right)], end
-            if not len(rows):
-                break
+    def _reference(self, windows: Tensor, scores: Scores) -> Iterator[Tensor]:
+        """Fill in `scores` from the model's own pass, and yield the rows of each batch that is done."""
+        total, limit = self._continuation, self._model.short_rope_tokens
+        prompt, edges = windows.shape[1] - total, {0, min(_FIRST_ROUND_TOKENS, total), total}
+        if limit and prompt <= limit:  # no round may cross longrope's limit
+            edges.add(min(limit - prompt + 1, total))
+        for batch in torch.arange(len(windows), device=self._device).split(self._capacity):
+            rows = batch
+            for done, end in pairwise(sorted(edges)):
+                logits = own_logits(self._model, windows[rows, : prompt + end - 1], end - done)
+                truth = windows[rows, prompt + done : prompt + end]
+                right = logits.argmax(2) == truth  # an exact tie goes to the lower id, as in `generate`
+                rows = rows[scores.record(rows, done, *own_and_best_other(logits, truth), right)]
+                del logits  # or they would be held during the next pass
+                if not len(rows):
+                    break
+            yield batch
 
     def _agrees(self, parts: Parts, probe: Tensor) -> bool:
         """Whether the fast path gives this very model's logits, on random windows."""
@@ -153,38 +144,7 @@ class WindowScorer:
         if self._continuation > 1:
             states = torch.cat([states, decoder.extend(truth[:, :-1])], 1)
         fast = torch.stack(decoder.logits(states, truth))
-        reference = torch.stack(_own_and_best_other(_own_logits(self._model, probe[:, :-1], self._continuation), truth))
+        reference = torch.stack(own_and_best_other(own_logits(self._model, probe[:, :-1], self._continuation), truth))
         error, allowed = (fast - reference).abs(), rounding(reference.abs().max())
         # Non-finite logits pass here, to be reported by the test itself.
         return not (error.mean() > allowed / 2 or error.max() > 8 * allowed)
-
-
-def check_causal(model: CausalModel) -> None:
-    """A model that can see the token it predicts would seem to know everything."""
-    pair = torch.randint(model.vocabulary, (1, 4), generator=torch.Generator().manual_seed(0)).repeat(2, 1)
-    pair[1, -1] = (pair[1, -1] + 1) % model.vocabulary
-    with evaluating(model.module, model.device), only_float32(model.module):
-        first, second = _own_logits(model, pair.to(model.device), pair.shape[1])[:, :-1]
-    if ((first - second).abs() > 1e-5 + 1e-4 * first.abs().max()).any():
-        raise InputError(f"{model.name} looks at later tokens, so it is no causal language model. Give one that is.")
-
-
-def _keeps_logits(model: CausalModel) -> bool:
-    return "logits_to_keep" in inspect.signature(model.module.forward).parameters
-
-
-def _own_logits(model: CausalModel, tokens: Tensor, last: int) -> Tensor:
-    """From the model's own pass, at the `last` positions."""
-    options: dict[str, Any] = {"logits_to_keep": last} if _keeps_logits(model) else {}
-    mask = torch.ones_like(tokens)
-    output = model.module(input_ids=tokens, attention_mask=mask, use_cache=False, return_dict=True, **options)
-    logits = getattr(output, "logits", None)
-    if logits is None or logits.ndim != 3 or logits.shape[2] < model.vocabulary:
-        raise InputError("The model predicts no tokens. Load it with AutoModelForCausalLM.")
-    return logits[:, -last:].float()
-
-
-def _own_and_best_other(logits: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
-    """The true tokens' logits and the best of the others. Overwrites `logits`."""
-    own = logits.gather(2, truth[..., None])[..., 0]
-    return own, logits.scatter_(2, truth[..., None], -torch.inf).amax(2)
