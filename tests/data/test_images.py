@@ -99,7 +99,7 @@ def test_32_bit_values_above_a_byte_have_no_known_white(tmp_path):
         read(tmp_path / "deep.tiff")
 
 
-def test_a_folder_gives_labels_and_a_corrupt_image_keeps_its_number(tmp_path):
+def test_a_folder_gives_labels_and_a_corrupt_image_keeps_its_number(caplog, tmp_path):
     for name in ["cat/a.png", "cat/b.png", "dog/deep/c.png"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(BYTES[0]).save(tmp_path / name)
@@ -108,6 +108,8 @@ def test_a_folder_gives_labels_and_a_corrupt_image_keeps_its_number(tmp_path):
     images = open_images(tmp_path)
     found = [(each.image, each.label, bool(each.error)) for each in images.pictures(None)]
     assert found == [(0, None, True), (1, "cat", False), (2, "dog", False)] and images.other_files == 1
+    assert not caplog.text and len(list(images.pictures(None, warn=True))) == 3
+    assert caplog.text.count("Skipping") == 1 and "a.png" in caplog.text
 
 
 def test_an_image_past_the_limit_is_refused_from_its_header(monkeypatch, tmp_path):
@@ -136,6 +138,7 @@ def test_bad_inputs_are_named(tmp_path):
         ((tmp_path,), "holds no image files"),
         ((BYTES.reshape(4, -1),), "N x C x H x W"),
         ((BYTES * 1.0,), "not 0 to 1"),
+        ((BYTES, tmp_path / "missing"), "is no .npy, .npz or IDX file"),
         ((BYTES, [1, 2]), "4 images and 2 labels"),
         ((torch.utils.data.DataLoader(BYTES),), r"\.dataset"),
         ((Jittering([0, 0]),), "random transforms"),

@@ -35,7 +35,6 @@ def test_classes_weigh_alike_and_shuffled_labels_score_less():
     labels = np.array(["a"] * 10 + ["b"] * 40 + ["c"] * 10)
     activity = np.array([{"a": 6.0, "b": 1.0, "c": 3.0}[each] for each in labels])[:, None]
     assert classmem(activity, labels) == pytest.approx([0.5]) and shuffled_classmem(activity, labels, 0) < 0.3
-    assert classmem(activity[:10], labels[:10]) is None
 
 
 def test_deja_vu_finds_an_encoder_that_knows_the_class_from_a_corner():

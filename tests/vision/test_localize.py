@@ -77,6 +77,11 @@ def test_one_hot_constant_and_dead_units_and_their_classes(tmp_path):
     assert values(run, "units", "class_selectivity") == pytest.approx([ratio([0.1, 0.325]), 0, 0])
 
 
+def test_one_class_has_no_classmem(tmp_path):
+    run = byheart.localize(convnet(), noise(4), labels=list("aaaa"), out=tmp_path, views=2)
+    assert run.summary["sets"]["images"]["classes"] == ["a"] and "classmem" not in run.table("units").column_names
+
+
 def test_equal_encoders_give_zero_and_swapping_negates(tmp_path):
     f, g, images = convnet(0), convnet(1), noise()
     same, forth, back = (
@@ -264,7 +269,7 @@ def test_a_module_that_needs_the_usual_memory_layout(tmp_path):
             return x.view(len(x), -1)
 
     net = convnet()[:5].append(Viewing())
-    assert not inputs.prepare(net, noise(), None, None, None, jobs.ScoreSettings(), tmp_path).models[0].channels_last
+    assert not inputs.prepare(inputs.Given(tmp_path, net, noise()), jobs.ScoreSettings()).models[0].channels_last
     plain, usual = (
         byheart.localize(each, noise(), out=tmp_path / name) for name, each in [("a", net), ("b", convnet())]
     )

@@ -18,7 +18,7 @@ from byheart.runs.run import Run
 from byheart.vision.edits.finetune import run_finetune
 from byheart.vision.edits.prune import run_prune
 from byheart.vision.edits.swap import run_swap
-from byheart.vision.inputs import prepare
+from byheart.vision.inputs import Given, prepare
 from byheart.vision.localize import run_localize
 from byheart.vision.settings import (
     FinetuneSettings,
@@ -73,15 +73,11 @@ def localize(
     (C, H, W); by default it is the pair's training augmentation, else "simclr". `redact` leaves out
     evidence.html, the page that shows images. The result is a `Run`, or None with `shard`.
     """
-    folder, settings = Path(out).expanduser(), ScoreSettings.from_arguments(locals())
-    check_folder(folder, "vision localize", {})
+    settings = ScoreSettings.from_arguments(locals())
+    given = Given(_folder(out, "localize"), encoder, images, labels, reference, heldout, heldout_labels)
     with open_executor(cluster, shard, settings.device) as executor:
-        unseen = None if heldout is None else open_images(heldout, heldout_labels, exclude=folder)
-        setup = prepare(encoder, images, reference, unseen, labels, settings, folder, executor.device(settings.device))
-        run = run_localize(setup, folder, executor, redact)
-    if run:
-        write_report(run)
-    return run
+        run = run_localize(prepare(given, settings, executor.device(settings.device)), given.out, executor, redact)
+    return _reported(run) if run else None
 
 
 def train_pair(
@@ -110,9 +106,8 @@ def train_pair(
 ) -> Run:
     """Split `images` four ways and train two encoders, of which only the first sees the candidates."""
     settings = PairSettings.from_arguments(locals())
-    return _reported(
-        "train-pair", out, lambda folder: run_train_pair(open_images(images, labels, folder), folder, settings)
-    )
+    folder = _folder(out, "train-pair", **settings.result_affecting())
+    return _reported(run_train_pair(open_images(images, labels, folder), folder, settings))
 
 
 def prune(
@@ -143,7 +138,7 @@ def prune(
 ) -> Run:
     """Zero units by their UnitMem on `images`, and measure a linear probe on the labelled images `probe`."""
     settings = PruneSettings.from_arguments(locals())
-    return _reported("prune", out, lambda folder: run_prune(encoder, images, labels, probe, folder, settings))
+    return _reported(run_prune(Given(_folder(out, "prune"), encoder, images, labels, probe=probe), settings))
 
 
 def finetune(
@@ -175,9 +170,8 @@ def finetune(
 ) -> Run:
     """Fine-tune the layers with the highest LayerMem delta, and the last ones, on the labelled images `probe`."""
     settings = FinetuneSettings.from_arguments(locals())
-    return _reported(
-        "finetune", out, lambda folder: run_finetune(encoder, images, reference, labels, probe, folder, settings)
-    )
+    given = Given(_folder(out, "finetune"), encoder, images, labels, reference, probe=probe)
+    return _reported(run_finetune(given, settings))
 
 
 def swap_layers(
@@ -209,11 +203,9 @@ def swap_layers(
     draws: int = SwapSettings.draws,
 ) -> Run:
     """Replace layers by those of `donor`, and measure linear probes on `probe` and on the donor's kind of data."""
-    given, settings = (
-        (encoder, images, reference, labels, probe, donor, donor_probe),
-        SwapSettings.from_arguments(locals()),
-    )
-    return _reported("swap-layers", out, lambda folder: run_swap(*given, folder, settings))
+    settings = SwapSettings.from_arguments(locals())
+    given = Given(_folder(out, "swap-layers"), encoder, images, labels, reference, probe=probe, donor_probe=donor_probe)
+    return _reported(run_swap(given, donor, settings))
 
 
 def study(
@@ -246,12 +238,16 @@ def study(
 ) -> Run:
     """Train and score a pair for several seeds and values of one setting, and measure how far the scores repeat."""
     settings = StudySettings.from_arguments(locals())
-    return _reported("study", out, lambda folder: run_study(open_images(images, labels, folder), folder, settings))
+    folder = _folder(out, "study", **settings.result_affecting())
+    return _reported(run_study(open_images(images, labels, folder), folder, settings))
 
 
-def _reported(command: str, out: Folder, work: Callable[[Path], Run]) -> Run:
+def _folder(out: Folder, command: str, **settings: Any) -> Path:
     folder = Path(out).expanduser()
-    check_folder(folder, f"vision {command}", {})
-    run = work(folder)
+    check_folder(folder, f"vision {command}", settings)
+    return folder
+
+
+def _reported(run: Run) -> Run:
     write_report(run)
     return run

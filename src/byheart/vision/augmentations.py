@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -145,7 +145,14 @@ def _with_channels(batch: Tensor, channels: int) -> Tensor:
 
 def _custom_views(pixels: Tensor, augment: Callable[[Tensor], Any], key: list[int], count: int, shape: Shape) -> Tensor:
     pixels = _with_channels(pixels[None], shape[0])[0]
-    with _seeded(int(np.random.SeedSequence(key).generate_state(1)[0])):
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    # The user's transform may draw from any global generator, so each is seeded, and restored afterwards.
+    with torch.random.fork_rng([]), ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)  # noqa: NPY002
         try:
             views = [torch.as_tensor(augment(pixels.clone()), dtype=torch.float32) for _ in range(count)]
             return plain_views(views, shape)
@@ -154,18 +161,3 @@ def _custom_views(pixels: Tensor, augment: Callable[[Tensor], Any], key: list[in
                 f"The augmentation failed ({first_line(error)}). It must take one image, as a float tensor "
                 "C x H x W from 0 to 1, and return one."
             ) from error
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators that a user's transform may draw from, and restore them afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)  # noqa: NPY002

@@ -1,42 +1,41 @@
 """Recognizing training images by their pixels, whatever their names, labels and file formats."""
 
+import functools
 import hashlib
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from byheart.data.images.dataset import Images
-from byheart.data.images.pixels import Pixels
-from byheart.vision.augmentations import Shape, plain_bytes
+from byheart.errors import InputError
+from byheart.vision.augmentations import plain_bytes
+from byheart.vision.pair import Pair
 
 
-class TrainingImages:
-    def __init__(self, side: int) -> None:
-        """`side` is the size that the images are read for."""
-        self._side = side
-        self._digests: set[bytes] = set()
-        self._resized_to: Shape | None = None
+def without_copies(heldout: Images, used: Images, training: Images, pair: Pair | None, side: int) -> Images:
+    """The held-out images that are no training images. All are read, for the size `side`, only if `used` has a copy."""
+    seen = {_digest(each.pixels) for each in training.pictures(side) if each.pixels is not None}
+    if pair:
+        seen |= {_digest(pair.pixels[row] / np.float32(255)) for row in pair.rows("candidate", "independent", "shared")}
 
-    def add(self, images: Images) -> None:
-        self._digests |= {_digest(each.pixels) for each in images.pictures(self._side) if each.pixels is not None}
+    @functools.cache
+    def is_copy(image: int) -> bool:
+        pixels = heldout.picture(image, side).pixels
+        if pixels is not None and pair and _digest(plain_bytes(pixels, pair.pixels.shape[1:]).numpy() / 255) in seen:
+            return True  # the original of an image that the pair stores resized
+        return pixels is not None and _digest(pixels) in seen
 
-    def add_resized(self, images: Iterable[NDArray[Any]]) -> None:
-        """Images (C, H, W) in uint8 and of one shape, as a pair stores them. Their originals are recognized too."""
-        for image in images:
-            self._resized_to = image.shape
-            self._digests.add(_digest(image / np.float32(255)))
-
-    def among(self, images: Images) -> set[int]:
-        """The numbers of those `images` that are copies."""
-        pictures = images.pictures(self._side)
-        return {each.image for each in pictures if each.pixels is not None and self._has(each.pixels)}
-
-    def _has(self, pixels: Pixels) -> bool:
-        if self._resized_to and _digest(plain_bytes(pixels, self._resized_to).numpy() / 255) in self._digests:
-            return True
-        return _digest(pixels) in self._digests
+    if not any(map(is_copy, used.ids)):
+        return heldout
+    unseen = [image for image in heldout.ids if not is_copy(image)]
+    if len(unseen) < 2:
+        raise InputError(
+            f"{heldout.name}: {len(heldout) - len(unseen):,} of the {len(heldout):,} held-out images are training "
+            "images, which leaves no control. Give at least two that no encoder saw as --heldout."
+        )
+    return replace(heldout, ids=unseen)
 
 
 def _digest(pixels: NDArray[Any]) -> bytes:

@@ -12,9 +12,8 @@ from byheart import progress
 from byheart.data.images.dataset import Images, open_images
 from byheart.errors import InputError
 from byheart.runs.executors import DeviceName
-from byheart.stats import draw
-from byheart.vision.augmentations import Shape, views_of
-from byheart.vision.copies import TrainingImages
+from byheart.vision.augmentations import views_of
+from byheart.vision.copies import without_copies
 from byheart.vision.pair import ROLES, Pair
 from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
@@ -22,6 +21,21 @@ from byheart.vision.settings import ScoreSettings
 _PUBLIC_IMAGES = 5000  # the most held-out images that Deja Vu searches
 _SEEN_IMAGES = 20_000  # the most unscored training images that the held-out ones are compared with
 _PAIR_SETS = {"images": "candidate", "heldout": "extra", "independent": "independent", "shared": "shared"}
+
+
+@dataclass(frozen=True)
+class Given:
+    """A command's output folder, and its encoders and images in whichever form the user gave them."""
+
+    out: Path
+    encoder: Any
+    images: Any = None
+    labels: Any = None
+    reference: Any = None
+    heldout: Any = None
+    heldout_labels: Any = None
+    probe: Any = None
+    donor_probe: Any = None
 
 
 @dataclass
@@ -43,60 +57,54 @@ class Setup:
             found |= {name: images.fingerprint() for name, images in self.sets.items()}
             found["public"] = self.public.fingerprint() if self.public else None
         if callable(self.settings.augment):
-            found["augmentation"] = hashlib.sha256(_example_views(self).numpy().round(4).tobytes()).hexdigest()
+            found["augmentation"] = hashlib.sha256(self.example_views().numpy().round(4).tobytes()).hexdigest()
         return found
 
     def names(self) -> dict[str, str]:
         names = {name: each.encoder.name for name, each in zip(ROLES, self.models, strict=False)}
         return names | {name: images.name for name, images in self.sets.items()}
 
+    def example_views(self) -> torch.Tensor:
+        shape = self.models[0].shape
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        return views_of([noise], [0], self.settings.augment, 32, self.settings.seed, shape)
 
-def sampled(images: Images, count: int, seed: int) -> Images:
-    return images if count >= len(images) else images.take(draw(len(images), count, seed))
 
-
-def prepare(
-    encoder: Any,
-    images: Any,
-    reference: Any,
-    heldout: Any,
-    labels: Any,
-    settings: ScoreSettings,
-    out: Path,
-    device: DeviceName | None = None,
-) -> Setup:
-    given = {"images": (images, labels), "heldout": (heldout, None)}
-    sets = {name: open_images(*each, exclude=out) for name, each in given.items() if each[0] is not None}
-    pair = Pair.at(encoder)
-    random_split = bool(pair) and not sets
+def prepare(given: Given, settings: ScoreSettings, device: DeviceName | None = None) -> Setup:
+    named = {"images": (given.images, given.labels), "heldout": (given.heldout, given.heldout_labels)}
+    whole = {name: open_images(*each, exclude=given.out) for name, each in named.items() if each[0] is not None}
+    encoder, reference, pair = given.encoder, given.reference, Pair.at(given.encoder)
+    random_split = bool(pair) and not whole
     if pair:
-        if images is None:
-            names = list(_PAIR_SETS)[: None if reference is None else 2]  # the last two are the pair's reference's
-            sets = {name: pair.images(_PAIR_SETS[name]) for name in names if pair.counts[_PAIR_SETS[name]] > 1} | sets
+        if given.images is None:
+            own = list(_PAIR_SETS.items())[: None if reference is None else 2]  # the last two are its reference's
+            whole = {name: pair.images(role) for name, role in own if pair.counts[role] > 1} | whole
         encoder, reference = pair.encoder, pair.reference if reference is None else reference
-    if "images" not in sets:
+    if "images" not in whole:
         raise InputError("No images were given. Name them after the encoder; only a pair brings its own.")
-    whole, count = sets, min(settings.sample or len(sets["images"]), len(sets["images"]))
-    sets = {name: sampled(each, count, settings.seed) for name, each in whole.items()}
+    count = min(settings.sample or len(whole["images"]), len(whole["images"]))
+    sets = {name: each.sample(count, settings.seed) for name, each in whole.items()}
     shape, *_ = [each.usual_shape() for each in sets.values()]
     with progress.step("Loading the encoder"):
         models = [ScoredEncoder(each, shape, settings, device) for each in (encoder, reference) if each is not None]
     dropped, public = 0, None
-    if heldout is not None:
+    if given.heldout is not None:
+        # A sample holds every smaller one, so these two cover all the images that are scored.
+        training = whole["images"].sample(max(count, _SEEN_IMAGES), settings.seed)
+        used = whole["heldout"].sample(max(count, _PUBLIC_IMAGES), settings.seed)
         with progress.step("Comparing the held-out images with the training images"):
-            seen = _training_images(sets["images"], whole["images"], pair, models[0].shape, settings.seed)
-            unseen = _without_copies(whole["heldout"], seen, count, settings.seed)
+            unseen = without_copies(whole["heldout"], used, training, pair, max(models[0].shape[1:]))
         dropped, whole["heldout"] = len(whole["heldout"]) - len(unseen), unseen
-        sets["heldout"] = sampled(unseen, count, settings.seed)
+        sets["heldout"] = unseen.sample(count, settings.seed)
     if "heldout" in sets and reference is not None:
-        public = sampled(whole["heldout"], _PUBLIC_IMAGES, settings.seed)
+        public = whole["heldout"].sample(_PUBLIC_IMAGES, settings.seed)
     settings = replace(settings, augment=settings.augment or models[0].encoder.intake.augment or "simclr")  # type: ignore[arg-type]
     setup = Setup(models, sets, public, settings, dropped, random_split)
     if callable(settings.augment):
         _check_custom_augmentation(setup)
     if reference is not None:
         models[0].check_matches(models[1])
-        views = _example_views(setup)
+        views = setup.example_views()
         if settings.views < 2 or not (views - views[0]).any():
             raise InputError(
                 "LayerMem compares different views of an image, so it needs augmentation. Pass a random "
@@ -105,39 +113,10 @@ def prepare(
     return setup
 
 
-def _training_images(scored: Images, given: Images, pair: Pair | None, shape: Shape, seed: int) -> TrainingImages:
-    seen = TrainingImages(max(shape[1:]))
-    seen.add(replace(given, ids=sorted({*scored.ids, *sampled(given, _SEEN_IMAGES, seed).ids})))
-    if pair:
-        seen.add_resized(pair.pixels[row] for row in pair.rows("candidate", "independent", "shared"))
-    return seen
-
-
-def _without_copies(heldout: Images, seen: TrainingImages, count: int, seed: int) -> Images:
-    """The held-out images that are no training images. All are read only if those to be used hold a copy."""
-    used = {image for size in (count, _PUBLIC_IMAGES) for image in sampled(heldout, size, seed).ids}
-    copies = seen.among(replace(heldout, ids=sorted(used)))
-    if not copies:
-        return heldout
-    copies |= seen.among(replace(heldout, ids=[image for image in heldout.ids if image not in used]))
-    if len(heldout) - len(copies) < 2:
-        raise InputError(
-            f"{heldout.name}: {len(copies):,} of the {len(heldout):,} held-out images are training images, which "
-            "leaves no control. Give at least two that no encoder saw as --heldout."
-        )
-    return replace(heldout, ids=[image for image in heldout.ids if image not in copies])
-
-
 def _check_custom_augmentation(setup: Setup) -> None:
-    if not torch.equal(_example_views(setup), _example_views(setup)):
+    if not torch.equal(setup.example_views(), setup.example_views()):
         raise InputError("The augmentation ignores the seed. Let it draw from torch, numpy.random or random.")
     shape = setup.models[0].shape
     black = views_of([torch.zeros(shape, dtype=torch.float32)], [0], setup.settings.augment, 32, 0, shape)
     if setup.models[0].encoder.intake.mean is not None and black.mean() < -0.2:
         raise InputError("The augmentation normalizes, and so does the encoder after it. Take Normalize out of it.")
-
-
-def _example_views(setup: Setup) -> torch.Tensor:
-    shape = setup.models[0].shape
-    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    return views_of([noise], [0], setup.settings.augment, 32, setup.settings.seed, shape)

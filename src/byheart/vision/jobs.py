@@ -1,7 +1,5 @@
 """The shards of `localize`: activations, reduced batch by batch to a few numbers per image and layer."""
 
-import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -24,8 +22,6 @@ from byheart.vision.augmentations import plain_views, views_of
 from byheart.vision.layermem import alignments
 from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import ScoreSettings
-
-_log = logging.getLogger(__name__)
 
 # A resumed run finds a part by its number, so other sizes need another job name.
 _SHARD_IMAGES, _SMALL_SHARD_IMAGES, _SMALL_PIXELS = 64, 512, 64 * 64
@@ -62,34 +58,31 @@ class ScoringJob:
         return 1 if self.embed_only or self.settings.augment == "none" else self.settings.views
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        model, ids = self.models[0], [self.images.ids[place] for place in self.shards[shard]]
+        model, places = self.models[0], self.shards[shard]
         step = self.settings.batch_size or max(1, model.batch_views // self._views)
         rows: list[dict[str, Any]] = []
         halving = Halving()
         with evaluating(model.encoder, model.device):
-            for start in range(0, len(ids), step):
-                pictures = [self.images.picture(image, max(model.shape[1:])) for image in ids[start : start + step]]
-                rows += chain.from_iterable(halving(pictures, lambda some: list(self._rows(some))))
+            for start in range(0, len(places), step):
+                batch = self.images.take(places[start : start + step])
+                pictures = list(batch.pictures(max(model.shape[1:]), warn=not self.redacted))
+                rows += chain.from_iterable(halving(pictures, self._rows))
                 advance(len(pictures))
         arrays = dict.fromkeys(name for row in rows for name in row if name not in _METADATA.names)
         return pa.Table.from_pylist(rows, pa.schema([*_METADATA, *((name, pa.large_binary()) for name in arrays)]))
 
-    def _rows(self, pictures: list[Picture]) -> Iterator[dict[str, Any]]:
+    def _rows(self, pictures: list[Picture]) -> list[dict[str, Any]]:
+        rows = {each.image: {name: getattr(each, name) for name in _METADATA.names} for each in pictures}
         valid = [each for each in pictures if each.pixels is not None]
-        arrays = {name: value.cpu().numpy() for name, value in self._score(valid).items()} if valid else {}
-        if not all(np.isfinite(each).all() for each in arrays.values()):
-            raise InputError(
-                "The encoder gave activations that are NaN or infinite, so it cannot be scored. Its weights are "
-                "probably damaged, or training diverged. Give an earlier checkpoint."
-            )
-        index = {each.image: number for number, each in enumerate(valid)}
-        for each in pictures:
-            row: dict[str, Any] = {"image": each.image, "name": each.name, "label": each.label, "error": each.error}
-            if each.pixels is not None:
-                row |= {name: array[index[each.image]].astype("<f4").tobytes() for name, array in arrays.items()}
-            elif not self.redacted:
-                _log.warning("Skipping %s: %s.", each.name, each.error)
-            yield row
+        for name, scores in (self._score(valid) if valid else {}).items():
+            if not scores.isfinite().all():
+                raise InputError(
+                    "The encoder gave activations that are NaN or infinite, so it cannot be scored. Its weights are "
+                    "probably damaged, or training diverged. Give an earlier checkpoint."
+                )
+            for each, values in zip(valid, scores.cpu().numpy().astype("<f4"), strict=True):
+                rows[each.image][name] = values.tobytes()
+        return list(rows.values())
 
     def _score(self, pictures: list[Picture]) -> dict[str, Tensor]:
         encoder, shape, count = self.models[0], self.models[0].shape, len(pictures)
@@ -137,21 +130,17 @@ class ScoredImages:
         self.metadata = pa.concat_tables(piece for part in parts for piece in read_pieces(part, _METADATA.names))
         valid = self.metadata.filter(self.metadata["error"].is_null())
         self.ids: NDArray[np.int64] = valid["image"].to_numpy()
-        self.labels: NDArray[Any] = np.array(valid["label"].to_pylist(), object)
         self.labelled: NDArray[np.bool_] = valid["label"].is_valid().to_numpy()
-        self.classes: list[str] = sorted(set(self.labels[self.labelled]))
+        self.labels: NDArray[Any] = np.array(valid["label"].drop_null().to_pylist(), object)  # of the labelled ones
+        self.classes: set[str] = set(self.labels)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def array(self, name: str) -> NDArray[np.float32]:
         """One flat row for each readable image; for the arrays that need labels, for each labelled one."""
-        needs_label, result, filled = name.startswith(("clean", "corner")), None, 0
+        needs_label, content = name.startswith(("clean", "corner")), bytearray()  # grows in place, unlike an array
         for piece in (piece for part in self._parts for piece in read_pieces(part, ["label", "error", name])):
-            piece = piece.filter(piece["label"].is_valid() if needs_label else piece["error"].is_null())
-            if len(piece):
-                rows = np.frombuffer(b"".join(piece[name].to_pylist()), "<f4").reshape(len(piece), -1)
-                result = np.empty((len(self), rows.shape[1]), np.float32) if result is None else result
-                result[filled : filled + len(rows)] = rows
-                filled += len(rows)
-        return np.empty((0, 0), np.float32) if result is None else result[:filled]
+            if piece := piece.filter(piece["label"].is_valid() if needs_label else piece["error"].is_null()):
+                content += b"".join(piece[name].to_pylist())
+        return np.frombuffer(content, "<f4").reshape(self.labelled.sum() if needs_label else len(self), -1)

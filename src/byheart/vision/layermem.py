@@ -63,10 +63,9 @@ class Alignments:
 
 def describe_layer(sets: dict[str, Alignments], layer: int) -> dict[str, Any]:
     """LayerMem of the images and of each control set, and the gap to the held-out images."""
-    row = sets["images"].describe(layer)
+    row: dict[str, Any] = {}
     for name, scores in sets.items():
-        if name != "images":
-            row |= scores.describe(layer, f"{name}_")
+        row |= scores.describe(layer, "" if name == "images" else f"{name}_")
     if "heldout" in sets:
         gap = difference_interval(sets["images"].layermem[:, layer], sets["heldout"].layermem[:, layer])
         row |= dict(zip(["gap", "gap_low", "gap_high"], gap, strict=True))

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 
 from byheart import progress
-from byheart.data.images.dataset import check_enough
 from byheart.runs.executors import Executor
 from byheart.runs.folder import Work, redact
 from byheart.runs.run import REDACTED, Run
@@ -31,15 +30,15 @@ def run_localize(setup: Setup, out: Path, executor: Executor, redacting: bool = 
             if redacting:
                 redact(out)
         new_job = partial(ScoringJob, models=setup.models, settings=setup.settings, redacted=(out / REDACTED).exists())
-        jobs = {name: new_job(name, images=images) for name, images in setup.sets.items()}
-        if executor.stops_at_share(((f"Scoring {_TITLES[name]}", job) for name, job in jobs.items()), out):
+        jobs = {f"Scoring {_TITLES[name]}": new_job(name, images=images) for name, images in setup.sets.items()}
+        if executor.stops_at_share(jobs.items(), out):
             return None
         scored = {}
-        for name, images in setup.sets.items():
-            scored[name] = ScoredImages(executor.run(jobs[name], out, f"Scoring {_TITLES[name]}"))
-            check_enough(len(scored[name]), images)
+        for title, job in jobs.items():
+            scored[job.name] = ScoredImages(executor.run(job, out, title))
+            job.images.check_enough(len(scored[job.name]))
         public = None
-        if setup.public and _share_classes(scored["images"], scored["heldout"]):
+        if setup.public and len(scored["heldout"].classes) > 1 and scored["heldout"].classes & scored["images"].classes:
             job = new_job("public", images=setup.public, embed_only=True)
             public = ScoredImages(executor.run(job, out, "Embedding held-out"))
         with progress.step("Writing the tables"):
@@ -56,10 +55,6 @@ def localize_locally(setup: Setup, out: Path) -> Run:
     return Run.open(out)
 
 
-def _share_classes(members: ScoredImages, heldout: ScoredImages) -> bool:
-    return len(heldout.classes) > 1 and bool(set(members.classes) & set(heldout.classes))
-
-
 def _summary(setup: Setup, scored: dict[str, ScoredImages], units: pa.Table) -> LocalizeSummary:
     model, names, sets = setup.models[0], setup.names(), {}
     for name, each in scored.items():
@@ -69,7 +64,7 @@ def _summary(setup: Setup, scored: dict[str, ScoredImages], units: pa.Table) -> 
             scored=len(each),
             corrupt=len(each.metadata) - len(each),
             other_files=setup.sets[name].other_files,
-            classes=each.classes,
+            classes=sorted(each.classes),
             also_seen=setup.dropped if name == "heldout" else None,
             dropped=setup.dropped if name == "heldout" else 0,
         )

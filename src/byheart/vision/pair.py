@@ -1,10 +1,8 @@
 """The folder of a trained pair: its split, its copy of the images, and its two encoders."""
 
 import hashlib
-import logging
 import os
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +19,6 @@ from byheart.runs.run import Run, read_manifest
 from byheart.vision.augmentations import Shape, plain_bytes
 from byheart.vision.settings import PairSettings
 
-_log = logging.getLogger(__name__)
-
 COMMAND = "vision train-pair"
 IMAGES = "images.npy"
 ENCODERS = "encoders"
@@ -32,14 +28,16 @@ ROLES = list(TRAINED_ON)
 
 
 class Pair:
+    """It is also the `Source` of its `images`, which keep the numbers that they had before the split."""
+
     def __init__(self, folder: Path, split: pa.Table) -> None:
         self.folder, self._sets = folder, np.array(split["set"].to_pylist())
         self.encoder, self.reference = (folder / ENCODERS / name for name in ROLES)
         self.pixels = read_arrays(folder / IMAGES)[0]  # uint8, in the order of the split table
         self.counts = Counter(self._sets.tolist())
         self._ids = split["image"].to_numpy()
-        rows = {image: row for row, image in enumerate(self._ids.tolist())}
-        self._source = _PairSource(self.pixels, rows, split["name"].to_pylist(), split["label"].to_pylist())
+        self._row_of = {image: row for row, image in enumerate(self._ids.tolist())}
+        self._names, self._labels = split["name"].to_pylist(), split["label"].to_pylist()
 
     @classmethod
     def at(cls, given: Any) -> Self | None:
@@ -60,24 +58,16 @@ class Pair:
 
     def images(self, *sets: str) -> Images:
         ids = sorted(self._ids[self.rows(*sets)].tolist())
-        return Images(f"the {' and '.join(sets)} images of {self.folder}", self._source, ids, len(ids))
-
-
-@dataclass(frozen=True)
-class _PairSource:
-    pixels: Any
-    rows: dict[int, int]
-    names: list[str]
-    labels: list[str | None]
+        return Images(f"the {' and '.join(sets)} images of {self.folder}", self, ids, len(ids))
 
     def name(self, image: int) -> str:
-        return self.names[self.rows[image]]
+        return self._names[self._row_of[image]]
 
     def load(self, image: int, side: int | None) -> tuple[Pixels, Any]:
-        return self.pixels[self.rows[image]] / np.float32(255), self.labels[self.rows[image]]
+        return self.pixels[self._row_of[image]] / np.float32(255), self._labels[self._row_of[image]]
 
     def content(self, image: int) -> bytes:
-        return self.pixels[self.rows[image]].tobytes() + repr(self.labels[self.rows[image]]).encode()
+        return self.pixels[self._row_of[image]].tobytes() + repr(self._labels[self._row_of[image]]).encode()
 
 
 def set_sizes(total: int, settings: PairSettings) -> dict[str, int]:
@@ -109,9 +99,8 @@ def write_split(images: Images, shape: Shape, settings: PairSettings, folder: Pa
     seen, left_out = set(), {"corrupt": 0, "copies": 0}
     with publishing(folder / IMAGES) as file, progress.step("Splitting the images", wanted) as advance:
         _write_header(file, 0, shape)
-        for picture in images.take(order).pictures(settings.size):
+        for picture in images.take(order).pictures(settings.size, warn=True):
             if picture.pixels is None:
-                _log.warning("Skipping %s: %s.", picture.name, picture.error)
                 left_out["corrupt"] += 1
                 continue
             content = plain_bytes(picture.pixels, shape).numpy().tobytes()

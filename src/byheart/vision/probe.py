@@ -1,6 +1,5 @@
 """The linear probe: how well labels can be read from a frozen encoder's embeddings."""
 
-import logging
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +17,6 @@ from byheart.data.images.dataset import Images
 from byheart.errors import InputError
 from byheart.stats import weighted_rate
 from byheart.vision.augmentations import Shape, plain_bytes
-from byheart.vision.inputs import sampled
-
-_log = logging.getLogger(__name__)
 
 Embed = Callable[[Tensor], Tensor]
 
@@ -35,11 +31,10 @@ class Probe:
     """Up to `limit` labelled images, held in uint8: one half of each class to fit, the other to test."""
 
     def __init__(self, images: Images, shape: Shape, limit: int, seed: int) -> None:
-        self.images = sampled(images, limit, seed)
+        self.images = images.sample(limit, seed)
         pixels, labels, self.corrupt = [], [], 0
-        for picture in self.images.pictures(max(shape[1:])):
+        for picture in self.images.pictures(max(shape[1:]), warn=True):
             if picture.pixels is None:
-                _log.warning("Skipping %s: %s.", picture.name, picture.error)
                 self.corrupt += 1
             elif picture.label is not None:
                 pixels.append(plain_bytes(picture.pixels, shape))

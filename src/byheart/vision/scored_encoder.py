@@ -13,7 +13,7 @@ from byheart.models.devices import choose_device, evaluating
 from byheart.models.hooks import read_hook_points, trace
 from byheart.runs.executors import DeviceName
 from byheart.vision.augmentations import Shape
-from byheart.vision.encoders.encoder import Encoder
+from byheart.vision.encoders.encoder import Encoder, copied
 from byheart.vision.encoders.layers import check_same_layers, choose_hook_points, stem_channels
 from byheart.vision.encoders.store import open_encoder
 from byheart.vision.settings import ScoreSettings
@@ -31,9 +31,9 @@ class ScoredEncoder:
         self.device = choose_device(self._device_name)
         self.encoder = open_encoder(given).to(self.device)
         self.channels_last = False
-        self.shape = self._choose_preprocessing(found, settings)
-        example = torch.rand(3, *self.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         with evaluating(self.encoder, self.device), torch.random.fork_rng([]):
+            self.shape = self._choose_preprocessing(found, settings)
+            example = torch.rand(3, *self.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
             self.all_hook_points = trace(self.encoder.net, lambda count: self.embed(example[:count]))
             self.hook_points = choose_hook_points(self.encoder.net, self.all_hook_points, settings.layers)
             self._check_deterministic(example)
@@ -76,23 +76,18 @@ class ScoredEncoder:
         if settings.mean is not None:
             preprocessing = replace(preprocessing, mean=settings.mean, std=settings.std)
         failures = []
-        for channels in (
-            [preprocessing.channels]
-            if preprocessing.channels
-            else filter(None, [found[0], stem_channels(self.encoder)])
-        ):
+        choices = [preprocessing.channels] if preprocessing.channels else [found[0], stem_channels(self.encoder)]
+        for channels in filter(None, choices):
             self.encoder.intake = replace(preprocessing, size=size, channels=channels)
+            black = torch.zeros(2, channels, *size, dtype=torch.float32, device=self.device)
             try:
-                with evaluating(self.encoder, self.device), torch.random.fork_rng([]):
-                    black = torch.zeros(2, channels, *size, dtype=torch.float32, device=self.device)
-                    self.encoder.choose_output(black, settings.output_key)
-                    self.embed(black)
+                self.encoder.choose_output(black, settings.output_key)
+                self.embed(black)
+                return channels, *size
             except InputError:
                 raise
             except Exception as error:  # the user's own forward
                 failures.append(error)
-            else:
-                return channels, *size
         raise InputError(
             f"{self.encoder.name} cannot take images of {size[1]} x {size[0]} pixels ({first_line(failures[0])}). "
             "Check --size, the channels of the images, and that it needs no other input."
@@ -124,7 +119,7 @@ class ScoredEncoder:
                     "its random masking, noise or batch statistics, or that noise would be scored as memorization."
                 )
         if self.device.type == "cpu":  # oneDNN's convolutions are faster with the channels last
-            original, self.encoder, self.channels_last = self.encoder, self.encoder.copy(), True
+            original, self.encoder, self.channels_last = self.encoder, copied(self.encoder), True
             with suppress(RuntimeError):  # such as a .view() that needs contiguous memory
                 self.encoder.to(memory_format=torch.channels_last)
                 if first_mismatch(batch) is None:

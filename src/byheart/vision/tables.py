@@ -1,7 +1,8 @@
 """From the per-image scores to the tables of `localize`. docs/run-folder.md describes them."""
 
 import io
-from collections.abc import Iterator
+from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -51,11 +52,10 @@ def unit_tables(
             scores["matched_unitmem"] = unitmem(ours, settings.others)
             layer |= against_heldout(ours, theirs, settings.others, settings.seed)
         for name, scored in {"classmem": members, "class_selectivity": heldout}.items():
-            if scored and scored.labelled.any():
-                clean, labels = scored.array(f"clean.{number}"), scored.labels[scored.labelled]
-                if (by_class := classmem(clean, labels)) is not None:
-                    scores[name] = by_class
-                    layer[f"shuffled_{name}"] = shuffled_classmem(clean, labels, settings.seed)
+            if scored and len(scored.classes) > 1:
+                clean = scored.array(f"clean.{number}")
+                scores[name] = classmem(clean, scored.labels)
+                layer[f"shuffled_{name}"] = shuffled_classmem(clean, scored.labels, settings.seed)
         tops = [np.argsort(-unit, kind="stable")[:_TOP_IMAGES].copy() for unit in activity.T]
         top_images = [members.ids[top[unit[top] > 0]].tolist() for top, unit in zip(tops, activity.T, strict=True)]
         columns = {"layer": [point.name] * point.units, "unit": np.arange(point.units), "unitmem": scores["unitmem"]}
@@ -67,55 +67,48 @@ def unit_tables(
 
 
 def layer_rows(sets: dict[str, Alignments], hook_points: list[HookPoint]) -> list[Row]:
-    rows, last_stream = [], None
+    streams = [number for number, point in enumerate(hook_points) if point.kind == "stream"]
+    stream_deltas = {number: sets["images"].delta(number, before)[0] for before, number in pairwise(streams)}
+    rows = []
     for number, point in enumerate(hook_points):
         delta = sets["images"].delta(number, number - 1) if number else [None] * 3
         row: Row = {"layer": point.name, "layermem": None}
         row |= dict(zip(["delta", "delta_low", "delta_high"], delta, strict=True))
-        row |= {"previous": hook_points[number - 1].name if number else None, "kind": point.kind, "stream_delta": None}
-        if point.kind == "stream":
-            if last_stream is not None:
-                row["stream_delta"] = sets["images"].delta(number, last_stream)[0]
-            last_stream = number
-        rows.append(row | describe_layer(sets, number))
+        row |= {"previous": hook_points[number - 1].name if number else None, "kind": point.kind}
+        rows.append(row | {"stream_delta": stream_deltas.get(number)} | describe_layer(sets, number))
     return rows
 
 
 def image_tables(
     sets: dict[str, Alignments], scored: dict[str, ScoredImages], hook_points: list[HookPoint]
 ) -> dict[str, pa.Table]:
-    def by_layer(name: str) -> Iterator[pa.Table]:
-        ids, scores = scored[name].ids, sets[name]
+    pieces = defaultdict(list)
+    for name, scores in sets.items():
+        ids = scored[name].ids
+        in_set = {"set": pa.repeat(name, len(ids))}
+        table, first_columns = ("images", {}) if name == "images" else ("control_images", in_set)
         for number, point in enumerate(hook_points):
             columns = {"layer": pa.repeat(point.name, len(ids)), "image": ids, "layermem": scores.layermem[:, number]}
             columns["alignment"] = scores.own[ALL, :, number]
             columns["reference_alignment"] = scores.reference[ALL, :, number]
-            yield pa.table(columns if name == "images" else {"set": pa.repeat(name, len(ids)), **columns})
-
-    def at_output(name: str) -> pa.Table:
-        ids, scores = scored[name].ids, sets[name]
+            pieces[table].append(pa.table(first_columns | columns))
         extreme = np.full(len(ids), None)
         extreme[scores.most], extreme[scores.least] = "most", "least"
-        columns = {"set": pa.repeat(name, len(ids)), "image": ids, "sslmem": scores.sslmem[ALL]}
-        return pa.table(columns | {"layermem": scores.layermem[:, -1], "extreme": pa.array(extreme, pa.string())})
-
-    tables = {"images": pa.concat_tables(by_layer("images")), "sslmem": pa.concat_tables(map(at_output, sets))}
-    if controls := [piece for name in sets if name != "images" for piece in by_layer(name)]:
-        tables["control_images"] = pa.concat_tables(controls)
-    return tables
+        columns = {"image": ids, "sslmem": scores.sslmem[ALL], "layermem": scores.layermem[:, -1]}
+        pieces["sslmem"].append(pa.table(in_set | columns | {"extreme": pa.array(extreme, pa.string())}))
+    return {table: pa.concat_tables(each) for table, each in pieces.items()}
 
 
 def deja_vu(
     scored: dict[str, ScoredImages], public: ScoredImages, layermem: Any, width: int, seed: int
 ) -> tuple[DejaVu, pa.Table, list[float | None]]:
     """The test's summary, its table, and its rank correlation with each column of the images' `layermem`."""
-    known = public.labels[public.labelled]
     wholes = np.split(public.array("whole")[public.labelled], [width], axis=1)
     directions, pieces = [], []
     for name, trained in (("images", 0), ("independent", 1)):
         if name in scored and scored[name].labelled.any():
             labelled, corners = scored[name].labelled, np.split(scored[name].array("corner"), [width], axis=1)
-            votes = [dejavu.vote(corners[each], scored[name].labels[labelled], wholes[each], known) for each in (0, 1)]
+            votes = [dejavu.vote(corners[each], scored[name].labels, wholes[each], public.labels) for each in (0, 1)]
             own, other = votes[trained], votes[1 - trained]
             directions.append((own, other))
             columns = {"set": [name] * len(own.correct), "image": scored[name].ids[labelled]}
@@ -128,9 +121,9 @@ def deja_vu(
         images=len(table),
         all=accuracies["all"],
         confident=accuracies["confident"],
-        public=len(known),
-        neighbours=dejavu.neighbour_count(known),
-        classes=len(set(known)),
+        public=len(public.labels),
+        neighbours=dejavu.neighbour_count(public.labels),
+        classes=len(public.classes),
         correlated_images=len(margin),
         correlation=at_output,
     )

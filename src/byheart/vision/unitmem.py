@@ -31,19 +31,16 @@ def unitmem(activity: Array, others: str = "mean") -> Array:
     return np.divide(top - rest, top + rest, out=np.zeros_like(top), where=~dead_units(activity)).clip(0, 1)
 
 
-def classmem(activity: Array, labels: Array) -> Array | None:
-    """The same ratio between class means, or None under two classes. On unseen images it is class selectivity."""
+def classmem(activity: Array, labels: Array) -> Array:
+    """The same ratio between the means of two or more classes. On unseen images it is class selectivity."""
     classes, numbers = np.unique(labels, return_inverse=True)
-    if len(classes) < 2:
-        return None
     return unitmem(np.stack([activity[numbers == number].mean(0, dtype=float) for number in range(len(classes))]))
 
 
 def shuffled_classmem(activity: Array, labels: Array, seed: int) -> float:
     """The layer's mean ClassMem under shuffled labels."""
     random = np.random.default_rng(seed)
-    scores = [classmem(activity, random.permutation(labels)) for _ in range(_LABEL_SHUFFLES)]
-    return float(np.mean([each for each in scores if each is not None]))
+    return float(np.mean([classmem(activity, random.permutation(labels)) for _ in range(_LABEL_SHUFFLES)]))
 
 
 def against_heldout(members: Array, heldout: Array, others: str, seed: int) -> dict[str, float]:

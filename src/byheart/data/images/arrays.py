@@ -1,6 +1,7 @@
 """Images and labels from .npy, .npz and IDX files. Nothing is unpickled."""
 
 import math
+import os
 import re
 import struct
 import zipfile
@@ -21,15 +22,16 @@ _IMAGE_KEYS = ["images", "x"]
 _LABEL_KEYS = ["labels", "y", "targets"]
 
 
-def split_key(name: str) -> tuple[Path, str | None]:
-    """A path, and the key after it in "mnist.npz:x_train"."""
+def arrays_at(name: str | os.PathLike[str]) -> tuple[Array, Array | None] | None:
+    """`read_arrays` for a name such as "images.npy" or "mnist.npz:x_train". None if it is no file of arrays."""
+    name = os.path.expanduser(name)
     found = re.fullmatch(r"(.*\.npz):([^/]+)", name, re.IGNORECASE)
-    return (Path(found[1]), found[2]) if found else (Path(name), None)
+    path, key = (Path(found[1]), found[2]) if found else (Path(name), None)
+    holds_arrays = path.is_file() and (path.suffix.lower() in (".npy", ".npz") or _is_idx(path))
+    return read_arrays(path, key) if holds_arrays else None
 
 
-def holds_arrays(path: Path) -> bool:
-    if path.suffix.lower() in (".npy", ".npz"):
-        return True
+def _is_idx(path: Path) -> bool:
     start = head(path)
     return len(start) > 4 and start[:2] == b"\0\0" and start[2] in _IDX_TYPES and 1 <= start[3] <= 4
 

@@ -2,21 +2,26 @@
 
 import contextlib
 import hashlib
+import logging
 import mmap
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from PIL import Image
 
-from byheart.data.images.arrays import holds_arrays, read_arrays, split_key
+from byheart.data.images.arrays import arrays_at
 from byheart.data.images.pixels import CorruptImageError, Pixels, from_array, from_pillow, opened
 from byheart.data.paths import find_files, printable
 from byheart.errors import InputError
+from byheart.stats import draw
+
+_log = logging.getLogger(__name__)
 
 # Formats that Pillow cannot read are here too, so that such files are named rather than silently skipped.
 _SUFFIXES = ".avif .bmp .gif .heic .heif .jfif .jp2 .jpeg .jpg .jxl .pbm .pgm .png .ppm .tif .tiff .webp"
@@ -55,15 +60,22 @@ class Images:
     def take(self, indices: Any) -> Self:
         return replace(self, ids=[self.ids[index] for index in indices])
 
-    def picture(self, image: int, side: int | None) -> Picture:
+    def sample(self, count: int, seed: int) -> Self:
+        return self if count >= len(self) else self.take(draw(len(self), count, seed))
+
+    def picture(self, image: int, side: int | None, warn: bool = False) -> Picture:
+        """With `warn`, the log names a corrupt image as skipped."""
+        name = self.source.name(image)
         try:
             pixels, label = self.source.load(image, side)
         except CorruptImageError as error:
-            return Picture(image, self.source.name(image), None, None, printable(str(error)))
-        return Picture(image, self.source.name(image), _label_name(label), pixels)
+            if warn:
+                _log.warning("Skipping %s: %s.", name, printable(str(error)))
+            return Picture(image, name, None, None, printable(str(error)))
+        return Picture(image, name, _label_name(label), pixels)
 
-    def pictures(self, side: int | None) -> Iterator[Picture]:
-        return (self.picture(image, side) for image in self.ids)
+    def pictures(self, side: int | None, warn: bool = False) -> Iterator[Picture]:
+        return (self.picture(image, side, warn) for image in self.ids)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -76,23 +88,18 @@ class Images:
     def usual_shape(self) -> tuple[int, int, int]:
         """The most channels, and the commonest height and width, among readable images from all over the set."""
         order = np.argsort(np.arange(len(self)) % max(1, len(self) // _SIZE_SAMPLE), kind="stable")
-        shapes = []
-        for index in order:
-            if (pixels := self.picture(self.ids[index], None).pixels) is not None:
-                shapes.append(pixels.shape)
-            if len(shapes) == _SIZE_SAMPLE:
-                break
-        check_enough(len(shapes), self)
+        pictures = (self.picture(self.ids[index], None) for index in order)
+        shapes = list(islice((each.pixels.shape for each in pictures if each.pixels is not None), _SIZE_SAMPLE))
+        self.check_enough(len(shapes))
         height, width = Counter(shape[1:] for shape in shapes).most_common(1)[0][0]
         return max(shape[0] for shape in shapes), height, width
 
-
-def check_enough(readable: int, images: Images) -> None:
-    if readable < 2:
-        raise InputError(
-            f"{images.name}: {readable} of {len(images):,} images can be read, and scores compare images "
-            "with one another. Give at least two."
-        )
+    def check_enough(self, readable: int) -> None:
+        if readable < 2:
+            raise InputError(
+                f"{self.name}: {readable} of {len(self):,} images can be read, and scores compare images "
+                "with one another. Give at least two."
+            )
 
 
 def open_images(given: Any, labels: Any = None, exclude: Path | None = None) -> Images:
@@ -100,14 +107,15 @@ def open_images(given: Any, labels: Any = None, exclude: Path | None = None) -> 
     if isinstance(given, Images):
         return given
     if isinstance(labels, str | os.PathLike):
-        labels = read_arrays(*_existing(labels))[0]
+        if not (arrays := arrays_at(labels)):
+            raise InputError(f"{labels} is no .npy, .npz or IDX file. Give one with a label for each image.")
+        labels = arrays[0]
     paths = [given] if isinstance(given, str | os.PathLike) else given
     if not (isinstance(paths, list | tuple) and paths and all(isinstance(each, str | os.PathLike) for each in paths)):
         return _from_items("the images given in Python", given, labels)
     name = printable(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
-    path, key = split_key(os.path.expanduser(paths[0]))
-    if len(paths) == 1 and path.is_file() and holds_arrays(path):
-        array, own = read_arrays(path, key)
+    if len(paths) == 1 and (arrays := arrays_at(paths[0])):
+        array, own = arrays
         return _from_items(name, array, own if labels is None else labels)
     found, skipped = find_files(paths, exclude, split=None)
     files = [each.path for each in found if each.named or each.path.suffix.lower() in _SUFFIXES.split()]
@@ -115,13 +123,6 @@ def open_images(given: Any, labels: Any = None, exclude: Path | None = None) -> 
         raise InputError(f"{name} holds no image files. For images in a .npy, .npz or IDX file, name that file.")
     labels = _folder_labels(files, paths) if labels is None else _checked(labels, len(files), name)
     return Images(name, _Files(files, labels), range(len(files)), len(files), len(found) - len(files) + len(skipped))
-
-
-def _existing(name: str | os.PathLike[str]) -> tuple[Path, str | None]:
-    path, key = split_key(os.path.expanduser(name))
-    if not path.is_file() or not holds_arrays(path):
-        raise InputError(f"{path} is no .npy, .npz or IDX file. Give one with a label for each image.")
-    return path, key
 
 
 def _from_items(name: str, items: Any, labels: Any) -> Images:

@@ -1,17 +1,18 @@
 """`finetune`: train the layers where LayerMem rises most, against the last layers."""
 
-import functools
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from byheart.models.devices import evaluating
 from byheart.runs.run import Run
-from byheart.vision.edits.runner import Edit, layer_edit, open_probe, prepare_layers, ranked, run_edits
+from byheart.vision.edits.runner import Edit, layer_edit, prepare_layers, ranked, run_edits
 from byheart.vision.encoders.encoder import Encoder
+from byheart.vision.inputs import Given
 from byheart.vision.probe import Probe
 from byheart.vision.scored_encoder import ScoredEncoder
 from byheart.vision.settings import FinetuneSettings
@@ -20,27 +21,23 @@ from byheart.vision.training.trainer import warmup_cosine
 _BATCH_IMAGES = 32
 
 
-def run_finetune(
-    encoder: Any, images: Any, reference: Any, labels: Any, probe: Any, out: Path, settings: FinetuneSettings
-) -> Run:
-    setup, editable = prepare_layers(encoder, images, reference, labels, settings, out)
-    model, task = setup.models[0], open_probe(probe, encoder, images, labels, setup, settings, out)
-    unedited_probe = functools.cache(lambda: task.fit(model.embed))
+def run_finetune(given: Given, settings: FinetuneSettings) -> Run:
+    setup, editable = prepare_layers(given, settings)
+    model = setup.models[0]
 
-    def tune(copy: Encoder, modules: list[str]) -> None:
-        _tune(copy, modules, model, task, unedited_probe(), settings)
-
-    def plan(scores: Run) -> Iterator[Edit]:
+    def plan(scores: Run, task: Probe) -> Iterator[Edit]:
         by_delta = ranked(editable, scores, "delta", max(settings.counts))
+        with evaluating(model.encoder, model.device):
+            tune = partial(_tune, model, task, task.fit(model.embed), settings)
         for count in settings.counts:
-            yield layer_edit("highest-delta", by_delta[:count], model.encoder, tune)
-            yield layer_edit("last", editable[-count:], model.encoder, tune)
+            yield layer_edit(model.encoder, tune, "highest-delta", by_delta[:count])
+            yield layer_edit(model.encoder, tune, "last", editable[-count:])
 
-    return run_edits("vision finetune", setup, {"probe": task}, plan, settings, out)
+    return run_edits("vision finetune", given, setup, plan, settings)
 
 
 def _tune(
-    encoder: Encoder, modules: list[str], model: ScoredEncoder, task: Probe, head: Any, settings: FinetuneSettings
+    model: ScoredEncoder, task: Probe, head: Any, settings: FinetuneSettings, encoder: Encoder, modules: list[str]
 ) -> None:
     """Train `modules` and a linear head on the probe's training half, in eval mode to freeze running statistics."""
     # A random head would first distort the features, so it starts as the probe of the unedited encoder.

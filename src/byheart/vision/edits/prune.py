@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,9 @@ from byheart.errors import InputError
 from byheart.models.devices import evaluating
 from byheart.models.hooks import HookPoint, Mask
 from byheart.runs.run import Run
-from byheart.vision.edits.runner import Edit, open_probe, run_edits
+from byheart.vision.edits.runner import Edit, run_edits
 from byheart.vision.encoders.encoder import Encoder
-from byheart.vision.inputs import prepare
+from byheart.vision.inputs import Given, prepare
 from byheart.vision.pair import TRAINED_ON, Pair
 from byheart.vision.probe import Probe
 from byheart.vision.scored_encoder import ScoredEncoder
@@ -25,36 +24,37 @@ from byheart.vision.settings import PruneSettings, ScoreSettings
 _MAGNITUDE_IMAGES = 256
 
 
-def run_prune(encoder: Any, images: Any, labels: Any, probe: Any, out: Path, settings: PruneSettings) -> Run:
-    scored, source = images, encoder
-    if pair := Pair.at(encoder):
-        source, scored = pair.encoder, pair.images(*TRAINED_ON["encoder"]) if images is None else images
-    setup = prepare(source, scored, None, None, labels, settings.only(ScoreSettings), out)
+def run_prune(given: Given, settings: PruneSettings) -> Run:
+    encoder, images = given.encoder, given.images
+    if pair := Pair.at(encoder):  # its encoder alone, by default on all the images that it trained on
+        encoder, images = pair.encoder, pair.images(*TRAINED_ON["encoder"]) if images is None else images
+    setup = prepare(Given(given.out, encoder, images, given.labels), settings.only(ScoreSettings))
     model = setup.models[0]
     if not settings.layers:  # the paper's units: convolutional channels, and the neurons of a ViT's MLPs
         model.hook_points = [point for point in model.hook_points if point.kind in ("layer", "mlp")]
     if inputs := [point.name for point in model.hook_points if point.is_input]:
         raise InputError(f"{inputs[0]} is the input of a module, which has no units to prune. Name its source.")
     layers = np.repeat(np.arange(len(model.hook_points)), [point.units for point in model.hook_points])
-    if not _choose(np.zeros(len(layers)), layers, settings.fractions[0], settings.scope).any():
+    groups = layers if settings.scope == "layer" else np.zeros_like(layers)
+    quotas = {fraction: np.round(fraction * np.bincount(groups)).astype(int) for fraction in settings.fractions}
+    if not quotas[settings.fractions[0]].any():
         raise InputError(f"A share of {settings.fractions[0]} is less than one unit. Raise --fractions.")
-    task = open_probe(probe, encoder, images, labels, setup, settings, out)
 
-    def plan(scores: Run) -> Iterator[Edit]:
+    def plan(scores: Run, task: Probe) -> Iterator[Edit]:
         unitmem, magnitudes = scores.table("units")["unitmem"].to_numpy(), _magnitudes(model, task)
-        for fraction in settings.fractions:
+        for fraction, quota in quotas.items():
             edit = partial(_edit, model.hook_points, layers, fraction)
-            highest = _choose(unitmem, layers, fraction, settings.scope)
+            highest = _highest(unitmem, groups, quota)
             counts = np.bincount(layers[highest], minlength=layers[-1] + 1)  # the controls take as many in each layer
             yield edit("highest", highest)
-            yield edit("lowest", _choose(-unitmem, layers, fraction, settings.scope))
+            yield edit("lowest", _highest(-unitmem, groups, quota))
             # Weak units crowd both ends of the ranking, so the effect of removing them needs its own control.
             yield edit("least-active", _highest(-magnitudes, layers, counts), is_control=True)
             for draw in range(settings.draws):
                 random_scores = np.random.default_rng([settings.seed, draw]).random(len(layers))
                 yield edit("random", _highest(random_scores, layers, counts), draw=draw, is_control=True)
 
-    return run_edits("vision prune", setup, {"probe": task}, plan, settings, out)
+    return run_edits("vision prune", given, setup, plan, settings)
 
 
 def _magnitudes(model: ScoredEncoder, task: Probe) -> NDArray[Any]:
@@ -64,12 +64,6 @@ def _magnitudes(model: ScoredEncoder, task: Probe) -> NDArray[Any]:
         batches = (task.views(rows[at : at + model.batch_views]) for at in range(0, len(rows), model.batch_views))
         sums = [torch.cat(model.read(views, lambda each: each.abs().mean(1).sum(0))[1]) for views in batches]
     return torch.stack(sums).sum(0).cpu().numpy()
-
-
-def _choose(scores: NDArray[Any], layers: NDArray[Any], fraction: float, scope: str) -> NDArray[np.bool_]:
-    """The `fraction` of the units with the highest scores, in each layer or overall."""
-    groups = layers if scope == "layer" else np.zeros_like(layers)
-    return _highest(scores, groups, np.round(fraction * np.bincount(groups)).astype(int))
 
 
 def _highest(scores: NDArray[Any], groups: NDArray[Any], counts: NDArray[Any]) -> NDArray[np.bool_]:

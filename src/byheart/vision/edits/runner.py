@@ -22,10 +22,10 @@ from byheart.runs.shards import Shards
 from byheart.runs.summaries.vision import EditSummary, Row
 from byheart.runs.tables import finish, read_whole
 from byheart.stats import paired_interval
-from byheart.vision.encoders.encoder import Encoder
+from byheart.vision.encoders.encoder import Encoder, copied
 from byheart.vision.encoders.layers import weighted_layers
 from byheart.vision.encoders.store import save_encoder, unfolded_layers
-from byheart.vision.inputs import Setup, prepare
+from byheart.vision.inputs import Given, Setup, prepare
 from byheart.vision.localize import localize_locally
 from byheart.vision.pair import ENCODERS, Pair
 from byheart.vision.probe import Probe, accuracy
@@ -36,6 +36,7 @@ from byheart.vision.tables import table_of
 _SCORES = "scores"  # the folder of the `localize` run that guides the edits
 
 ModuleEdit = Callable[[Encoder, list[str]], None]  # changes the named modules of an encoder
+Plan = Callable[[Run, Probe], Iterator["Edit"]]  # lists the edits, given the scores and the probe
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class _EditJob:
         return Shards(len(self.edits), 1)
 
     def __call__(self, shard: int, advance: progress.Advance) -> pa.Table:
-        edit, encoder = self.edits[shard], self.model.encoder.copy()
+        edit, encoder = self.edits[shard], copied(self.model.encoder)
         with evaluating(encoder, self.model.device):
             edit.apply(encoder)
             embed = partial(self.model.embed, encoder=encoder)
@@ -78,30 +79,16 @@ class _EditJob:
         return pa.table(correct)
 
 
-def open_probe(
-    probe: Any, encoder: Any, images: Any, labels: Any, setup: Setup, settings: EditSettings, out: Path
-) -> Probe:
-    """A linear probe on the images given as `probe`, else on a pair's extra images, else on the scored ones."""
-    if probe is not None:
-        images, labels = probe, None
-    elif images is None and (pair := Pair.at(encoder)):
-        images = pair.images("extra")
-    with progress.step("Reading the probe's images"):
-        return Probe(open_images(images, labels, out), setup.models[0].shape, settings.probe_sample, settings.seed)
-
-
-def prepare_layers(
-    encoder: Any, images: Any, reference: Any, labels: Any, settings: LayerEditSettings, out: Path
-) -> tuple[Setup, list[HookPoint]]:
+def prepare_layers(given: Given, settings: LayerEditSettings) -> tuple[Setup, list[HookPoint]]:
     """For the edits that LayerMem guides: what to score, and the hook points whose modules can be edited."""
-    if reference is None and not Pair.at(encoder):
+    if given.reference is None and not Pair.at(given.encoder):
         raise InputError("Layers are chosen by LayerMem, which needs two encoders. Give a pair, or --reference.")
     scoring = settings.only(ScoreSettings)
-    setup = prepare(encoder, images, reference, None, labels, scoring, out)
+    setup = prepare(given, scoring)
     model = setup.models[0]
     if not settings.layers and len(_editable(model)) < 2:  # the default hook points are bare activations
         names = [point.name for point in weighted_layers(model.encoder.net, model.all_hook_points)]
-        setup = prepare(encoder, images, reference, None, labels, replace(scoring, layers=tuple(names)), out)
+        setup = prepare(given, replace(scoring, layers=tuple(names)))
     hook_points = _editable(setup.models[0])
     with_delta = len(set(hook_points) - {setup.models[0].hook_points[0]})
     if with_delta < max(settings.counts):
@@ -131,22 +118,17 @@ def ranked(hook_points: list[HookPoint], scores: Run, column: str, needed: int) 
     return sorted(scored, key=lambda point: -values[point.name])
 
 
-def layer_edit(strategy: str, points: list[HookPoint], encoder: Encoder, change: ModuleEdit, **fields: Any) -> Edit:
+def layer_edit(encoder: Encoder, change: ModuleEdit, strategy: str, points: list[HookPoint], **fields: Any) -> Edit:
     modules = [name for name, _ in encoder.net.named_modules() if name in {point.module for point in points}]
     parameters = sum(each.numel() for name in modules for each in encoder.net.get_submodule(name).parameters())
     return Edit(strategy, len(points), modules, parameters, lambda copy: change(copy, modules), **fields)
 
 
 def run_edits(
-    command: str,
-    setup: Setup,
-    probes: dict[str, Probe],
-    plan: Callable[[Run], Iterator[Edit]],
-    settings: EditSettings,
-    out: Path,
-    donor: Encoder | None = None,
+    command: str, given: Given, setup: Setup, plan: Plan, settings: EditSettings, donor: Encoder | None = None
 ) -> Run:
-    """`plan` lists the edits, given the scores. Its first strategy is the one that the others are controls for."""
+    """The first strategy of `plan` is the one that the others are controls for."""
+    out, probes = given.out, _open_probes(given, setup.models[0], settings)
     names, fingerprints = setup.names(), setup.fingerprints | {"donor_probe": None}
     fingerprints |= {name: probe.images.fingerprint() for name, probe in probes.items()}
     if donor is not None:
@@ -154,7 +136,7 @@ def run_edits(
     with locked(out), torch.random.fork_rng([]):
         begin(out, Work(command, settings.result_affecting(), fingerprints, names))
         scores = localize_locally(setup, out / _SCORES)
-        edits = [Edit("unedited", 0, [], 0, lambda _: None, is_control=True), *plan(scores)]
+        edits = [Edit("unedited", 0, [], 0, lambda _: None, is_control=True), *plan(scores, probes["probe"])]
         parts = Executor().run(_EditJob(setup.models[0], edits, probes, out), out, "Editing and probing")
         results = {data: np.array(column) for data, column in read_whole(parts).to_pydict().items()}
         summary = EditSummary(
@@ -167,6 +149,17 @@ def run_edits(
         rows = [row for data in probes for row in _rows(edits, data, results[data])]
         finish(out, dict(summary), {"edits": table_of(rows)})
     return Run.open(out)
+
+
+def _open_probes(given: Given, model: ScoredEncoder, settings: EditSettings) -> dict[str, Probe]:
+    """Without images of its own, the probe takes the given ones, or else a pair's extra images."""
+    sources = {"probe": (given.probe, None), "donor_probe": (given.donor_probe, None)}
+    if given.probe is None:
+        pair = Pair.at(given.encoder) if given.images is None else None
+        sources["probe"] = pair.images("extra") if pair else given.images, given.labels
+    with progress.step("Reading the probe's images"):
+        sets = {name: open_images(*each, exclude=given.out) for name, each in sources.items() if each[0] is not None}
+        return {name: Probe(each, model.shape, settings.probe_sample, settings.seed) for name, each in sets.items()}
 
 
 def _rows(edits: list[Edit], data: str, correct: Any) -> Iterator[Row]:

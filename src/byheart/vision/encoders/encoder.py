@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from byheart.errors import InputError
 from byheart.models.hooks import Mask
-from byheart.vision.encoders.outputs import choose_key, entry, family_of
+from byheart.vision.encoders.outputs import choose_key, entry, family_of, trains_its_pooler
 
 PROJECTION = "visual_projection"  # its name in the image-text models of transformers
 
@@ -39,7 +39,7 @@ class Encoder(nn.Module):
         self.channel_order: list[int] | None = None  # in which `net` takes the channels, after normalization
         self.output_key: str | None = None  # which output of `net` is the embedding
         self.projects = False  # whether the embedding then passes through the PROJECTION module of `net`
-        self.prefers_pooler = False
+        self.prefers_pooler = trains_its_pooler(net)
         self.is_saved = False  # then its output was chosen before it was saved
         self._family = family_of(net)
 
@@ -92,9 +92,6 @@ class Encoder(nn.Module):
             has_class_token = hasattr(embeddings, "cls_token") or hasattr(embeddings, "class_embedding")
             return output[:, 0] if has_class_token else output.mean(1)
         return output.flatten(2).mean(2) if output.ndim > 3 else output.reshape(len(output), -1)
-
-    def copy(self) -> "Encoder":
-        return copied(self)
 
     def io_options(self) -> dict[str, Any]:
         """The attributes that differ from the default channel order and output."""

@@ -103,7 +103,7 @@ def _solve(colours: NDArray[Any], outputs: NDArray[Any], name: str) -> tuple[lis
     return order.tolist(), (-black / scale)[back], (1 / scale)[back]
 
 
-def _exact(processor: Any, mean: NDArray[Any], std: NDArray[Any]) -> tuple[Any, Any]:
+def _exact(processor: Any, mean: NDArray[Any], std: NDArray[Any]) -> tuple[Any, ...]:
     """The measured values as the processor states them where they agree, so that no rounding enters a fingerprint."""
 
     def agree(*values: Any) -> bool:
@@ -111,8 +111,7 @@ def _exact(processor: Any, mean: NDArray[Any], std: NDArray[Any]) -> tuple[Any, 
 
     stated: Any = [getattr(processor, key, None) for key in ("image_mean", "image_std")]
     if getattr(processor, "do_normalize", False) and None not in stated and agree(*stated):
-        mean_stated, std_stated = (tuple(each) if np.ndim(each) else (each,) * len(mean) for each in stated)
-        return mean_stated, std_stated
+        return tuple(tuple(each) if np.ndim(each) else (each,) * len(mean) for each in stated)
     if agree(0, 1):
         return None, None
     return tuple(float(f"{each:.6g}") for each in mean), tuple(float(f"{each:.6g}") for each in std)

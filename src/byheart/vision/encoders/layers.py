@@ -69,7 +69,8 @@ def _transformer_kinds(net: nn.Module) -> dict[tuple[str, bool], str]:
             next((each for each in names if each in children), None) for names in (_ATTENTION, _MLP, _SECOND_NORM)
         )
         if attention and mlp and norm:
-            mlp += ".dense" * (mlp == "output" and hasattr(children[mlp], "dense"))  # "output" includes the residual
+            if mlp == "output" and hasattr(children[mlp], "dense"):
+                mlp = "output.dense"  # "output" includes the residual
             kinds[prefix + attention, False], kinds[prefix + mlp, False] = "attention", "mlp"
             kinds[prefix + norm, True] = kinds[name, False] = "stream"
     return kinds

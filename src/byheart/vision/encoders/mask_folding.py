@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from byheart.models.hooks import Mask, first_tensor
-from byheart.vision.encoders.encoder import Encoder
+from byheart.vision.encoders.encoder import Encoder, copied
 
 _SOURCES = 4  # how many of the layers before a mask are tried
 # A unit is zeroed by zero weights and one of these biases. The second outweighs a shortcut that joins before a
@@ -19,7 +19,7 @@ def fold_masks(encoder: Encoder) -> tuple[Encoder, list[str]]:
     """A copy with the masks in its weights, and []; or else `encoder`, and the layers whose masks do not fold."""
     if not encoder.masks:
         return encoder, []
-    folded, example = encoder.copy(), encoder.example_input()
+    folded, example = copied(encoder), encoder.example_input()
     with torch.no_grad():
         failed = [mask.module or "output" for mask in folded.masks if not _fold(folded, mask, example)]
     return (encoder, list(dict.fromkeys(failed))) if failed else (folded, [])

@@ -20,7 +20,7 @@ _EMBEDDING_KEYS = [
     {POOLED},
 ]
 # The towers of image-text models, which are trained through their pooler. That of a ViT is often untrained.
-_POOLING_FAMILIES = ("aimv2", "align", "altclip", "blip_vision", "chinese_clip", "clip", "metaclip", "mlcd", "siglip")
+IMAGE_TEXT_TYPES = ("aimv2", "align", "altclip", "blip_vision", "chinese_clip", "clip", "metaclip", "mlcd", "siglip")
 
 
 def family_of(net: nn.Module) -> str | None:
@@ -29,11 +29,7 @@ def family_of(net: nn.Module) -> str | None:
 
 
 def trains_its_pooler(net: nn.Module) -> bool:
-    return any(is_image_text_family(family_of(each) or "") for each in net.modules())
-
-
-def is_image_text_family(family: str) -> bool:
-    return family.startswith(_POOLING_FAMILIES)
+    return any((family_of(each) or "").startswith(IMAGE_TEXT_TYPES) for each in net.modules())
 
 
 def entry(returned: Any, key: str | None) -> Tensor | None:
@@ -51,7 +47,7 @@ def choose_key(returned: Any, wanted: str | None, pooled: bool, name: str) -> st
         advice = f"Choose one of {keys}" if entries else "Leave out --output-key"
         raise InputError(f"{name} returns nothing under the key {wanted!r}. {advice}.")
     if wanted is None:
-        if not entries or _is_plain_sequence(returned):
+        if not entries or (isinstance(returned, tuple | list) and not hasattr(returned, "_asdict")):  # no names
             return None
         groups = [*_EMBEDDING_KEYS, set(entries)]
         if pooled:
@@ -65,10 +61,6 @@ def choose_key(returned: Any, wanted: str | None, pooled: bool, name: str) -> st
     return None if entries[wanted] is entry(returned, None) else wanted
 
 
-def _is_plain_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) and not hasattr(value, "_asdict")
-
-
 def _entries(returned: Any) -> dict[str, Tensor]:
     """The named tensors that may have a row for each image. The names of a tuple's items are their positions."""
     if isinstance(returned, Mapping):
@@ -78,6 +70,6 @@ def _entries(returned: Any) -> dict[str, Tensor]:
     elif dataclasses.is_dataclass(returned) or isinstance(returned, SimpleNamespace):
         named = vars(returned)
     else:
-        named = {}
+        return {}
     tensors = {str(key): first_tensor(value) for key, value in named.items()}
     return {key: tensor for key, tensor in tensors.items() if tensor is not None and tensor.ndim}

@@ -19,7 +19,6 @@ from byheart.vision.encoders.backbones import build_backbone
 from byheart.vision.encoders.encoder import Encoder, Preprocessing, copied
 from byheart.vision.encoders.image_processors import PROCESSOR, model_file
 from byheart.vision.encoders.mask_folding import fold_masks
-from byheart.vision.encoders.outputs import trains_its_pooler
 
 FORMAT_VERSION = 2
 INDEX = "encoder.json"
@@ -38,14 +37,13 @@ def open_encoder(given: Any) -> Encoder:
             f"The encoder is a {type(given).__name__}. Pass a torch module that is not scripted, a timm or "
             "Hugging Face name, or a folder."
         )
-    if isinstance(given, Encoder):
-        return given.copy().float().eval()
     net, name = copied(given), type(given).__name__
+    if isinstance(net, Encoder):
+        return net.float().eval()
     if type(net).__module__.startswith("transformers.models.") and hasattr(net, "base_model"):
         encoder = transformers_encoders.from_module(net)
     else:
         encoder = Encoder(net, name, Preprocessing(), {"library": "own", "class": name})
-        encoder.prefers_pooler = trains_its_pooler(net)
     encoder.intake = timm_encoders.preprocessing_of(encoder.net)
     return encoder.float().eval()
 

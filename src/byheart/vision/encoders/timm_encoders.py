@@ -82,9 +82,8 @@ def _refusing_missing_weights(name: str) -> Iterator[None]:
     with ExitStack() as hooks:
 
         def add_hook(parent: nn.Module, *_: Any) -> None:
-            hooks.enter_context(
-                parent.register_load_state_dict_post_hook(lambda _, keys: missing.update(keys.missing_keys))
-            )
+            hook = parent.register_load_state_dict_post_hook(lambda _, keys: missing.update(keys.missing_keys))
+            hooks.enter_context(hook)
 
         hooks.enter_context(nn.modules.module.register_module_module_registration_hook(add_hook))
         try:

@@ -13,15 +13,14 @@ from byheart.files import publish_json
 from byheart.models.loading.hub import optional_file
 from byheart.vision.encoders.encoder import PROJECTION, Encoder, Preprocessing
 from byheart.vision.encoders.image_processors import PROCESSOR, model_file, processor_config, processor_preprocessing
-from byheart.vision.encoders.outputs import POOLED, is_image_text_family, trains_its_pooler
+from byheart.vision.encoders.outputs import IMAGE_TEXT_TYPES, POOLED, trains_its_pooler
 
 
 def load(name: str, config: dict[str, Any]) -> Encoder:
     net = load_net(name)
-    preprocessing, channel_order = processor_preprocessing(name, net.config)
     weight = stored_projection(name) if trains_its_pooler(net) else None
-    encoder = _encoder(net, name, preprocessing, (config.get("architectures") or [""])[0], weight)
-    encoder.channel_order = channel_order
+    encoder = _encoder(net, name, (config.get("architectures") or [""])[0], weight)
+    encoder.intake, encoder.channel_order = processor_preprocessing(name, net.config)
     return encoder
 
 
@@ -30,18 +29,16 @@ def from_module(model: Any) -> Encoder:
     name, projection = type(model).__name__, getattr(model, PROJECTION, None)
     net = getattr(model, "vision_model", model)
     weight = projection.weight if isinstance(projection, nn.Linear) and projection.bias is None else None
-    return _encoder(getattr(net, "base_model", net), name, Preprocessing(), name, weight)
+    return _encoder(getattr(net, "base_model", net), name, name, weight)
 
 
-def _encoder(
-    net: Any, name: str, preprocessing: Preprocessing, architecture: str, projection: torch.Tensor | None
-) -> Encoder:
-    encoder = Encoder(net, name, preprocessing, {"library": "transformers"})
+def _encoder(net: Any, name: str, architecture: str, projection: torch.Tensor | None) -> Encoder:
+    encoder = Encoder(net, name, Preprocessing(), {"library": "transformers"})
     if projection is not None:
         add_projection(encoder, projection)
         encoder.output_key = POOLED
-    # A classifier around such a tower reads the patches, and leaves the pooler as it was.
-    encoder.prefers_pooler = trains_its_pooler(net) and not architecture.endswith("ForImageClassification")
+    if architecture.endswith("ForImageClassification"):  # which reads the patches, and leaves the pooler as it was
+        encoder.prefers_pooler = False
     return encoder
 
 
@@ -71,7 +68,7 @@ def load_net(name: str, variant: str | None = None) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     loader: Any = transformers.AutoModel
-    if is_image_text_family(config.model_type):  # AutoModel knows only some of their towers
+    if config.model_type.startswith(IMAGE_TEXT_TYPES):  # AutoModel knows only some of their towers
         loader = getattr(transformers, type(config).__name__.replace("Config", "Model"), loader)
     net, found = loader.from_pretrained(
         name,

@@ -11,22 +11,19 @@ from byheart import progress
 from byheart.data.images.dataset import Images
 from byheart.models.devices import choose_device, evaluating
 from byheart.models.threads import run_threads, threads_up_to
-from byheart.runs.folder import Work, begin, check_folder, locked
-from byheart.runs.run import PARTS, Run
+from byheart.runs.folder import Work, begin, locked
+from byheart.runs.run import Run
 from byheart.runs.summaries.vision import PairSummary, Row
 from byheart.runs.tables import finish
 from byheart.vision.encoders.encoder import Encoder
 from byheart.vision.encoders.store import save_encoder
-from byheart.vision.pair import COMMAND, ENCODERS, TRAINED_ON, Pair, set_sizes, write_split
+from byheart.vision.pair import COMMAND, ENCODERS, ROLES, Pair, set_sizes, write_split
 from byheart.vision.probe import Probe, UnlabelledError, accuracy
 from byheart.vision.settings import EditSettings, PairSettings
 from byheart.vision.training.trainer import Trainer, untrained
 
-_REFERENCE_SEED_OFFSET = 1 << 40  # with --separate-starts; far from the seeds that people use
-
 
 def run_train_pair(images: Images, out: Path, settings: PairSettings) -> Run:
-    check_folder(out, COMMAND, settings.result_affecting())
     device = choose_device(settings.device)
     set_sizes(len(images), settings)
     shape = images.usual_shape()[0], settings.size, settings.size
@@ -36,11 +33,8 @@ def run_train_pair(images: Images, out: Path, settings: PairSettings) -> Run:
     with locked(out):
         begin(out, work)
         split, left_out = write_split(images, shape, settings, out)
-        pair, trainers = Pair(out, split), {}
-        for name, sets in TRAINED_ON.items():
-            seed = settings.seed + (_REFERENCE_SEED_OFFSET if name == "reference" and settings.separate_starts else 0)
-            checkpoint = out / PARTS / "training" / f"{name}.safetensors"
-            trainers[name] = Trainer(pair.pixels, pair.rows(*sets), settings, seed, device, checkpoint)
+        pair = Pair(out, split)
+        trainers = {role: Trainer(pair, role, settings, device) for role in ROLES}
         _train(list(trainers.values()), device)
         encoders = {name: trainer.encoder for name, trainer in trainers.items()}
         for name, encoder in encoders.items():

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from scipy.stats import hypergeom
 
 from byheart.data.images.dataset import Images
-from byheart.runs.folder import Work, begin, check_folder, locked
+from byheart.runs.folder import Work, begin, locked
 from byheart.runs.run import Run
 from byheart.runs.summaries.vision import Row, StudySummary
 from byheart.runs.tables import finish
 from byheart.stats import mean_interval, rank_correlation
-from byheart.vision.inputs import prepare
+from byheart.vision.inputs import Given, prepare
 from byheart.vision.layermem import EXTREME_IMAGES
 from byheart.vision.localize import localize_locally
 from byheart.vision.pair import set_sizes
@@ -32,19 +32,16 @@ _OUTPUT = "output"
 class _Repeat(NamedTuple):
     value: str | None
     seed: int
-    pair: Run
-    scores: Run
-    raw: Run
+    layermem: dict[str, Any]  # by layer, of the candidates, which are the same images in every repeat
 
 
 def run_study(images: Images, out: Path, settings: StudySettings) -> Run:
-    check_folder(out, "vision study", settings.result_affecting())
     set_sizes(len(images), settings)
     work = Work("vision study", settings.result_affecting(), {"images": images.fingerprint()}, {"images": images.name})
     cases = [(value, settings.seed + each) for value in settings.values or [None] for each in range(settings.seeds)]
     with locked(out):
         begin(out, work)
-        repeats = []
+        rows, repeats = [], []
         for number, (value, seed) in enumerate(cases, 1):
             name = f"{value}-seed-{seed}" if value else f"seed-{seed}"
             _log.info("Pair %d of %d: %s.", number, len(cases), name)
@@ -53,10 +50,10 @@ def run_study(images: Images, out: Path, settings: StudySettings) -> Run:
             for kind in ("scores", "raw-scores"):
                 # Each repeat draws its own views, or shared noise would look like stability.
                 scoring = ScoreSettings(views=settings.views, seed=seed, raw=kind != "scores", device=settings.device)
-                runs.append(localize_locally(prepare(pair, None, None, None, None, scoring, out), out / kind / name))
-            repeats.append(_Repeat(value, seed, pair, *runs))
-        rows = [row for repeat in repeats for row in _rows(repeat)]
-        stability = [row for both in combinations(repeats, 2) for row in _agreement(*both)]
+                runs.append(localize_locally(prepare(Given(out, pair), scoring), out / kind / name))
+            rows += [{"value": value, "seed": seed} | row for row in _rows(pair, *runs)]
+            repeats.append(_Repeat(value, seed, _per_image(runs[0])))
+        stability = [row for a, b in combinations(repeats, 2) if a.seed != b.seed for row in _agreement(a, b)]
         values = [_summarize(value, rows, stability) for value in settings.values or [None]]
         summary = StudySummary(images=images.name, sets=pair.summary["sets"], pairs=len(repeats), values=values)
         finish(out, dict(summary), {"repeats": table_of(rows), "stability": table_of(stability)})
@@ -67,13 +64,11 @@ def _layers(run: Run) -> list[Row]:
     return [*run.table("layers").to_pylist(), run.summary["output"] | {"layer": _OUTPUT}]
 
 
-def _rows(repeat: _Repeat) -> Iterator[Row]:
-    probe = repeat.pair.summary["probe"]
-    units: list[Row] = [*repeat.scores.table("unit_layers").to_pylist(), {}]
-    for layer, raw, unit in zip(_layers(repeat.scores), _layers(repeat.raw), units, strict=True):
+def _rows(pair: Run, scores: Run, raw_scores: Run) -> Iterator[Row]:
+    probe = pair.summary["probe"]
+    units: list[Row] = [*scores.table("unit_layers").to_pylist(), {}]
+    for layer, raw, unit in zip(_layers(scores), _layers(raw_scores), units, strict=True):
         yield {
-            "value": repeat.value,
-            "seed": repeat.seed,
             **{name: layer[name] for name in ("layer", "layermem", "gap", "gap_low", "gap_high")},
             "raw_layermem": raw["layermem"],
             "raw_gap": raw["gap"],
@@ -84,24 +79,20 @@ def _rows(repeat: _Repeat) -> Iterator[Row]:
 
 
 def _per_image(run: Run) -> dict[str, Any]:
-    """Each layer's LayerMem of the candidates, which are the same images in every repeat."""
     table, layers = run.table("images"), run.table("layers")["layer"].to_pylist()
     scores = dict(zip(layers, table["layermem"].to_numpy().reshape(len(layers), -1), strict=True))
     return scores | {_OUTPUT: run.table("sslmem").filter(pc.field("set") == "images")["layermem"].to_numpy()}
 
 
 def _agreement(first: _Repeat, second: _Repeat) -> Iterator[Row]:
-    """How alike two repeats rank the candidates. Those with one seed share initial weights, and are left out."""
-    if first.seed == second.seed:
-        return
-    ours, theirs = _per_image(first.scores), _per_image(second.scores)
+    """How alike two repeats rank the candidates. Their seeds must differ, or they share initial weights."""
     about = {"value": first.value, "seed": first.seed, "other_value": second.value, "other_seed": second.seed}
-    for layer, scores in ours.items():
+    for layer, scores in first.layermem.items():
         count, top = len(scores), max(1, min(EXTREME_IMAGES, len(scores) // 4))
-        overlap = len(set(np.argsort(-scores)[:top]) & set(np.argsort(-theirs[layer])[:top]))
+        overlap = len(set(np.argsort(-scores)[:top]) & set(np.argsort(-second.layermem[layer])[:top]))
         yield about | {
             "layer": layer,
-            "correlation": rank_correlation(scores, theirs[layer]),
+            "correlation": rank_correlation(scores, second.layermem[layer]),
             "top": top,
             "overlap": overlap,
             "chance_overlap": top * top / count,

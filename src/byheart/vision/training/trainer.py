@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,12 @@ import safetensors.torch
 import torch
 
 from byheart.errors import InputError
+from byheart.runs.run import PARTS
 from byheart.vision.augmentations import DRAWS, PRESETS, augmented
 from byheart.vision.encoders.backbones import build_backbone
 from byheart.vision.encoders.encoder import Encoder, Preprocessing
 from byheart.vision.encoders.store import save_tensors
+from byheart.vision.pair import TRAINED_ON, Pair
 from byheart.vision.settings import PairSettings
 from byheart.vision.training.objectives import OBJECTIVES
 
@@ -25,6 +26,7 @@ _log = logging.getLogger(__name__)
 _CHECKPOINT_SECONDS = 30
 _WARM_UP = 0.1
 _GRADIENT_NORM = 3.0
+_REFERENCE_SEED_OFFSET = 1 << 40  # with --separate-starts; far from the seeds that people use
 
 
 def warmup_cosine(done: float) -> float:
@@ -42,19 +44,17 @@ def untrained(settings: PairSettings, channels: int, seed: int) -> tuple[Encoder
         torch.default_generator.manual_seed(seed)
         objective = OBJECTIVES[settings.method](build_backbone(**options)).float()
     preprocessing = Preprocessing((settings.size, settings.size), channels, (0.5,), (0.5,), settings.augment)
-    return Encoder(
-        objective.net, settings.architecture, preprocessing, {"library": "byheart", "options": options}
-    ), objective
+    spec = {"library": "byheart", "options": options}
+    return Encoder(objective.net, settings.architecture, preprocessing, spec), objective
 
 
 class Trainer:
-    def __init__(
-        self, pixels: Any, rows: Any, settings: PairSettings, start_seed: int, device: torch.device, checkpoint: Path
-    ) -> None:
-        """Trains on `pixels[rows]`, which are (N, C, H, W) in uint8, and resumes from `checkpoint` if there is one."""
-        self._pixels, self._rows, self._settings = pixels, rows, settings
-        self._device, self._checkpoint = device, checkpoint
-        self.encoder, self._objective = untrained(settings, pixels.shape[1], start_seed)
+    def __init__(self, pair: Pair, role: str, settings: PairSettings, device: torch.device) -> None:
+        """Trains the pair's encoder or its reference, and resumes from its checkpoint if there is one."""
+        self._pixels, self._rows, self._settings = pair.pixels, pair.rows(*TRAINED_ON[role]), settings
+        self._device, self._checkpoint = device, pair.folder / PARTS / "training" / f"{role}.safetensors"
+        seed = settings.seed + (_REFERENCE_SEED_OFFSET if role == "reference" and settings.separate_starts else 0)
+        self.encoder, self._objective = untrained(settings, pair.pixels.shape[1], seed)
         self._objective.to(device, memory_format=torch.channels_last).train()
         learned = [each for each in self._objective.parameters() if each.requires_grad]
         groups = [
@@ -62,11 +62,11 @@ class Trainer:
             {"params": [each for each in learned if each.ndim <= 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, foreach=True)
-        self._batch = min(settings.batch_size, len(rows))
-        self.steps_per_epoch = len(rows) // self._batch
+        self._batch = min(settings.batch_size, len(self._rows))
+        self.steps_per_epoch = len(self._rows) // self._batch
         self.steps = settings.epochs * self.steps_per_epoch
         self.losses: list[float] = []  # one per step
-        if checkpoint.exists():
+        if self._checkpoint.exists():
             self._restore()
 
     def run(self) -> Iterator[int]:
