@@ -1,6 +1,7 @@
 """What the memories of classifiers and of language models have in common."""
 
 import dataclasses
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,7 +12,8 @@ import numpy as np
 from byheart.errors import InputError
 from byheart.neighbors.search import Nearest, nearest
 from byheart.resmem.formulas import Array, Hyperparameters, Neighborhood, typical_distance
-from byheart.resmem.tuning import NEIGHBOURS, Blocks, Grid, Targets, tune
+from byheart.resmem.store import save_store
+from byheart.resmem.tuning import NEIGHBOURS, Grid, Targets, tune
 from byheart.validation import between, one_of, whole
 
 _SIGMA_SHARE = 0.2  # of the typical distance; tuning on Fashion-MNIST chooses 0.12 to 0.25
@@ -35,9 +37,13 @@ def default_sigma(keys: Array, device: str) -> float:
 class Memory(ABC):
     """Stored rows, and the settings that turn them into a correction."""
 
-    _STRENGTHS: tuple[float, ...]
+    _KIND: str  # of its store
+    _TEMPERATURES: Sequence[float]  # that tuning tries, like the next
+    _STRENGTHS: Sequence[float]
 
-    def __init__(self, k: int, sigma: float | None, temperature: float, device: str) -> None:
+    def __init__(
+        self, k: int = 50, sigma: float | None = None, temperature: float = 1.0, *, device: str = "auto"
+    ) -> None:
         self.k, self.sigma, self.temperature, self.device = k, sigma, temperature, device
         self.strength = 1.0
         self._check_settings()
@@ -54,16 +60,19 @@ class Memory(ABC):
         settings = ", ".join(f"{name}={getattr(self, name)}" for name in self._given)
         return f"<{type(self).__name__} of {len(self):,} rows: {settings}>"
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, which holds the training data. A failure leaves the file that was there whole."""
+        self._params()
+        settings = {name: getattr(self, name) for name in self._given}
+        facts = {"settings": settings, "about": self._about, "tuning": self._tuning}
+        save_store(path, self._KIND, facts, self._arrays | {"tuned_on": self._tuned_on})
+
     @abstractmethod
     def _neighborhood(self, queries: Queries, found: Nearest) -> Neighborhood: ...
 
     @abstractmethod
     def _block_rows(self, k: int) -> int:
         """How many queries one neighbourhood may hold."""
-
-    @abstractmethod
-    def _temperatures(self) -> Sequence[float]:
-        """Those that tuning tries."""
 
     def _check_settings(self) -> None:
         self.k, self.temperature = whole("k", self.k, 1), between("temperature", self.temperature, 0)
@@ -105,17 +114,14 @@ class Memory(ABC):
             baselines = {name: mixing(strength=share, power=share) for name, share in _UNTUNED_SHARES.items()}
         return baselines | {"resmem": own}
 
-    def _search(self, queries: Queries, k: int) -> Nearest:
-        return nearest(self._arrays["keys"], queries.keys, k, device=self.device)
+    def _search(self, keys: Array, k: int) -> Nearest:
+        return nearest(self._arrays["keys"], keys, k, device=self.device)
 
-    def _blocks(self, queries: Queries, found: Nearest) -> Blocks:
-        def blocks(k: int) -> Iterator[tuple[slice, Neighborhood]]:
-            step = self._block_rows(min(k, len(self)))
-            for start in range(0, len(queries.keys), step):
-                rows = slice(start, start + step)
-                yield rows, self._neighborhood(queries.take(rows), found.part(rows, k))
-
-        return blocks
+    def _blocks(self, queries: Queries, found: Nearest, k: int) -> Iterator[tuple[slice, Neighborhood]]:
+        step = self._block_rows(min(k, len(self)))
+        for start in range(0, len(queries.keys), step):
+            rows = slice(start, start + step)
+            yield rows, self._neighborhood(queries.take(rows), found.part(rows, k))
 
     def _tune(
         self, queries: Queries, targets: Targets, search: Callable[[int], Nearest], hashes: Array, keep: Sequence[str]
@@ -126,8 +132,9 @@ class Memory(ABC):
         if not len(targets.labels):
             raise InputError("There is nothing to tune on. Give held-out rows.")
         found = search(own.k if "k" in keep else max(*NEIGHBOURS, own.k))
-        grid = Grid.around(found.distances, own, keep, self._temperatures(), self._STRENGTHS)
-        best = tune(self._blocks(queries, found), targets, grid)
+        temperatures = self._about.get("temperatures", self._TEMPERATURES)  # a store of text serves only its own
+        grid = Grid.around(found.distances, own, keep, temperatures, self._STRENGTHS)
+        best = tune(partial(self._blocks, queries, found), targets, grid)
         saved = {method: vars(params) for method, params in best.items()}
         self._tuning = {"rows": len(targets.labels), "kept": list(keep), "recipes": saved}
         chosen = {name: getattr(best["resmem"], name) for name in self._given if name not in keep}
@@ -138,16 +145,8 @@ class Memory(ABC):
 
     def _adopt_tuning(self, other: Self) -> None:
         """Take over what was tuned for a memory of fewer rows."""
-        if other._tuning:
-            vars(self).update({name: getattr(other, name) for name in (*self._given, "_tuning", "_tuned_on")})
-            self._about["chosen"] = other._about["chosen"]
-
-    def _contents(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """What a store holds."""
-        self._params()
-        settings = {name: getattr(self, name) for name in self._given}
-        facts = {"settings": settings, "about": self._about, "tuning": self._tuning}
-        return facts, self._arrays | {"tuned_on": self._tuned_on}
+        vars(self).update({name: getattr(other, name) for name in (*self._given, "_tuning", "_tuned_on")})
+        self._about["chosen"] = other._about["chosen"]
 
     def _restore(self, facts: dict[str, Any], arrays: dict[str, Array]) -> Self:
         vars(self).update(facts["settings"])

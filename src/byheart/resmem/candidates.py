@@ -37,7 +37,8 @@ class Candidates(Neighborhood):
         return self._log_softmax(self.logits.gather(1, self.tokens), temperature).masked_fill(~self.first, -torch.inf)
 
     def neighbor_probs(self, temperature: float) -> Tensor:
-        return (self._neighbor_logits / temperature - self._neighbor_totals(temperature)[..., None]).exp_()
+        log_totals = self._tensor(self._stored["log_totals"][self._rows, self._temperatures.index(temperature)])
+        return (self._neighbor_logits / temperature - log_totals[..., None]).exp_()
 
     def truth(self, labels: Tensor) -> GroundTruth:
         labels = labels.to(self.tokens.device)[:, None]
@@ -59,7 +60,7 @@ class Candidates(Neighborhood):
         neighbor_probs = torch.softmax(self._head.logits(self._neighbor_keys[query]) / params.temperature, 1)
         base = torch.softmax(self.logits[query] / params.temperature, 0)
         voted = torch.zeros_like(base).index_add_(0, self.tokens[query, self.label_columns[query]], weights)
-        return combine(base, voted, weights @ neighbor_probs, params.strength, True)
+        return combine(base, voted, weights @ neighbor_probs, params.strength)
 
     def _log_softmax(self, logits: Tensor, temperature: float) -> Tensor:
         """The model's log-probabilities for some of its `logits`."""
@@ -67,9 +68,6 @@ class Candidates(Neighborhood):
         if temperature not in self._totals:
             self._totals[temperature] = (self.logits - top).div_(temperature).exp_().sum(1, keepdim=True).log()
         return (logits - top) / temperature - self._totals[temperature]
-
-    def _neighbor_totals(self, temperature: float) -> Tensor:
-        return self._tensor(self._stored["log_totals"][self._rows, self._temperatures.index(temperature)])
 
     @cached_property
     def _neighbor_keys(self) -> Tensor:

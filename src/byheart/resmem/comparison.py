@@ -19,6 +19,8 @@ from byheart.resmem.rows import hash_rows
 from byheart.runs.summaries.resmem import Coverage, Row, TrainingFit
 from byheart.stats import Estimate, grouped_interval, paired_interval, weighted_rate
 
+_Batches = Iterable[tuple[Queries, dict[str, Array]]]  # with the first columns of their predictions
+
 _BATCH_ROWS = 4096
 _TIMED_ROWS = 1000
 _NEEDS = {"base": [], "knn": ["keys", "labels"], "mixing": ["keys", "labels"]}
@@ -46,20 +48,12 @@ def compare_rows(memory: ResMem, keys: Any, logits: Any, labels: Any) -> Compari
     parts = (kept[start : start + _BATCH_ROWS] for start in range(0, len(kept), _BATCH_ROWS))
     batches = ((queries.take(part), {"row": part, "label": rows["labels"][part]}) for part in parts)
     stored = np.isin(hashes[kept], hash_rows(memory._arrays["keys"]))
-    methods, predictions = compare(memory, batches, len(kept), "row")
-    coverage = coverage_of(memory, "row", len(hashes), len(kept), len(hashes) - len(kept), int(stored.sum()))
+    counts = {"given": len(hashes), "tuned_on": len(hashes) - len(kept), "stored": int(stored.sum())}
+    compared = compare(memory, batches, len(kept), "row", **counts)
     if stored.any() and not stored.all():  # a row that finds itself shows recall, so the others are given apart
-        new = predictions.filter(~stored)
-        coverage["new"] = {name: _metrics(new, name, kept[~stored]) for name in ("base", "resmem")}
-    return Comparison(methods, coverage, predictions)
-
-
-def coverage_of(memory: Memory, unit: str, given: int, tested: int, tuned_on: int, stored: int) -> Coverage:
-    tuning = memory._tuning or {}
-    return Coverage(
-        unit=unit, given=given, tested=tested, tuned_on=tuned_on, stored=stored,
-        stored_rows=len(memory), tuning_rows=tuning.get("rows", 0), tuning_stored=tuning.get("stored", 0),
-    )  # fmt: skip
+        new = compared.predictions.filter(~stored)
+        compared.coverage["new"] = {name: _metrics(new, name, kept[~stored]) for name in ("base", "resmem")}
+    return compared
 
 
 def training_fit(memory: ResMem) -> TrainingFit:
@@ -72,9 +66,9 @@ def training_fit(memory: ResMem) -> TrainingFit:
 
 
 def compare(
-    memory: Memory, batches: Iterable[tuple[Queries, dict[str, Array]]], total: int, group: str
-) -> tuple[dict[str, Row], pa.Table]:
-    """Each method's metrics, and a table of predictions. Confidence intervals are clustered by the column `group`."""
+    memory: Memory, batches: _Batches, total: int, unit: str, *, given: int, tuned_on: int, stored: int
+) -> Comparison:
+    """Confidence intervals are clustered by the column `unit`, which the keywords count."""
     by_method, pieces, seconds = memory._params_by_method(), [], dict[str, float]()
     # The tuned base is the base with temperature scaling, which is the control for a gain in log-loss.
     controls = {"scaled": by_method["base"], "base": dataclasses.replace(by_method["base"], calibration=1.0)}
@@ -84,14 +78,19 @@ def compare(
             seconds = seconds or _added_seconds(memory, queries.take(slice(_TIMED_ROWS)), by_method)
             advance(len(queries.keys))
     table, methods = pa.concat_tables(pieces), dict[str, Row]()
-    table = table.sort_by([(name, "ascending") for name in (group, "offset") if name in table.column_names])
+    table = table.sort_by([(name, "ascending") for name in (unit, "offset") if name in table.column_names])
     for name, params in by_method.items():
         size = sum(memory._arrays[each].nbytes for each in _NEEDS.get(name, memory._arrays))
         settings = {each: None if name == "base" else getattr(params, each) for each in memory._given}
-        metrics = _metrics(table, name, table[group].to_numpy())
+        metrics = _metrics(table, name, table[unit].to_numpy())
         methods[name] = {"method": name, **metrics, "bytes": size, "seconds": seconds[name], **settings}
     methods["base"]["scaled_log_loss"] = float(table["scaled_loss"].to_numpy().mean())
-    return methods, table.drop_columns(["scaled", "scaled_loss", "knn_loss"])
+    tuning = memory._tuning or {}
+    coverage = Coverage(
+        unit=unit, given=given, tested=len(table[unit].unique()), tuned_on=tuned_on, stored=stored,
+        stored_rows=len(memory), tuning_rows=tuning.get("rows", 0), tuning_stored=tuning.get("stored", 0),
+    )  # fmt: skip
+    return Comparison(methods, coverage, table.drop_columns(["scaled", "scaled_loss", "knn_loss"]))
 
 
 def _predict_all(
@@ -99,12 +98,12 @@ def _predict_all(
 ) -> dict[str, Array]:
     """Each method's prediction, and its loss on the true label."""
     counts = {params.k for params in by_method.values() if params.strength} or {1}
-    blocks = memory._blocks(queries, memory._search(queries, max(counts)))
+    found = memory._search(queries.keys, max(counts))
     columns: dict[str, Array] = {}
     for name in by_method:
         columns |= {name: np.empty(len(labels), np.int64), f"{name}_loss": np.empty(len(labels))}
     for k in counts:
-        for rows, around in blocks(k):
+        for rows, around in memory._blocks(queries, found, k):
             truth = around.truth(torch.from_numpy(labels[rows]))
             for name, params in by_method.items():
                 if (params.k if params.strength else min(counts)) == k:
@@ -119,7 +118,7 @@ def _added_seconds(memory: Memory, queries: Queries, by_method: dict[str, Hyperp
     for name, params in by_method.items():
         if params.strength:
             start = time.perf_counter()
-            for _, around in memory._blocks(queries, memory._search(queries, params.k))(params.k):
+            for _, around in memory._blocks(queries, memory._search(queries.keys, params.k), params.k):
                 around.choose(params).cpu()
             seconds[name] = (time.perf_counter() - start) / len(queries.keys)
     return seconds

@@ -59,7 +59,7 @@ class TuningRows:
     """
 
     def __init__(self, stored_keys: Array, stored_targets: Array, keys: Array, targets: Array) -> None:
-        self._stored_targets = _columns(stored_targets)
+        self._size, self._stored_targets = len(stored_keys), np.atleast_2d(stored_targets.T)  # as (columns, rows)
         self.are_categories = are_categories(stored_keys)
         if self.are_categories:
             self.rows, self.counts = np.arange(len(keys)), np.ones(len(keys), np.intp)
@@ -67,20 +67,20 @@ class TuningRows:
             pairs = np.column_stack([hash_rows(keys), hash_rows(targets)])
             examples = np.unique(pairs, axis=0, return_inverse=True)[1].reshape(-1)
             self.rows, self.counts = np.unique(first_copies(examples), return_counts=True)
-        self._keys, self._targets = keys[self.rows], _columns(targets)[self.rows]
+        self._keys, self._targets = keys[self.rows], np.atleast_2d(targets[self.rows].T)
 
     def neighbors(self, search: Callable[[Array, int], Nearest], count: int) -> Nearest:
         """Each row's `count` nearest stored rows other than itself and its copies, or as many as every row has."""
         pending, searched = np.arange(len(self._keys)), max(count + 1, _FIRST_NEIGHBOURS)
         first = found = search(self._keys, searched)
         rounding = _ROUNDING * typical_distance(found.distances) if found.distances.any() else 0.0
-        count = min(count, len(self._stored_targets))
+        count = min(count, self._size)
         result = Nearest(np.empty((len(pending), count), np.int64), np.empty((len(pending), count)))
         while True:
             is_self = self._is_self(pending, found, rounding)
             others, places = (~is_self).sum(1), is_self.argsort(1, kind="stable")[:, :count]
             result.rows[pending], result.distances[pending] = (np.take_along_axis(each, places, 1) for each in found)
-            if searched >= len(self._stored_targets) or others.min() >= count:
+            if searched >= self._size or others.min() >= count:
                 width = min(count, int(others.min()))
                 return result.part(slice(None), width) if width else first.part(slice(None), count)
             pending, searched = pending[others < count], 4 * searched
@@ -91,10 +91,6 @@ class TuningRows:
         if not self.are_categories:
             return equal
         # The other rows of its category are other examples, and only one that has its target too can be itself.
-        for stored, own in zip(self._stored_targets.T, self._targets[rows].T, strict=True):
+        for stored, own in zip(self._stored_targets, self._targets[:, rows], strict=True):
             equal &= stored[found.rows] == own[:, None]
         return equal & (equal.cumsum(1) == 1)
-
-
-def _columns(targets: Array) -> Array:
-    return targets[:, None] if targets.ndim == 1 else targets

@@ -61,8 +61,9 @@ def typical_distance(distances: Array) -> float:
     return 1.0
 
 
-def combine(base: Tensor, voted: Tensor, expected: Tensor, strength: float, residual: bool) -> Tensor:
-    return base + strength * (voted - (expected if residual else base))
+def combine(base: Tensor, voted: Tensor, expected: Tensor, strength: float) -> Tensor:
+    """The scores. For mixing, `expected` is `base`."""
+    return base + strength * (voted - expected)
 
 
 def log_probabilities(votes: NeighborVotes, params: Hyperparameters) -> tuple[Tensor, Tensor]:
@@ -134,7 +135,7 @@ class Neighborhood(ABC):
         return base, self.voted(weights[:, None], base.shape[1])[:, 0], expected
 
     def scores(self, params: Hyperparameters) -> Tensor:
-        return combine(*self.terms(params), params.strength, params.residual)
+        return combine(*self.terms(params), params.strength)
 
     def choose(self, params: Hyperparameters) -> Tensor:
         """The label with the highest score."""
@@ -142,5 +143,5 @@ class Neighborhood(ABC):
 
     def neighbor_votes(self, params: Hyperparameters) -> NeighborVotes:
         terms = self.terms(params)
-        winner = combine(*terms, params.strength, params.residual).argmax(1) if self.is_dense else None
+        winner = combine(*terms, params.strength).argmax(1) if self.is_dense else None
         return NeighborVotes(self.log_probs(1.0), *terms[1:], winner)

@@ -31,16 +31,15 @@ from byheart.models.loading.fingerprints import weights_fingerprint, weights_sta
 from byheart.neighbors.search import Nearest
 from byheart.resmem.base import Memory, Queries
 from byheart.resmem.candidates import TOP_TOKENS, Candidates
-from byheart.resmem.comparison import Comparison, compare, coverage_of
+from byheart.resmem.comparison import Comparison, compare
 from byheart.resmem.formulas import Array, Hyperparameters, log_probabilities
 from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import CONTEXT_TOKENS, TUNING_TOKENS
-from byheart.resmem.store import LANGUAGE_MODEL, load_store, save_store
-from byheart.resmem.texts import Positions, Texts, with_prefix
+from byheart.resmem.store import LANGUAGE_MODEL, load_store
+from byheart.resmem.texts import Texts, with_prefix
 from byheart.resmem.tuning import Targets
 from byheart.validation import whole
 
-_TEMPERATURES = (1.0, 1.5, 2.0)
 _BLOCK_NUMBERS = 1 << 23
 _HEAD_ROWS = 128
 
@@ -52,6 +51,8 @@ class ResMemLM(Memory):
     `field`, `format` and `encoding` say how to read it. A *prompt* is a text or a list of token ids.
     """
 
+    _KIND = LANGUAGE_MODEL
+    _TEMPERATURES = (1.0, 1.5, 2.0)
     _STRENGTHS = (0.125, 0.25, 0.5, 0.75, 1.0)
 
     def __init__(
@@ -67,7 +68,7 @@ class ResMemLM(Memory):
         allow_pickle: bool = False,
         trust_remote_code: bool = False,
     ) -> None:
-        super().__init__(k, sigma, temperature, device)
+        super().__init__(k, sigma, temperature, device=device)
         self._model, self._tokenizer = CausalModel(model, device, allow_pickle, trust_remote_code), None
         self._context = min(whole("context_tokens", context_tokens, 2), self._model.context_tokens or context_tokens)
         if tokenizer is not None:
@@ -86,19 +87,20 @@ class ResMemLM(Memory):
 
     def _store(self, parts: Sequence[Sequence[Array]], scratch: str | os.PathLike[str] | None) -> Self:
         """Store lists of documents, with the tokens of each list before those of the next."""
-        prefix, temperatures = leading_tokens(self._tokenizer), list(dict.fromkeys([*_TEMPERATURES, self.temperature]))
+        prefix = leading_tokens(self._tokenizer)
+        temperatures = list(dict.fromkeys([*self._TEMPERATURES, self.temperature]))
         texts = [self._texts(part, prefix) for part in parts]
         tokens, documents = sum(map(len, texts)), [each for part in parts for each in part]
         with progress.step("Storing tokens", tokens) as advance:
             arrays, head, done = {}, None, 0
-            for batch in (batch for part in texts for batch in part.read(self._model)):
-                head = head or Head(self._model, batch.states.mean(0))
-                for name, values in _stored(head, batch, temperatures).items():
+            for states, columns in (batch for part in texts for batch in part.read(self._model)):
+                head = head or Head(self._model, states.mean(0))
+                for name, values in _stored(head, states, columns["label"], temperatures).items():
                     if name not in arrays:
                         arrays[name] = _on_disk(values, tokens, scratch)
                     arrays[name][done : done + len(values)] = values
-                done += len(batch.labels)
-                advance(len(batch.labels))
+                done += len(states)
+                advance(len(states))
         assert head is not None
         self._head, self._checked = head, weights_stamp(self._model.module)
         tokenizer = getattr(self._tokenizer, "name_or_path", None)
@@ -118,10 +120,10 @@ class ResMemLM(Memory):
         texts = self._texts([each if is_new else each[:0] for each, is_new in zip(documents, new, strict=True)])
         texts.subsample(whole("tokens", tokens, 1))
         with progress.step("Tuning"):
-            batches = [(queries.keys, batch.labels) for queries, batch in self._queries(texts)]
+            batches = [(queries.keys, columns["label"]) for queries, columns in self._queries(texts)]
             keys, labels = map(np.concatenate, zip(*batches, strict=True))
-            queries, targets = Queries(keys), Targets(labels, np.ones(len(labels)))
-            return self._tune(queries, targets, partial(self._search, queries), hashes, keep)
+            targets = Targets(labels, np.ones(len(labels)))
+            return self._tune(Queries(keys), targets, partial(self._search, keys), hashes, keep)
 
     def _fit_and_tune(
         self, rest: Sequence[Array], held: Sequence[Array], keep: Sequence[str], scratch: os.PathLike[str]
@@ -139,8 +141,24 @@ class ResMemLM(Memory):
 
         Documents that are in the memory, or that it was tuned on, are left out.
         """
-        compared = compare_tokens(self, self._documents(corpus, reading))
+        compared = self._compare(self._documents(corpus, reading))
         return {**compared.methods, "coverage": compared.coverage}
+
+    def _compare(self, documents: Sequence[Array]) -> Comparison:
+        """Compare the methods on the documents that are neither stored nor tuned on."""
+        self._params()
+        hashes = hash_rows(documents)
+        tuned_on = np.isin(hashes, self._tuned_on)
+        stored = np.isin(hashes, self._arrays["documents"]) & ~tuned_on
+        if (tuned_on | stored).all():
+            raise InputError("No document is left to report: all are in the memory or were tuned on. Give other ones.")
+        texts = self._texts([each[:0] if out else each for each, out in zip(documents, tuned_on | stored, strict=True)])
+        counts = {"given": len(hashes), "tuned_on": int(tuned_on.sum()), "stored": int(stored.sum())}
+        compared = compare(self, self._queries(texts), len(texts), "document", **counts)
+        for row in compared.methods.values():
+            row["perplexity"] = None if row["log_loss"] is None else math.exp(min(row["log_loss"], 700))
+        compared.coverage["tokens"] = len(texts)
+        return compared
 
     def scores(self, prompt: Any) -> Array:
         """The paper's raw scores for the next token, over the whole vocabulary."""
@@ -186,10 +204,6 @@ class ResMemLM(Memory):
         generated = output[0, len(ids) :].tolist()
         return self._text_after(ids, generated) if isinstance(prompt, str) else generated
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, which holds the training text. A failure leaves the file that was there whole."""
-        save_store(path, LANGUAGE_MODEL, *self._contents())
-
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: Any = None, tokenizer: Any = None, **loading: Any) -> Self:
         """Map a saved store into memory. `model` defaults to the name that it was made with."""
@@ -227,8 +241,8 @@ class ResMemLM(Memory):
             if about["vocabulary"] not in (None, now["vocabulary"]):
                 raise InputError("The store was made with another tokenizer. Give that one, with --tokenizer.")
             self._checked = weights_stamp(self._model.module)
-        if params.temperature not in self._temperatures():
-            raise InputError(f"The store serves the temperatures {self._temperatures()}. For another, fit it again.")
+        if params.temperature not in (served := self._about["temperatures"]):
+            raise InputError(f"The store serves the temperatures {served}. For another, fit it again.")
         return params
 
     def _documents(self, corpus: Any, reading: dict[str, Any]) -> list[Array]:
@@ -245,9 +259,9 @@ class ResMemLM(Memory):
             raise InputError("No document has a token to predict. Check the corpus, and --field.")
         return texts
 
-    def _queries(self, texts: Texts) -> Iterator[tuple[Queries, Positions]]:
-        for batch in texts.read(self._model):
-            yield Queries((batch.states - self._head.centre).cpu().numpy()), batch
+    def _queries(self, texts: Texts) -> Iterator[tuple[Queries, dict[str, Array]]]:
+        for states, columns in texts.read(self._model):
+            yield Queries((states - self._head.centre).cpu().numpy()), columns
 
     def _prompt(self, prompt: Any, room: int) -> Array:
         if isinstance(prompt, str) and self._tokenizer is None:
@@ -276,48 +290,23 @@ class ResMemLM(Memory):
 
     def _candidates_after(self, prompt: Any, params: Hyperparameters) -> Candidates:
         ids = np.append(self._prompt(prompt, 0), 0)
-        states = next(Texts([ids], [], len(ids)).read(self._model)).states
+        states, _ = next(Texts([ids], [], len(ids)).read(self._model))
         return self._candidates_at(states[-1:] - self._head.centre, params)
 
     def _candidates_at(self, keys: Tensor, params: Hyperparameters) -> Candidates:
         queries = Queries(keys.cpu().numpy())
-        return self._neighborhood(queries, self._search(queries, params.k))
+        return self._neighborhood(queries, self._search(queries.keys, params.k))
 
     def _neighborhood(self, queries: Queries, found: Nearest) -> Candidates:
-        return Candidates(self._head, queries.keys, found, self._arrays, self._temperatures())
+        return Candidates(self._head, queries.keys, found, self._arrays, self._about["temperatures"])
 
     def _block_rows(self, k: int) -> int:
         vocabulary, width = self._head.weight.shape
         return max(1, _BLOCK_NUMBERS // max(vocabulary, (k + TOP_TOKENS) * max(width, k)))
 
-    def _temperatures(self) -> list[float]:
-        return self._about["temperatures"]
 
-
-def compare_tokens(memory: ResMemLM, documents: Sequence[Array]) -> Comparison:
-    """Compare the methods on the documents that are neither stored nor tuned on."""
-    memory._params()
-    hashes = hash_rows(documents)
-    tuned_on = np.isin(hashes, memory._tuned_on)
-    stored = np.isin(hashes, memory._arrays["documents"]) & ~tuned_on
-    if (tuned_on | stored).all():
-        raise InputError("No document is left to report: all are in the memory or were tuned on. Give held-out ones.")
-    texts = memory._texts([each[:0] if out else each for each, out in zip(documents, tuned_on | stored, strict=True)])
-    batches = (
-        (queries, {"document": batch.documents, "offset": batch.offsets, "label": batch.labels})
-        for queries, batch in memory._queries(texts)
-    )
-    methods, predictions = compare(memory, batches, len(texts), "document")
-    for row in methods.values():
-        row["perplexity"] = None if row["log_loss"] is None else math.exp(min(row["log_loss"], 700))
-    tested = len(predictions["document"].unique())
-    coverage = coverage_of(memory, "document", len(hashes), tested, int(tuned_on.sum()), int(stored.sum()))
-    coverage["tokens"] = len(texts)
-    return Comparison(methods, coverage, predictions)
-
-
-def _stored(head: Head, batch: Positions, temperatures: list[float]) -> dict[str, Array]:
-    keys = (batch.states - head.centre).half()
+def _stored(head: Head, states: Tensor, labels: Array, temperatures: list[float]) -> dict[str, Array]:
+    keys = (states - head.centre).half()
     if not keys.isfinite().all():
         raise InputError("The model's states are too large for half precision. Check its weights.")
     totals = []
@@ -325,7 +314,7 @@ def _stored(head: Head, batch: Positions, temperatures: list[float]) -> dict[str
         logits = head.logits(some.float())
         totals.append(torch.stack([(logits / each).logsumexp(1) for each in temperatures], 1))
     log_totals = torch.cat(totals).cpu().numpy()
-    return {"keys": keys.cpu().numpy(), "labels": batch.labels.astype(np.int32), "log_totals": log_totals}
+    return {"keys": keys.cpu().numpy(), "labels": labels.astype(np.int32), "log_totals": log_totals}
 
 
 def _on_disk(like: Array, rows: int, folder: str | os.PathLike[str] | None) -> Array:

@@ -17,16 +17,17 @@ from byheart.resmem.base import Memory, Queries
 from byheart.resmem.copies import TuningRows, first_copies
 from byheart.resmem.formulas import Array, GroundTruth, Hyperparameters, Neighborhood, log_probabilities, weigh
 from byheart.resmem.rows import as_ids, as_labels, as_matrix, check_lengths, hash_rows
-from byheart.resmem.store import CLASSIFIER, load_store, save_store
+from byheart.resmem.store import CLASSIFIER, load_store
 from byheart.resmem.tuning import Targets
 
 _Answer = Callable[[Neighborhood, Hyperparameters], Tensor]
 
 _log = logging.getLogger(__name__)
 
+SEEN = "If the model trained on them, that understates the correction: held-out rows (--validation) tune better."
+
 _USUAL_COPIES = 0.1
 _BLOCK_NUMBERS = 1 << 20
-_TEMPERATURES = (1.0, 0.5, 1.5, 2.0, 4.0, 8.0, 32.0)  # the last is close to plain kNN
 
 
 class Neighbors(NamedTuple):
@@ -46,16 +47,13 @@ class ResMem(Memory):
     correction helped.
     """
 
+    _KIND = CLASSIFIER
+    _TEMPERATURES = (1.0, 0.5, 1.5, 2.0, 4.0, 8.0, 32.0)  # the last is close to plain kNN
     _STRENGTHS = (1.0,)
-
-    def __init__(
-        self, k: int = 50, sigma: float | None = None, temperature: float = 1.0, *, device: str = "auto"
-    ) -> None:
-        super().__init__(k, sigma, temperature, device)
 
     def fit(self, keys: Any, logits: Any, labels: Any, *, ids: Any = None) -> Self:
         """Store the training rows in place of any before. `ids` are numbers or strings; by default 0, 1, 2..."""
-        rows = checked_rows(keys, logits, labels)
+        rows = _checked_rows(keys, logits, labels)
         if not len(rows["labels"]):
             raise InputError("There are no rows, so the memory would be empty. Give at least one.")
         rows["ids"] = _new_ids(ids, rows["labels"], np.empty(0), 0)
@@ -68,7 +66,7 @@ class ResMem(Memory):
 
         A row that is stored too does not count itself or its copies among its neighbours.
         """
-        return self._tune_rows(self._like_stored(keys, logits, labels), keep)
+        return self._tune_rows(keys, logits, labels, keep)
 
     def scores(self, keys: Any, logits: Any) -> Array:
         """The paper's raw scores (rows, classes). They sum to 1, but may be negative."""
@@ -88,7 +86,7 @@ class ResMem(Memory):
     def neighbors(self, keys: Any) -> Neighbors:
         """The stored rows that the prediction for each key draws on."""
         params = self._params()
-        queries = Queries(as_matrix("keys", keys, self._arrays["keys"].shape[1]))
+        queries = as_matrix("keys", keys, self._arrays["keys"].shape[1])
         return self._describe(self._search(queries, params.k), params)
 
     def add(self, keys: Any, logits: Any, labels: Any, *, ids: Any = None) -> Array:
@@ -113,41 +111,30 @@ class ResMem(Memory):
         self._arrays = {name: each[kept] for name, each in self._arrays.items()}
         return self
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file. A failure leaves the file that was there whole."""
-        save_store(path, CLASSIFIER, *self._contents())
-
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "auto") -> Self:
         facts, arrays = load_store(path, CLASSIFIER)
         return cls(device=device)._restore(facts, {name: each.copy() for name, each in arrays.items()})
 
     def _like_stored(self, keys: Any, logits: Any, labels: Any = ...) -> dict[str, Array]:
-        if not self._arrays:
-            self._check_filled()
-        return checked_rows(keys, logits, labels, *(self._arrays[name].shape[1] for name in ("keys", "logits")))
+        return _checked_rows(keys, logits, labels, *(self._arrays[name].shape[1] for name in ("keys", "logits")))
 
-    def _tune_rows(self, rows: dict[str, Array], keep: Sequence[str], base: Array | None = None) -> Self:
+    def _tune_rows(self, keys: Any, logits: Any, labels: Any, keep: Sequence[str], base: Array | None = None) -> Self:
         """`base` are the base model's predictions, where it does not simply take its likeliest class."""
         self._check_filled()
+        rows = self._like_stored(keys, logits, labels)
         hashes = hash_rows(rows["keys"])
         held = TuningRows(self._arrays["keys"], self._arrays["labels"], rows["keys"], rows["labels"])
         labels, by_class = rows["labels"][held.rows], self._class_weights()
         weights = held.counts if by_class is None else held.counts * by_class[labels]
         targets = Targets(labels, weights, None if base is None else base[held.rows], by_class is not None)
         queries = Queries(rows["keys"], rows["logits"]).take(held.rows)
-        search = partial(held.neighbors, lambda keys, count: self._search(Queries(keys), count))
-        self._tune(queries, targets, search, hashes, keep)
+        self._tune(queries, targets, partial(held.neighbors, self._search), hashes, keep)
         assert self._tuning is not None
         copies = int(np.isin(hashes, hash_rows(self._arrays["keys"])).sum())
         self._tuning |= {"rows": len(hashes), "stored": copies}
         if copies > _USUAL_COPIES * len(hashes) and not held.are_categories:
-            _log.warning(
-                "%d of the %d rows that were tuned on are in the memory too. If the model trained on them, that "
-                "understates the correction: held-out rows tune better.",
-                copies,
-                len(hashes),
-            )
+            _log.warning("%d of the %d rows that were tuned on are in the memory too. %s", copies, len(hashes), SEEN)
         return self
 
     def _class_weights(self) -> Array | None:
@@ -166,14 +153,14 @@ class ResMem(Memory):
         params, queries = self._params(), Queries(**self._like_stored(keys, logits))
         if not params.strength:  # any row will do, since none counts
             found = Nearest(np.zeros((len(queries.keys), 1), np.int64), np.zeros((len(queries.keys), 1)))
-        blocks = self._blocks(queries, found or self._search(queries, params.k))(params.k)
+        blocks = self._blocks(queries, found or self._search(queries.keys, params.k), params.k)
         empty = np.empty((0, self._arrays["logits"].shape[1]))
         return np.concatenate([empty, *(answer(around, params).numpy() for _, around in blocks)])
 
     def _explain(self, keys: Any, logits: Any) -> dict[str, Array]:
         """Everything about some predictions, from one search."""
         params = self._params()
-        found = self._search(Queries(**self._like_stored(keys, logits)), params.k)
+        found = self._search(self._like_stored(keys, logits)["keys"], params.k)
         scores = self._answer(keys, logits, Neighborhood.scores, found)
         logs = self._answer(keys, logits, _log_probabilities, found)
         named = self._describe(found, params)
@@ -185,9 +172,6 @@ class ResMem(Memory):
 
     def _block_rows(self, k: int) -> int:
         return max(1, _BLOCK_NUMBERS // (k * self._arrays["logits"].shape[1]))
-
-    def _temperatures(self) -> Sequence[float]:
-        return _TEMPERATURES
 
 
 class _ClassNeighborhood(Neighborhood):
@@ -237,7 +221,7 @@ def _tempered(logits: Array, temperature: float) -> Tensor:
     return values.sub_(values.amax(-1, keepdim=True)).div_(temperature)
 
 
-def checked_rows(
+def _checked_rows(
     keys: Any, logits: Any, labels: Any, width: int | None = None, classes: int | None = None
 ) -> dict[str, Array]:
     rows = {"keys": as_matrix("keys", keys, width), "logits": as_matrix("logits", logits, classes)}
@@ -245,13 +229,13 @@ def checked_rows(
         raise InputError("The logits have one column. Give one for each class: for log-odds z, the two are 0 and z.")
     if labels is not ...:
         rows["labels"] = as_labels(labels, rows["logits"].shape[1])
-    check_lengths(**rows)
+    check_lengths(rows)
     return rows
 
 
 def _new_ids(given: Any, labels: Array, taken: Array, first: int) -> Array:
     ids = np.arange(first, first + len(labels)) if given is None else as_ids(given)
-    check_lengths(ids=ids, labels=labels)
+    check_lengths({"ids": ids, "labels": labels})
     if len(taken) and ids.dtype.kind != taken.dtype.kind:
         kind = "strings" if taken.dtype.kind == "U" else "numbers"
         raise InputError(f"The stored rows have {kind} as ids. Pass ids of the same kind for the new ones.")

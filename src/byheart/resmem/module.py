@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -163,37 +164,35 @@ class ResMemModule(nn.Module):
         self._checked = state
 
     def _run(self, inputs: Any, named: dict[str, Any]) -> _Pass:
-        captured: list[Any] = []
-        last: list[Tensor] = []  # the output of the last linear layer
+        layer, keys, linear = None, torch.empty(0), torch.empty(0)  # `linear` is the last linear layer's output
 
-        def key_hook(name: str) -> Any:
-            def hook(_: nn.Module, inputs: Any, named: Any) -> None:
-                if (tensor := first_tensor([inputs, named])) is not None:
-                    captured[:] = name, tensor.clone()  # the layer may work in place
-
-            return hook
+        def key_hook(name: str, _: nn.Module, *arguments: Any) -> None:
+            nonlocal layer, keys
+            if (tensor := first_tensor(arguments)) is not None:
+                layer, keys = name, tensor.clone()  # the layer may work in place
 
         def output_hook(_: nn.Module, __: Any, output: Tensor) -> None:
-            last[:] = [output.clone()]
+            nonlocal linear
+            linear = output.clone()
 
         with ExitStack() as stack:
             for name, module in self.model.named_modules():
                 if name == self.layer or (self.layer is None and isinstance(module, nn.Linear)):
-                    stack.enter_context(module.register_forward_pre_hook(key_hook(name), with_kwargs=True))
+                    stack.enter_context(module.register_forward_pre_hook(partial(key_hook, name), with_kwargs=True))
                 if isinstance(module, nn.Linear):
                     stack.enter_context(module.register_forward_hook(output_hook))
             with evaluating(self.model, self._device()):
                 output = self.model(*inputs, **named)
-        own = _logits_in(output, last[0] if last else None)
-        if not captured or own.numel() % max(len(captured[1]), 1) or (own.ndim == 2 and len(own) != len(captured[1])):
+        own = _logits_in(output, linear)
+        if layer is None or own.numel() % max(len(keys), 1) or (own.ndim == 2 and len(own) != len(keys)):
             raise InputError("No linear layer gave one key for each example. Name a layer that does, with layer=.")
-        self.layer, logits = captured[0], own.reshape(len(captured[1]), -1)
-        is_probability = _is_probability(logits, last[0] if last else None)
+        self.layer, logits = layer, own.reshape(len(keys), -1)
+        is_probability = _is_probability(logits, linear)
         if logits.shape[1] == 1:  # a binary classifier's probability or log-odds
             logits = torch.cat([1 - logits if is_probability else torch.zeros_like(logits), logits], 1)
         if is_probability:
             logits = logits.float().clamp(min=1e-12).log()
-        return _Pass(output, own, is_probability, captured[1].flatten(1), logits)
+        return _Pass(output, own, is_probability, keys.flatten(1), logits)
 
     def _device(self) -> torch.device:
         return next(self.model.parameters(), torch.empty(0)).device
@@ -234,13 +233,13 @@ def _split(batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
     raise InputError('A batch has no labels. Give (inputs, labels), or a dict with "labels".')
 
 
-def _logits_in(output: Any, linear: Tensor | None) -> Tensor:
+def _logits_in(output: Any, linear: Tensor) -> Tensor:
     """Among several results, the one called logits, or else the one of the last linear layer's size."""
     if isinstance(output, Mapping):
         output = [output["logits"]] if "logits" in output else list(output.values())
     parts = output if isinstance(output, list | tuple) else [output]
     found = [each for each in parts if isinstance(each, Tensor) and each.is_floating_point() and each.ndim <= 2]
-    if len(found) > 1 and linear is not None:
+    if len(found) > 1:
         found = [each for each in found if each.numel() == linear.numel()]
         found = [each for each in found if torch.equal(each.flatten(), linear.flatten())][:1] or found
     if len(found) != 1:
@@ -251,9 +250,9 @@ def _logits_in(output: Any, linear: Tensor | None) -> Tensor:
     return found[0]
 
 
-def _is_probability(given: Tensor, linear: Tensor | None) -> bool:
+def _is_probability(given: Tensor, linear: Tensor) -> bool:
     """Whether the model ends in a sigmoid or a softmax."""
-    if linear is None or linear.numel() != given.numel():
+    if linear.numel() != given.numel():
         return False
     linear = linear.reshape(given.shape).float()
     activated = linear.sigmoid() if given.shape[1] == 1 else linear.softmax(1)

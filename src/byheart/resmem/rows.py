@@ -74,10 +74,10 @@ def as_ids(given: Any) -> Array:
     return ids if ids.dtype.kind == "U" else ids.astype(np.int64)
 
 
-def check_lengths(**arrays: Array) -> None:
+def check_lengths(arrays: dict[str, Array], source: object = "The input") -> None:
     if len({len(each) for each in arrays.values()}) > 1:
         counts = ", ".join(f"{len(each):,} {name}" for name, each in arrays.items())
-        raise InputError(f"The numbers of rows differ: {counts}. Give one of each for every example.")
+        raise InputError(f"{source} has {counts}. Give one of each for every example.")
 
 
 def hash_rows(rows: Any) -> Array:

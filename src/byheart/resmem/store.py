@@ -4,7 +4,7 @@ import json
 import os
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,11 +22,6 @@ _LOADERS = {CLASSIFIER: "ResMem", LANGUAGE_MODEL: "ResMemLM"}
 
 class DamagedStoreError(InputError):
     """The file was a store, and cannot be read."""
-
-
-class Stored(NamedTuple):
-    facts: dict[str, Any]
-    arrays: dict[str, Array]  # read-only, and mapped from the file
 
 
 def save_store(path: str | os.PathLike[str], kind: str, facts: dict[str, Any], arrays: dict[str, Array]) -> None:
@@ -77,7 +72,8 @@ def read_facts(path: str | os.PathLike[str]) -> dict[str, Any]:
     return _opened(Path(path).expanduser())[1]
 
 
-def load_store(path: str | os.PathLike[str], kind: str) -> Stored:
+def load_store(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The facts, and the arrays, which are read-only and mapped from the file."""
     path = Path(path).expanduser()
     reader, facts = _opened(path)
     if facts["kind"] != kind:
@@ -93,7 +89,7 @@ def load_store(path: str | os.PathLike[str], kind: str) -> Stored:
         if zlib.crc32(flat[name].data) != checksum:
             raise _damaged(path, f"its {name} have changed")
         arrays[name] = flat[name].view(dtype).reshape(shape)
-    return Stored(facts, arrays)
+    return facts, arrays
 
 
 def _damaged(path: Path, cause: str) -> InputError:

@@ -1,7 +1,6 @@
 """Reading documents through a language model: each position's state, with the token that came next."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +12,6 @@ from byheart.models.head import read_states
 from byheart.resmem.formulas import Array
 
 _BATCH_TOKENS = 2048
-
-
-class Positions(NamedTuple):
-    states: Tensor
-    labels: Array  # the next tokens
-    documents: Array
-    offsets: Array  # of those tokens, in their documents
 
 
 class Texts:
@@ -44,18 +36,17 @@ class Texts:
         kept = np.sort(order[: np.searchsorted(self._lengths[order].cumsum(), tokens) + 1])
         self._pieces, self._lengths = self._pieces[kept], self._lengths[kept]
 
-    def read(self, model: CausalModel) -> Iterator[Positions]:
+    def read(self, model: CausalModel) -> Iterator[tuple[Tensor, dict[str, Array]]]:
+        """Batches of states, with each one's next token as "label", and that token's "document" and "offset"."""
         for batch in by_length(self._lengths, _BATCH_TOKENS):
             pieces, lengths = self._pieces[batch], self._lengths[batch]
             inputs = [self._model_input(*piece) for piece in pieces]
             states, _ = read_states(model, *padded(inputs))
             wanted = [row[: len(ids)][-count:] for row, ids, count in zip(states, inputs, lengths, strict=True)]
-            yield Positions(
-                torch.cat(wanted),
-                np.concatenate([self._documents[number][start:end] for number, start, end in pieces]).astype(np.int64),
-                pieces[:, 0].repeat(lengths),
-                np.concatenate([np.arange(start, end) for _, start, end in pieces]),
-            )
+            labels = np.concatenate([self._documents[number][start:end] for number, start, end in pieces])
+            offsets = np.concatenate([np.arange(start, end) for _, start, end in pieces])
+            columns = {"document": pieces[:, 0].repeat(lengths), "offset": offsets, "label": labels.astype(np.int64)}
+            yield torch.cat(wanted), columns
 
     def _model_input(self, number: int, start: int, end: int) -> Array:
         document = self._documents[number]

@@ -45,8 +45,8 @@ class Targets(NamedTuple):
 
 class Grid(NamedTuple):
     kernels: list[tuple[int, float]]  # k and sigma
-    temperatures: Floats = (1.0,)
-    strengths: Floats = (1.0,)
+    temperatures: Floats
+    strengths: Floats
 
     @classmethod
     def around(
@@ -106,12 +106,12 @@ def _tally(blocks: Blocks, targets: Targets, grid: Grid) -> dict[tuple[str, floa
 
 def _trials(around: Neighborhood, probs: Tensor, voted: Tensor, weights: Tensor, grid: Grid) -> Iterator[Any]:
     for share in (*_MIXING_SHARES, 1.0):
-        yield ("mixing" if share < 1 else "knn", 1.0, share), combine(probs, voted, probs, share, False)
+        yield ("mixing" if share < 1 else "knn", 1.0, share), combine(probs, voted, probs, share)
     for temperature in grid.temperatures:
         tempered = around.log_probs(temperature).exp().float()[:, None]
         expected = weights @ around.neighbor_probs(temperature).float()
         for strength in grid.strengths:
-            yield ("resmem", temperature, strength), combine(tempered, voted, expected, strength, True)
+            yield ("resmem", temperature, strength), combine(tempered, voted, expected, strength)
 
 
 def _calibrated(blocks: Blocks, targets: Targets, params: Hyperparameters) -> Hyperparameters:

@@ -48,12 +48,7 @@ def run_evaluation(
     names = {"store": printable(store), "data": _name(data), "model": facts["about"].get("model")}
     with locked(out):
         begin(out, Work(COMMAND, settings.reading, fingerprints, names))
-        if is_text:
-            from byheart.resmem.language import compare_tokens  # arrays need not wait for transformers
-
-            methods, coverage, predictions = compare_tokens(memory, tested)
-        else:
-            methods, coverage, predictions = compare_rows(memory, *tested)
+        methods, coverage, predictions = memory._compare(tested) if is_text else compare_rows(memory, *tested)
         training, retuned = None if is_text else training_fit(memory), validation is not None
         summary = EvaluationSummary(
             kind=facts["kind"], coverage=coverage, methods=methods, retuned=retuned, training=training

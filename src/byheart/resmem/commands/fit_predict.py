@@ -13,20 +13,17 @@ from byheart import progress
 from byheart.data.corpus import as_records
 from byheart.data.tokenizer import decode
 from byheart.errors import InputError
-from byheart.resmem.base import Memory
 from byheart.resmem.commands.row_files import check_output, read_rows, write_rows
 from byheart.resmem.copies import first_copies, holdout_mask
 from byheart.resmem.formulas import Array
-from byheart.resmem.memory import ResMem
+from byheart.resmem.memory import SEEN, ResMem
 from byheart.resmem.rows import as_ids, hash_rows
 from byheart.resmem.settings import TUNING_TOKENS, FitSettings, ModelSettings
-from byheart.resmem.store import CLASSIFIER, LANGUAGE_MODEL, DamagedStoreError, Stored, is_store, load_store, read_facts
+from byheart.resmem.store import CLASSIFIER, LANGUAGE_MODEL, DamagedStoreError, is_store, load_store, read_facts
 
 Paths = Sequence[str | os.PathLike[str]]
 
 _log = logging.getLogger(__name__)
-
-_SEEN = "If the model trained on them, that understates the correction: held-out data as --validation tunes better."
 
 
 def open_memory(store: str | os.PathLike[str], model: Any, tokenizer: Any, settings: ModelSettings) -> Any:
@@ -40,7 +37,7 @@ def open_memory(store: str | os.PathLike[str], model: Any, tokenizer: Any, setti
         return ResMemLM.load(store, model, tokenizer, **settings.loading)
 
 
-def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, settings: FitSettings) -> Memory:
+def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, settings: FitSettings) -> None:
     if out.exists() and not is_store(out):
         raise InputError(f"{out} exists and is not a store, so it is left alone. Choose another --out.")
     try:
@@ -58,21 +55,19 @@ def fit(data: Paths, out: Path, validation: Paths, model: Any, tokenizer: Any, s
         memory = ResMemLM(model, tokenizer, **options)
         _fit_tokens(memory, data, out, validation, share, settings)
     memory.save(out)
-    return memory
 
 
 def _fit_rows(data: Paths, out: Path, validation: Paths, share: float, settings: FitSettings) -> ResMem:
     rows, held = read_rows(data), read_rows(validation) if validation else None
     memory = tuned = ResMem(**settings.given, device=settings.device).fit(**rows)
-    _check_replaceable(out, CLASSIFIER, lambda old: _holds_rows(memory._arrays, old.arrays))
+    _check_replaceable(out, CLASSIFIER, lambda _, old: np.isin(_row_hashes(old), _row_hashes(memory._arrays)).all())
     if held is not None and len(held["keys"]) and np.isin(hash_rows(held["keys"]), hash_rows(rows["keys"])).all():
         raise InputError("Every row of --validation is in the data too: it would find itself. Give held-out rows.")
     if held is None:
-        chosen = holdout_mask(
-            memory._arrays["keys"], np.zeros(len(memory)), share, np.random.default_rng(settings.seed)
-        )
+        random = np.random.default_rng(settings.seed)
+        chosen = holdout_mask(memory._arrays["keys"], np.zeros(len(memory)), share, random)
         if chosen.any():
-            _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", _SEEN)
+            _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", SEEN)
             held, rest = ({name: each[part] for name, each in rows.items()} for part in (chosen, ~chosen))
             tuned = ResMem(**settings.given, device=settings.device).fit(**rest)
     if held is not None:
@@ -86,9 +81,9 @@ def _fit_tokens(memory: Any, data: Paths, out: Path, validation: Paths, share: f
     held = memory._documents(validation, settings.reading) if validation else []
     hashes = hash_rows(documents)
 
-    def holds(old: Stored) -> bool:
-        same_model = old.facts["about"]["weights"] == memory._fingerprints()["weights"]
-        return same_model and bool(np.isin(old.arrays["documents"], hashes).all())
+    def holds(facts: dict[str, Any], old: dict[str, Array]) -> bool:
+        same_model = facts["about"]["weights"] == memory._fingerprints()["weights"]
+        return same_model and bool(np.isin(old["documents"], hashes).all())
 
     _check_replaceable(out, LANGUAGE_MODEL, holds)
     if not share:
@@ -97,7 +92,7 @@ def _fit_tokens(memory: Any, data: Paths, out: Path, validation: Paths, share: f
             memory.tune(as_records(held), keep=list(settings.given))
         return
     chosen = _held_documents(documents, hashes, share, settings.seed)
-    _log.info("Tuning on %s documents held back from the data. %s", f"{chosen.sum():,}", _SEEN)
+    _log.info("Tuning on %s documents held back from the data. %s", f"{chosen.sum():,}", SEEN)
     rest, held = ([documents[each] for each in np.flatnonzero(part)] for part in (~chosen, chosen))
     memory._fit_and_tune(rest, held, list(settings.given), out.parent)
 
@@ -112,21 +107,18 @@ def _held_documents(documents: Sequence[Array], hashes: Array, share: float, see
     return np.isin(hashes, hashes[order[: np.searchsorted(tokens, TUNING_TOKENS) + 1]])
 
 
-def _check_replaceable(out: Path, kind: str, holds: Callable[[Stored], bool]) -> None:
+def _check_replaceable(out: Path, kind: str, holds: Callable[[dict[str, Any], dict[str, Array]], Any]) -> None:
     """An existing store is replaced only by one that `holds` all that it does."""
     with suppress(DamagedStoreError):
-        if out.exists() and not (read_facts(out)["kind"] == kind and holds(load_store(out, kind))):
+        if out.exists() and not (read_facts(out)["kind"] == kind and holds(*load_store(out, kind))):
             raise InputError(
                 f"{out} is a store of other data or of another model, so it is left alone. Choose another --out, "
                 "or delete it."
             )
 
 
-def _holds_rows(new: dict[str, Array], old: dict[str, Array]) -> bool:
-    def hashes(rows: dict[str, Array]) -> Array:
-        return hash_rows(map(np.hstack, zip(rows["keys"], rows["logits"], rows["labels"], strict=True)))
-
-    return bool(np.isin(hashes(old), hashes(new)).all())
+def _row_hashes(rows: dict[str, Array]) -> Array:
+    return hash_rows(map(np.hstack, zip(rows["keys"], rows["logits"], rows["labels"], strict=True)))
 
 
 def predict_rows(memory: ResMem, data: Paths, out: Path) -> int:

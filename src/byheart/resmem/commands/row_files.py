@@ -18,6 +18,7 @@ from byheart.data.paths import find_files
 from byheart.errors import InputError, field_name, first_line
 from byheart.files import publishing
 from byheart.resmem.formulas import Array
+from byheart.resmem.rows import check_lengths
 
 _NAMES = {
     "keys": ["keys", "embeddings", "embedding", "key"],
@@ -60,9 +61,7 @@ def _read(path: Path, needed: list[str]) -> dict[str, Array]:
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, pa.ArrowException) as error:
         cause = "it holds Python objects" if "pickle" in str(error) else first_line(error)
         raise InputError(f"Cannot read {path} ({cause}). Write it again, with plain numbers.") from error
-    if len({len(each) for each in found.values()}) > 1:
-        counts = ", ".join(f"{len(each):,} {name}" for name, each in found.items())
-        raise InputError(f"{path} has {counts}. Give one of each for every example.")
+    check_lengths(found, path)
     return found
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch.utils.data import TensorDataset
 
 from byheart import progress
 from byheart.data.images.dataset import Images, open_images
 from byheart.errors import InputError
 from byheart.resmem.commands import theory
-from byheart.resmem.commands.trials import HELD_SHARE, ClassifierJob, Labelled, LanguageJob
+from byheart.resmem.commands.trials import HELD_SHARE, ClassifierJob, LanguageJob
 from byheart.resmem.rows import hash_rows
 from byheart.resmem.settings import StudySettings
 from byheart.runs.executors import Executor
@@ -41,8 +43,8 @@ def run_study(
     with progress.step("Reading the images"):
         classes: dict[str, int] = {}
         data = _labelled(given, classes, None)
-        test_data = _labelled(tested, classes, data.inputs.shape[1]) if tested else None
-    if len(data.labels) < 10 * HELD_SHARE or len(classes) < 2:
+        test_data = _labelled(tested, classes, data.tensors[0].shape[1]) if tested else None
+    if len(data) < 10 * HELD_SHARE or len(classes) < 2:
         raise InputError(f"A study needs at least {10 * HELD_SHARE} images, of two classes or more. Give more.")
     classifiers = ClassifierJob(data, test_data, settings)
     jobs: dict[str, Job] = {"trials": classifiers}
@@ -73,7 +75,7 @@ def run_study(
     return Run.open(out)
 
 
-def _labelled(images: Images, classes: dict[str, int], width: int | None) -> Labelled:
+def _labelled(images: Images, classes: dict[str, int], width: int | None) -> TensorDataset:
     """Flat pixels from 0 to 1. `classes` gains the labels that are new."""
     inputs, labels = [], []
     for picture in images.pictures(None):
@@ -85,7 +87,7 @@ def _labelled(images: Images, classes: dict[str, int], width: int | None) -> Lab
             raise InputError(f"{picture.name} differs in size from the first image. Resize them all alike.")
         inputs.append(picture.pixels.ravel())
         labels.append(classes.setdefault(picture.label, len(classes)))
-    return Labelled(np.array(inputs), np.array(labels))
+    return TensorDataset(torch.from_numpy(np.array(inputs)), torch.tensor(labels))
 
 
 def _over_seeds(table: pa.Table, by: list[str], averaged: list[str]) -> list[Row]:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median_high
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from byheart.data.corpus import as_records
 from byheart.errors import InputError
@@ -38,14 +40,6 @@ _BATCH_ROWS = 128
 _LEARNING_RATE = 1e-3
 
 
-class Labelled(NamedTuple):
-    inputs: Array  # (rows, numbers)
-    labels: Array
-
-    def take(self, rows: Array) -> "Labelled":
-        return Labelled(self.inputs[rows], self.labels[rows])
-
-
 class Trial(NamedTuple):
     seed: int
     width: int  # 0 for logistic regression, whose keys are the pixels
@@ -55,8 +49,8 @@ class Trial(NamedTuple):
 
 @dataclass
 class ClassifierJob:
-    data: Labelled
-    test: Labelled | None
+    data: TensorDataset  # flat inputs, and labels
+    test: TensorDataset | None
     settings: StudySettings
 
     name: ClassVar[str] = job_name("trials", _VERSION)
@@ -64,9 +58,9 @@ class ClassifierJob:
     @cached_property
     def usual(self) -> Trial:
         """The default trial, in which each sweep varies one setting."""
-        total, middle = len(self.data.labels), lambda values: values[len(values) // 2]
+        total = len(self.data)
         rows = total - total // HELD_SHARE * (2 if self.test is None else 1)
-        return Trial(0, middle(self.settings.widths), middle(self.settings.epochs), rows)
+        return Trial(0, median_high(self.settings.widths), median_high(self.settings.epochs), rows)
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -81,26 +75,25 @@ class ClassifierJob:
         return Shards(len(self.trials) * len(METHODS), len(METHODS))
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        trial, total = self.trials[shard], len(self.data.labels)
+        trial, total = self.trials[shard], len(self.data)
         order, held = np.random.default_rng(trial.seed).permutation(total), total // HELD_SHARE
-        train, validation = self.data.take(order[: trial.rows]), self.data.take(order[-held:])
-        test = self.test or self.data.take(order[-2 * held : -held])
-        classes = int(max(self.data.labels.max(), test.labels.max())) + 1
+        train, validation = self.data[order[: trial.rows]], self.data[order[-held:]]
+        inputs, labels = self.data[order[-2 * held : -held]] if self.test is None else self.test.tensors
+        classes = max(int(self.data.tensors[1].max()), int(labels.max())) + 1
         device = choose_device(self.settings.device)
         wrapped = ResMemModule(_trained(train, classes, trial, device))
         wrapped.memory.device = self.settings.device
-        wrapped.fit(*([(torch.from_numpy(part.inputs), part.labels)] for part in (train, validation)))
-        keys, logits = wrapped.embed(torch.from_numpy(test.inputs).to(device))
+        keys, logits = wrapped.fit([train], [validation]).embed(inputs.to(device))
         with shown_by(silence):
-            methods, coverage, _ = compare_rows(wrapped.memory, keys, logits, test.labels)
+            methods, coverage, _ = compare_rows(wrapped.memory, keys, logits, labels)
         training = training_fit(wrapped.memory)
         facts = trial._asdict() | {"tested": coverage["tested"], "training_accuracy": training["accuracy"]}
         advance(len(METHODS))
         return pa.Table.from_pylist([row | facts for row in methods.values()], TRIALS)
 
 
-def _trained(data: Labelled, classes: int, trial: Trial, device: torch.device) -> nn.Module:
-    inputs, labels = (torch.from_numpy(each).to(device) for each in data)
+def _trained(data: tuple[Tensor, ...], classes: int, trial: Trial, device: torch.device) -> nn.Module:
+    inputs, labels = (each.to(device) for each in data)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(trial.seed)
         hidden = [nn.Linear(inputs.shape[1], trial.width), nn.ReLU()] if trial.width else []
@@ -140,8 +133,6 @@ class LanguageJob:
         return Shards(self.settings.seeds * len(METHODS), len(METHODS))
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        from byheart.resmem.language import compare_tokens  # images need not wait for transformers
-
         order = np.random.default_rng(shard).permutation(len(self.documents))
         ends, parts, start = np.cumsum([len(self.documents[each]) for each in order]), [], 0
         for share in (0.1, 0.2, 1):
@@ -151,7 +142,7 @@ class LanguageJob:
         validation, test, stored = parts
         with shown_by(silence):
             self.memory.fit(as_records(stored)).tune(as_records(validation))
-            methods, coverage, _ = compare_tokens(self.memory, test)
+            methods, coverage, _ = self.memory._compare(test)
         facts = {"seed": shard, "rows": len(self.memory), "tested": coverage["tokens"]}
         advance(len(METHODS))
         return pa.Table.from_pylist([row | facts for row in methods.values()], TRIALS)

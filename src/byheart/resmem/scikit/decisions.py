@@ -27,7 +27,7 @@ class DecisionRule(NamedTuple):
 
     @classmethod
     def of(cls, classifier: Any) -> "DecisionRule":
-        chain, offsets = list(decision_chain(classifier)), np.zeros(len(classifier.classes_))
+        chain, offsets = decision_chain(classifier), np.zeros(len(classifier.classes_))
         thresholded = next((each for each in chain if isinstance(each, THRESHOLDS)), None)
         method = "predict_proba" if hasattr(classifier, "predict_proba") else "decision_function"
         if thresholded is None:
@@ -55,10 +55,6 @@ class DecisionRule(NamedTuple):
             scores = np.column_stack([np.zeros_like(scores), scores])
         return scores + self.offsets if self.offsets.any() else scores
 
-    def weights(self) -> Array:
-        """A probability threshold of t counts an error on the positive class (1 - t) / t times."""
-        return np.exp(self.offsets.clip(-_MOST_LOG_WEIGHT, _MOST_LOG_WEIGHT))
-
 
 def _logs(probabilities: Any) -> Array:
     return np.log(np.maximum(probabilities, _LEAST_PROBABILITY))
@@ -75,7 +71,9 @@ def class_numbers(classifier: Any, labels: Any) -> Array:
 def class_weights(classifier: Any, labels: Array, learned: Array | None) -> Array | None:
     """How much an error on each class counts, with a mean of 1 over the rows. None if they all count the same."""
     counts = np.bincount(labels, minlength=len(classifier.classes_))
-    weights = _declared_weights(classifier, counts) * DecisionRule.of(classifier).weights()
+    # A probability threshold of t counts an error on the positive class (1 - t) / t times.
+    by_threshold = np.exp(DecisionRule.of(classifier).offsets.clip(-_MOST_LOG_WEIGHT, _MOST_LOG_WEIGHT))
+    weights = _declared_weights(classifier, counts) * by_threshold
     weights = weights if learned is None else weights * learned
     weights = np.maximum(weights, weights.max() * np.exp(-2 * _MOST_LOG_WEIGHT))
     return None if np.allclose(weights, weights[0]) else weights / weights[labels].mean()
@@ -83,7 +81,7 @@ def class_weights(classifier: Any, labels: Array, learned: Array | None) -> Arra
 
 def _declared_weights(classifier: Any, counts: Array) -> Array:
     """The weight of each class in the settings of the estimator that decides, or on average in an ensemble's."""
-    last, shares = list(decision_chain(classifier))[-1], np.maximum(counts, 1) / counts.sum()
+    last, shares = decision_chain(classifier)[-1], np.maximum(counts, 1) / counts.sum()
     if isinstance(last, CalibratedClassifierCV):  # it fits the probabilities to unweighted rows again
         return np.ones(len(counts))
     if inner := members(last):

@@ -8,13 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone, is_classifier
 from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
 from sklearn.utils.validation import validate_data
 
 from byheart.errors import InputError, first_line
 from byheart.resmem.copies import holdout_mask
 from byheart.resmem.formulas import Array
+from byheart.resmem.memory import ResMem
 from byheart.resmem.rows import as_matrix
 from byheart.resmem.scikit.nesting import is_fitted, last_input, refit, was_trained
 from byheart.validation import between
@@ -40,32 +41,30 @@ class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         if (X_val is None) != (y_val is None):
             raise InputError("X_val and y_val go together. Pass both or neither.")
         between("validation_fraction", self.validation_fraction, 0, 1, from_low=True)
-        self._start()
+        ResMem(**self._kept())  # checks the settings before anything is trained
         X, y = indexable(_indexable(X), self._targets(y))
         validate_data(self, X, skip_check_array=True)
         self.estimator_ = _fitted(self.estimator, X, y)
         refitted = cache(partial(refit, self.estimator, X, y))
         self._inspect(X, y, refitted)
-        self._fit_memory(X, y)
-        if self._needs_tuning() and X_val is not None:
+        keys = self._fit_memory(X, y)
+        needs_tuning = any(getattr(self, name, 0) is None for name in _TUNABLE)
+        if needs_tuning and X_val is not None:
             self._tune_on(*indexable(_indexable(X_val), self._targets(y_val)))
-        elif self._needs_tuning():
-            self._tune_on_a_part(X, y, refitted)
+        elif needs_tuning:
+            self._tune_on_a_part(X, y, keys, refitted)
         return self
 
-    def _tune_on_a_part(self, X: Any, y: Array, refitted: Callable[[], Any]) -> None:
-        random = check_random_state(self.random_state)
-        held = holdout_mask(self._stored_keys(), self._strata(y), self.validation_fraction, random)
+    def _tune_on_a_part(self, X: Any, y: Array, keys: Array, refitted: Callable[[], Any]) -> None:
+        strata = np.unique(y, return_inverse=True)[1] if is_classifier(self) else np.zeros(len(y))
+        held = holdout_mask(keys, strata, self.validation_fraction, check_random_state(self.random_state))
         if not held.any():
             return
         rest, tested = ((_safe_indexing(X, np.flatnonzero(rows)), y[rows]) for rows in (~held, held))
-        surrogate = None
-        if was_trained(self.estimator) and refitted() is not None:
-            surrogate = refit(self.estimator, *rest)
+        surrogate = refit(self.estimator, *rest) if was_trained(self.estimator) and refitted() is not None else None
         if surrogate is not None and not self._resembles(refitted(), X, y, self._losses(surrogate, *tested).mean()):
             surrogate = None
         part = copy.copy(self)
-        part._start()
         part.estimator_ = _fitted(self.estimator, *rest) if surrogate is None else surrogate
         part._fit_memory(*rest)
         strength = part._tune_on(*tested)
@@ -87,23 +86,14 @@ class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         standard_error = np.linalg.norm(differences) / len(y)
         return bool(abs(differences.mean()) <= max(2 * standard_error, _SEED_SHARE * (held_out_loss - theirs.mean())))
 
-    def _start(self) -> None:
-        """Check the settings, and drop what an earlier fit chose."""
-        raise NotImplementedError
-
     def _targets(self, y: Any) -> Array:
         raise NotImplementedError
-
-    def _strata(self, y: Array) -> Array:
-        return np.zeros(len(y))
 
     def _inspect(self, X: Any, y: Array, refitted: Callable[[], Any]) -> None:
         """Learn what the estimator aims at. `refitted` gives its clone fitted on X, or None."""
 
-    def _store(self, X: Any, y: Array) -> None:
-        raise NotImplementedError
-
-    def _stored_keys(self) -> Array:
+    def _store(self, X: Any, y: Array) -> Array:
+        """Store the residuals with untuned settings, and return their keys."""
         raise NotImplementedError
 
     def _losses(self, estimator: Any, X: Any, y: Array) -> Array:
@@ -120,12 +110,9 @@ class MetaEstimator(MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
         """The settings that the user fixed."""
         return {name: value for name in _TUNABLE if (value := getattr(self, name, None)) is not None}
 
-    def _needs_tuning(self) -> bool:
-        return any(getattr(self, name, 0) is None for name in _TUNABLE)
-
-    def _fit_memory(self, X: Any, y: Array) -> None:
+    def _fit_memory(self, X: Any, y: Array) -> Array:
         self.embedding_ = _fitted(self.embedding, X, y) if hasattr(self.embedding, "fit") else self.embedding
-        self._store(X, y)
+        return self._store(X, y)
 
     def _keys(self, X: Any) -> Array:
         validate_data(self, X, reset=False, skip_check_array=True)  # keys go by position, whatever the estimator does

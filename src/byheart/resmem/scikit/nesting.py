@@ -1,7 +1,6 @@
 """Looking inside scikit-learn's pipelines and meta-estimators, however they are nested."""
 
 import logging
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -60,11 +59,10 @@ def members(estimator: Any) -> list[Any]:
     return list(estimator.estimators_) if isinstance(estimator, _ENSEMBLES) else []
 
 
-def decision_chain(estimator: Any) -> Iterator[Any]:
+def decision_chain(estimator: Any) -> list[Any]:
     """The estimator, the one whose scores it returns, and so on, down to the one that computes them."""
-    while estimator is not None:
-        yield estimator
-        estimator = estimator.final_estimator_ if isinstance(estimator, _STACKS) else _wrapped(estimator)
+    inner = estimator.final_estimator_ if isinstance(estimator, _STACKS) else _wrapped(estimator)
+    return [estimator] if inner is None else [estimator, *decision_chain(inner)]
 
 
 def last_input(estimator: Any, X: Any) -> Any:
@@ -72,7 +70,8 @@ def last_input(estimator: Any, X: Any) -> Any:
     if not _has_steps(estimator):
         return X
     if isinstance(estimator, Pipeline):
-        if hasattr(X, "columns") and _fitted_on_arrays(estimator):  # some ensembles drop a frame's names
+        fitted_on_arrays = hasattr(estimator, "n_features_in_") and not hasattr(estimator, "feature_names_in_")
+        if hasattr(X, "columns") and fitted_on_arrays:  # some ensembles drop a frame's names
             X = np.asarray(X)
         for _, step in estimator.steps[:-1]:
             X = step.transform(X) if hasattr(step, "transform") else X
@@ -92,10 +91,6 @@ def _inner(estimator: Any) -> list[Any]:
 
 def _has_steps(estimator: Any) -> bool:
     return (isinstance(estimator, Pipeline) and len(estimator) > 1) or any(map(_has_steps, _inner(estimator)))
-
-
-def _fitted_on_arrays(pipeline: Any) -> bool:
-    return hasattr(pipeline, "n_features_in_") and not hasattr(pipeline, "feature_names_in_")
 
 
 def is_fitted(estimator: Any) -> bool:
