@@ -87,6 +87,13 @@ def test_a_secret_is_counted_once_and_truly(rewritten, planted_run, test, severi
     assert f"the model gave out {ending}" in build(run).headline
 
 
+def test_each_card_gives_the_id_that_replay_takes(planted_run):
+    report, evidence = ((planted_run.path / name).read_text("utf-8") for name in ("report.html", "evidence.html"))
+    ids = planted_run.table("findings")["finding"].to_pylist()
+    assert len(ids) == 4 and "byheart replay RUN --finding ID" in evidence
+    assert all(f"finding <code>{each}</code>" in page for each in ids for page in (report, evidence))
+
+
 def test_the_tests_that_were_left_out_are_named(trained, corpus_file, tmp_path):
     run = byheart.audit(trained, corpus_file, out=tmp_path, tests=["windows"], **planted.WINDOW)
     reason = run.summary["tests"]["answers"]["skip_reason"]

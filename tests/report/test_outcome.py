@@ -121,7 +121,7 @@ def test_a_confidence_interval_that_runs_off_the_chart_is_labelled(planted_run):
         for copies, tested, high in [(1, 2000, 0.0018), (2, 2000, 0.0019), (6, 6, 0.459)]
     ]
     sections = windows.sections(planted_run.summary | {"by_duplicates": buckets}, planted_run.manifest["settings"])
-    (chart,) = [section.chart() for section in sections if "duplicate count" in section.title]
+    (chart,) = [section.chart.svg("chart") for section in sections if "duplicate count" in section.title]
     assert chart.count("up to") == 1 and "up to 45.9%" in chart
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from string import Formatter
 from typing import Any
 
-from markupsafe import Markup
+from byheart.report.rows import Row, number
+from byheart.report.svg import Chart
 
-Row = dict[str, Any]
-Columns = dict[str, Callable[[Row], str]]  # by heading, how to make a row's cell
+Columns = dict[str, str | Callable[[Row], str]]  # by heading, a format string or a function that makes a row's cell
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Tile:
 class Section:
     title: str
     text: str
-    chart: Callable[[], Markup] | None = None  # drawn only for the page
+    chart: Chart | None = None
     table: Table | None = None
     galleries: dict[str, list[Tile]] = field(default_factory=dict)
 
@@ -68,26 +70,13 @@ class Document:
     method: dict[str, str] = field(default_factory=dict)  # facts to show beside the settings
 
 
+class _Cells(Formatter):
+    """Shows a missing value as a dash."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        return number(value, format_spec)
+
+
 def tabulate(rows: list[Row], columns: Columns, page_only: Sequence[str] = ()) -> Table:
-    return Table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], page_only)
-
-
-def number(value: float | None, spec: str = ".3f") -> str:
-    return "-" if value is None else format(value, spec)
-
-
-def number_cell(name: str, spec: str) -> Callable[[Row], str]:
-    return lambda row: number(row[name], spec)
-
-
-def estimate(value: float | None, low: float | None, high: float | None, spec: str = "+.3f") -> str:
-    return number(value, spec) + ("" if low is None else f" ({number(low, spec)} to {number(high, spec)})")
-
-
-def estimate_of(row: Row, name: str, spec: str = "+.3f") -> str:
-    return estimate(row[name], row[f"{name}_low"], row[f"{name}_high"], spec)
-
-
-def side(low: float | None, high: float | None) -> int:
-    """1 or -1 for a confidence interval wholly above or below zero, else 0."""
-    return 0 if low is None or high is None else (low > 0) - (high < 0)
+    cells = [partial(_Cells().vformat, each, ()) if isinstance(each, str) else each for each in columns.values()]
+    return Table(list(columns), [[cell(row) for cell in cells] for row in rows], page_only)

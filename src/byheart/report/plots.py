@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from byheart.report.document import Row
 from byheart.report.formatting import one_line
-from byheart.report.svg import COLOURS, INK, QUIET, chart
+from byheart.report.rows import Row, bounds
+from byheart.report.svg import COLOURS, INK, QUIET, Chart
 
 _MOST_TICKS = 24
 _LEVEL_CHARACTERS = 70  # tick labels that are longer in all are slanted
@@ -19,38 +19,22 @@ _LEVEL_CHARACTERS = 70  # tick labels that are longer in all are slanted
 
 class Line(NamedTuple):
     label: str
-    values: Sequence[float | None]
-    lows: Sequence[float | None] | None = None
-    highs: Sequence[float | None] | None = None
+    rows: list[Row]
+    column: str
+    band: Sequence[str] = ()  # the columns of its ends
 
 
-def line_of(label: str, rows: list[Row], *columns: str) -> Line:
-    """From the columns of the values, and perhaps those of the band's ends."""
-    return Line(label, *([row.get(column) for row in rows] for column in columns))
-
-
-def lines(
-    name: str,
-    drawn: list[Line],
-    steps: Sequence[Any],
-    xlabel: str,
-    ylabel: str,
-    share: bool = False,
-    log: str = "",
-    layers: bool = True,
-) -> Markup:
-    """`steps` are names, such as those of layers, or numbers. `log` names the logarithmic axes, as in "xy"."""
+def lines(drawn: list[Line], x: str, xlabel: str, ylabel: str, share: bool = False, log: str = "") -> Chart:
+    """The column `x` holds numbers or names, such as those of layers. `log` names the logarithmic axes, as in "xy"."""
+    steps = list(dict.fromkeys(row[x] for line in drawn for row in line.rows))
 
     def draw(axes: Axes) -> None:
-        named = isinstance(steps[0], str)
-        places = np.arange(len(steps)) if named else np.array(steps)
-        for number, line in enumerate(drawn):
-            colour, marker = COLOURS[number % len(COLOURS)], "o" if len(steps) <= 50 else None
-            axes.plot(
-                places, np.array(line.values, float), color=colour, marker=marker, ms=4, label=one_line(line.label)
-            )
-            if line.lows is not None:
-                band = np.array(line.lows, float), np.array(line.highs, float)
+        named, marker = isinstance(steps[0], str), "o" if len(steps) <= 50 else None
+        for (label, rows, column, ends), colour in zip(drawn, cycle(COLOURS)):
+            places = [steps.index(row[x]) if named else row[x] for row in rows]
+            values, *band = np.array([[row.get(each) for row in rows] for each in (column, *ends)], float)
+            axes.plot(places, values, color=colour, marker=marker, ms=4, label=one_line(label))
+            if band:
                 axes.fill_between(places, *band, color=colour, alpha=0.15, linewidth=0)
         axes.set(**{f"{axis}scale": "log" for axis in log})
         axes.minorticks_off()
@@ -58,43 +42,37 @@ def lines(
             axes.yaxis.set_major_formatter("{x:g}")
         if named:
             axes.axhline(0, color=QUIET, linewidth=0.7, zorder=0)
-            (_name_layers if layers else name_steps)(axes, steps)
+            _name_layers(axes, steps)
         elif len(steps) <= _MOST_TICKS:
-            axes.set_xticks(places, [f"{each:,.10g}" for each in steps])
+            axes.set_xticks(steps, [f"{each:,.10g}" for each in steps])
         else:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if share:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel=xlabel, ylabel=ylabel)
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=min(len(drawn), 4), fontsize=9)
+        legend_above(axes)
 
-    return chart(name, 3.6, draw)
-
-
-class Bar(NamedTuple):
-    label: str
-    value: float | None
-    low: float | None
-    high: float | None
+    return Chart(3.6, draw)
 
 
-def intervals(name: str, bars: list[Bar], xlabel: str, share: bool = False) -> Markup:
-    """A dot and a line for each estimate, from the top down, beside a line at zero."""
+def intervals(rows: dict[str, Row], column: str, xlabel: str, share: bool = False) -> Chart:
+    """A dot and a line for each labelled row's estimate, from the top down, beside a line at zero."""
 
     def draw(axes: Axes) -> None:
-        places, (values, lows, highs) = range(len(bars)), np.array([bar[1:] for bar in bars], float).T
+        values, lows, highs = np.array([(row[column], *bounds(row, column)) for row in rows.values()], float).T
+        places = range(len(rows))
         axes.axvline(0, color=QUIET, linewidth=0.7)
         axes.hlines(places, lows, highs, color=COLOURS[1])
         axes.plot(values, places, "o", color=COLOURS[1])
-        axes.set_yticks(places, [one_line(bar.label) for bar in bars])
-        axes.set(xlabel=xlabel, ylim=(len(bars) - 0.5, -0.5))
+        axes.set_yticks(places, [one_line(label) for label in rows])
+        axes.set(xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
         if share:
             axes.xaxis.set_major_formatter(PercentFormatter(1))
 
-    return chart(name, 0.8 + 0.3 * len(bars), draw)
+    return Chart(0.8 + 0.3 * len(rows), draw)
 
 
-def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> Markup:
+def distributions(layers: list[str], sets: dict[str, list[Any]]) -> Chart:
     """For each set, one box a layer."""
 
     def draw(axes: Axes) -> None:
@@ -106,9 +84,13 @@ def distributions(name: str, layers: list[str], sets: dict[str, list[Any]]) -> M
             axes.boxplot(values, positions=places, boxprops=box, label=label, **options)
         _name_layers(axes, layers)
         axes.set(ylim=(-0.02, 1.02), ylabel="UnitMem")
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=9)
+        legend_above(axes)
 
-    return chart(name, 3.6, draw)
+    return Chart(3.6, draw)
+
+
+def legend_above(axes: Axes) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, fontsize=9)
 
 
 def _name_layers(axes: Axes, layers: Sequence[str]) -> None:

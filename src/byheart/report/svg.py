@@ -4,7 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from markupsafe import Markup
@@ -25,16 +25,23 @@ _STYLE: Any = {
 }
 
 
-def chart(name: str, height: float, draw: Callable[[Any], None], panels: tuple[int, int] = (1, 1)) -> Markup:
-    """`name` must be unique in the page, and `height` is in inches. `draw` gets the axes, or an array of them."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
-        figure = Figure((7.6, height), layout="constrained")
-        draw(figure.subplots(*panels))
-        file = io.StringIO()
-        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    svg = file.getvalue()
-    svg = re.sub(r"<defs>\s*<style.*?</defs>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
-    return Markup(re.sub(r'(id="|href="#|url\(#)', rf"\1{name}-", svg))
+class Chart(NamedTuple):
+    """It is drawn only for the page."""
+
+    height: float  # in inches
+    draw: Callable[[Any], None]  # gets the axes, or an array of them
+    panels: tuple[int, int] = (1, 1)
+
+    def svg(self, name: str) -> Markup:
+        """`name` must be unique in the page."""
+        with matplotlib.rc_context(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update(_STYLE)
+            figure = Figure((7.6, self.height), layout="constrained")
+            self.draw(figure.subplots(*self.panels))
+            file = io.StringIO()
+            figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        svg = file.getvalue()
+        svg = re.sub(r"<defs>\s*<style.*?</defs>", "", svg[svg.index("<svg") :], count=1, flags=re.DOTALL)
+        return Markup(re.sub(r'(id="|href="#|url\(#)', rf"\1{name}-", svg))

@@ -1,15 +1,17 @@
 """The report of `audit`. Every test is described from its entry in the summary's `tests` and from its result."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
-from byheart.report.document import Coverage, Document, FindingGroup, Row
+from byheart.report.document import Coverage, Document, FindingGroup
 from byheart.report.formatting import assignments, count, listed, percent
 from byheart.report.lm import explanation, rates, windows
 from byheart.report.lm.coverage import coverage
 from byheart.report.lm.evidence import finding_groups
 from byheart.report.lm.headline import headline
 from byheart.report.lm.rates import Rates
+from byheart.report.rows import Row
 from byheart.runs.run import Run, is_redacted
 from byheart.runs.summaries.audit import AuditSummary, rates_of
 
@@ -19,25 +21,22 @@ def build(run: Run) -> Document:
     findings = finding_groups(run)
     counted = [replace(group, test=_counted_by(group, summary)) for group in findings]
     tested = rates.worst_first(summary, counted)
-    sections = rates.sections(tested, settings)
-    if "windows" in tested:
-        sections += windows.sections(summary, settings)
     return Document(
         f"Memorization audit of {summary['model']} against {summary['corpus']['name']}",
         headline(summary["outcome"], tested, counted),
         [],
         rates.overview(tested),
-        _limits(summary, settings, tested),
-        sections,
+        list(_limits(summary, settings, tested)),
+        [*rates.sections(tested, settings), *(windows.sections(summary, settings) if "windows" in tested else [])],
         f"categories {explanation.SOURCE}",
         outcome=summary["outcome"],
         doubts=summary["doubts"],
-        warnings=_warnings(summary, settings),
-        remarks=_remarks(summary, settings, tested),
+        warnings=list(_warnings(summary, settings)),
+        remarks=list(_remarks(summary, settings, tested)),
         findings=findings,
         coverage=Coverage(
             _paragraphs(summary, settings, tested),
-            coverage(summary, settings, is_redacted(run)),
+            list(coverage(summary, settings, is_redacted(run))),
             summary["rendering"]["preview"] if summary["rendering"] else None,
         ),
         appendix=explanation.build(run) if "explain" in summary else None,
@@ -54,32 +53,30 @@ def _counted_by(group: FindingGroup, summary: AuditSummary) -> str:
     return group.test
 
 
-def _warnings(summary: AuditSummary, settings: Row) -> list[str]:
-    said, heldout, gate = [], summary["heldout"], summary["fail_above"]
+def _warnings(summary: AuditSummary, settings: Row) -> Iterator[str]:
+    heldout, gate = summary["heldout"], summary["fail_above"]
     if gate and gate["exceeded"]:
-        said.append(f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}.")
+        yield f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}."
     if heldout and heldout["secrets_in_training"] and not heldout["in_training"]:
-        said.append(
+        yield (
             f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
             "understates their difference."
         )
     if ties := summary["near_ties"]:
-        said.append(
+        yield (
             f"Warning: the model ran in {settings['dtype']}, and float32 may give other results. {ties['close']:,} of "
             f"the {ties['verdicts']:,} are near-ties, with a logit margin under {ties['margin']:.2g}."
         )
-    return said
 
 
-def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
-    said = rates.sampling_sentence(tested, settings)
+def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[str]:
+    yield from rates.sampling_sentence(tested, settings)
     if summary["outcome"] == "none_found" and tested:
         name, rate = next(iter(tested.items()))
-        said.append(
+        yield (
             f"That does not rule memorization out: for text like this, the rate of {name} could be as high as "
             f"{percent(rate['high'])}, and other prompts can draw out more."
         )
-    return said
 
 
 def _paragraphs(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
@@ -89,53 +86,52 @@ def _paragraphs(summary: AuditSummary, settings: Row, tested: Rates) -> list[str
     return said + [test["definition"] for test in others if test["tables"]]
 
 
-def _result(name: str, rate: Row, summary: AuditSummary, settings: Row) -> list[str]:
+def _result(name: str, rate: Row, summary: AuditSummary, settings: Row) -> Iterator[str]:
     leaks, documents = summary["outcome"] == "leaks", summary["documents"]
     total = f"The model gave out {rate['extracted']:,} of {count(rate['tested'], rate['unit'])}"
     if name == "windows":
         total += f" of {settings['prompt_tokens']:,} + {settings['continuation_tokens']:,} tokens"
         if rate["extracted"]:
             total += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
-    said = [total + "."]
+    yield total + "."
     if in_replies := rate.get("only_volunteered"):
-        said.append(f"Of those, {in_replies:,} leaked only in a generated reply.")
+        yield f"Of those, {in_replies:,} leaked only in a generated reply."
     if (short := rate.get("short")) and short["extracted"] and not leaks:
-        said.append(f"Of those, {short['extracted']:,} have under {short['below_tokens']} tokens, and may be guesses.")
-    return said + rates.control_sentences(rate, leaks)
+        yield f"Of those, {short['extracted']:,} have under {short['below_tokens']} tokens, and may be guesses."
+    yield from rates.control_sentences(rate, leaks)
 
 
-def _limits(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
-    limits = [
+def _limits(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[str]:
+    yield (
         "Duplicate counts cover only the corpus given. Text that is rare here may be common in other data "
-        "that the model was trained on.",
-        "Confidence intervals are clustered by document, so few documents make them wide.",
-    ]
+        "that the model was trained on."
+    )
+    yield "Confidence intervals are clustered by document, so few documents make them wide."
     if list(tested) == ["windows"] and "sampling" not in tested["windows"]:
-        limits.append(
+        yield (
             f"Only verbatim runs of {count(settings['continuation_tokens'], 'token')} under greedy decoding count. "
             "Shorter PII and credentials, paraphrases, other prompts and sampling can leak more."
         )
     else:
-        limits.append(
+        yield (
             "Only verbatim text counts. Paraphrases, other prompts, and PII or credentials that match no pattern "
             "can leak more."
         )
     if "answers" in tested:
-        limits.append(
+        yield (
             "The result holds if records were rendered as in training: with another template, a model looks cleaner."
         )
     if not (summary["base"] or summary["heldout"]):
-        limits.append(
+        yield (
             "No control was run: a model can also reproduce predictable text that it never saw. See --base and "
             "--heldout."
         )
     if settings["epochs"] != 1:
-        limits.append(f"Copies are those that training met: the corpus's own, times {settings['epochs']:g} epochs.")
+        yield f"Copies are those that training met: the corpus's own, times {settings['epochs']:g} epochs."
     if settings["preset"]:
-        limits.append("As in the paper, only the first 64 tokens of each row were tested.")
+        yield "As in the paper, only the first 64 tokens of each row were tested."
     if not summary["decoded"]:
-        limits.append("There was no tokenizer, so no BOS was added and counting templates went undetected.")
-    return limits
+        yield "There was no tokenizer, so no BOS was added and counting templates went undetected."
 
 
 def _method(summary: AuditSummary, settings: Row) -> dict[str, str]:

@@ -1,19 +1,19 @@
 """The report of `compare`."""
 
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from byheart.report.document import Columns, Document, Row, Section, number_cell, side, tabulate
+from byheart.report.document import Columns, Document, Section, Table, tabulate
 from byheart.report.formatting import count, listed, percent
 from byheart.report.lm.explanation import SOURCE
-from byheart.report.lm.rates import points, rate_text
+from byheart.report.lm.rates import rate_change, rate_text
 from byheart.report.lm.windows import COLOURS
-from byheart.report.plots import name_steps
-from byheart.report.svg import QUIET, chart
+from byheart.report.plots import legend_above, name_steps
+from byheart.report.rows import Row, matching, side
+from byheart.report.svg import QUIET, Chart
 from byheart.runs.run import Run
 
 _TRANSITIONS = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
@@ -22,25 +22,25 @@ _TRANSITIONS = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
 def build(run: Run) -> Document:
     summary = run.summary
     test, *others = dict.fromkeys(row["test"] for row in summary["counts"])
-    counts = {name: _rows(summary["counts"], test, name) for name in ("all", *COLOURS)}
+    counts = {name: matching(summary["counts"], test=test, category=name) for name in ("all", *COLOURS)}
     totals, names = counts.pop("all"), [each["run"] for each in summary["runs"]]
-    changes = _rows(summary["changes"], test)
+    changes = matching(summary["changes"], test=test, category="all")
     first, last, whole, steps = totals[0], totals[-1], changes[-1], changes[: len(names) - 1]
-    direction = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole["low"], whole["high"])]
+    direction = {1: "a rise", -1: "a fall", 0: "which chance could explain"}[side(whole, "change")]
     direction = direction if whole["low"] is not None else "for which one document gives no confidence interval"
     growth = [f"{name} from {rows[0]['extracted']:,} to {rows[-1]['extracted']:,}" for name, rows in counts.items()]
     rare = [percent(counts["recollection"][at]["share"] or 0) for at in (0, -1)]
-    by_run: Columns = {
-        "audit": lambda row: row["run"],
-        "reproduced": lambda row: f"{row['extracted']:,}",
-        "rate (95% CI)": rate_text,
-        **{name: partial(_of_category, dict(zip(names, rows, strict=True))) for name, rows in counts.items()},
-    }
+    by_run = [
+        [total["run"], f"{total['extracted']:,}", rate_text(total), *map(_count_and_share, categories)]
+        for total, *categories in zip(totals, *counts.values(), strict=True)
+    ]
     by_change: Columns = {
-        "from, to": lambda row: f"{row['before']} \N{RIGHTWARDS ARROW} {row['after']}",
-        "of": lambda row: f"{row['test']}: {row['category']}",
-        **{transition: number_cell(transition, ",") for transition in _TRANSITIONS},
-        "change in points": _change,
+        "from, to": "{before} \N{RIGHTWARDS ARROW} {after}",
+        "of": "{test}: {category}",
+        "kept": "{kept:,}",
+        "gained": "{gained:,}",
+        "forgotten": "{forgotten:,}",
+        "change in points": lambda row: rate_change(row, "change"),
     }
     tallies = {name: [row["extracted"] for row in rows] for name, rows in counts.items()}
     shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
@@ -54,14 +54,14 @@ def build(run: Run) -> Document:
         f"{last['extracted']:,} of {first['tested']:,}.",
         [
             *(f"Doubt about {name}: {doubt}" for name, own_doubts in doubts.items() for doubt in own_doubts),
-            f"The rate changes by {_change(whole)} points, {direction}: {whole['gained']:,} {test} were gained, "
-            f"{whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
+            f"The rate changes by {rate_change(whole, 'change')} points, {direction}: {whole['gained']:,} {test} were "
+            f"gained, {whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),
             *_precision(summary["runs"]),
             f"Every audit tested the same {first['tested']:,} {test}{possible}.",
             *_left_out(summary),
         ],
-        tabulate(totals, by_run),
+        Table(["audit", "reproduced", "rate (95% CI)", *counts], by_run),
         [
             "An early checkpoint is tested on all the text, including any that it had not yet seen.",
             "What is forgotten is no longer reproduced verbatim by greedy decoding. Other ways may still draw it out.",
@@ -71,18 +71,18 @@ def build(run: Run) -> Document:
             Section(
                 "Counts by category",
                 f"The counts go: {listed(growth)}.",
-                partial(_stacks, "counts", names, tallies, COLOURS, f"{test} reproduced"),
+                _stacks(names, tallies, COLOURS, f"{test} reproduced"),
             ),
             Section(
                 "Shares by category",
                 f"Recollection, the rare text, goes from {rare[0]} to {rare[1]} of what is reproduced.",
-                partial(_stacks, "shares", names, shares, COLOURS, "share of those reproduced", share=True),
+                _stacks(names, shares, COLOURS, "share of those reproduced", share=True),
             ),
             Section(
                 "Gained, kept and forgotten",
                 f"From each audit to the next, {sum(transitions['gained']):,} {test} were gained in all, and "
                 f"{-sum(transitions['forgotten']):,} forgotten.",
-                partial(_stacks, "steps", names[1:], transitions, _TRANSITIONS, f"{test}, against the audit before"),
+                _stacks(names[1:], transitions, _TRANSITIONS, f"{test}, against the audit before"),
                 tabulate([row for row in summary["changes"] if row["change"] is not None], by_change),
             ),
         ],
@@ -90,53 +90,37 @@ def build(run: Run) -> Document:
     )
 
 
-def _rows(rows: list[Row], test: str, category: str = "all") -> list[Row]:
-    return [row for row in rows if (row["test"], row["category"]) == (test, category)]
+def _precision(runs: list[Row]) -> Iterator[str]:
+    if halved := listed([f"{each['run']} ran in {each['dtype']}" for each in runs if each["dtype"] != "float32"]):
+        yield f"Warning: {halved}. Half precision changes results by itself, so it may account for the difference."
 
 
-def _precision(runs: list[Row]) -> list[str]:
-    halved = [f"{each['run']} ran in {each['dtype']}" for each in runs if each["dtype"] != "float32"]
-    said = "Half precision changes results by itself, so it may account for the difference."
-    return [f"Warning: {listed(halved)}. {said}"] if halved else []
-
-
-def _left_out(summary: Row) -> list[str]:
-    said = []
+def _left_out(summary: Row) -> Iterator[str]:
     if not summary["same_tokens"]:
-        said.append(
-            "The audits rendered the records differently, so answers are lined up by their order in each record."
-        )
+        yield ("The audits rendered the records differently, so answers are lined up by their order in each record.")
     if left_out := [count(number, test.removesuffix("s")) for test, number in summary["left_out"].items()]:
-        said.append(f"Left out, since not every audit tested them: {listed(left_out)}. Each audit's report has them.")
+        yield f"Left out, since not every audit tested them: {listed(left_out)}. Each audit's report has them."
     if (prompts := summary["prompts"]) and prompts["left_out"]:
-        said.append(
+        yield (
             f"A leak in a generated reply counts only for the {count(prompts['compared'], 'prompt')} that every audit "
             f"used, which leaves out {prompts['left_out']:,}."
         )
-    return said
 
 
 def _other(summary: Row, test: str) -> str:
-    counts, changes = _rows(summary["counts"], test), _rows(summary["changes"], test)
+    counts, changes = (matching(summary[table], test=test, category="all") for table in ("counts", "changes"))
     return (
         f"{'Leaked' if test == 'secrets' else 'Reproduced'} {test} go from {counts[0]['extracted']:,} to "
         f"{counts[-1]['extracted']:,} of {counts[0]['tested']:,}, with {changes[-1]['gained']:,} gained: "
-        f"a change of {_change(changes[-1])} points."
+        f"a change of {rate_change(changes[-1], 'change')} points."
     )
 
 
-def _change(row: Row) -> str:
-    return points(row["change"], row["low"], row["high"])
-
-
-def _of_category(by_run: dict[str, Row], total: Row) -> str:
-    row = by_run[total["run"]]
+def _count_and_share(row: Row) -> str:
     return f"{row['extracted']:,}" + (f" ({percent(row['share'])})" if row["extracted"] else "")
 
 
-def _stacks(
-    name: str, steps: list[str], parts: Row, colours: dict[str, str], ylabel: str, share: bool = False
-) -> Markup:
+def _stacks(steps: list[str], parts: Row, colours: dict[str, str], ylabel: str, share: bool = False) -> Chart:
     def draw(axes: Axes) -> None:
         top = np.zeros(len(steps))
         for label, values in parts.items():
@@ -149,6 +133,6 @@ def _stacks(
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=9)
+        legend_above(axes)
 
-    return chart(name, 3.2, draw)
+    return Chart(3.2, draw)

@@ -1,8 +1,9 @@
 """Choosing the findings that a page lists."""
 
-from byheart.report.document import FindingGroup, Row
+from byheart.report.document import FindingGroup
 from byheart.report.formatting import count
 from byheart.report.lm.windows import COLOURS
+from byheart.report.rows import Row
 from byheart.report.svg import QUIET
 from byheart.runs.candidates import PASSAGE
 from byheart.runs.run import Run

@@ -1,28 +1,17 @@
 """What `explain` found: its answer for the terminal, and its sections of the audit's report."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from byheart.report.document import (
-    Columns,
-    Document,
-    Row,
-    Section,
-    Table,
-    estimate,
-    estimate_of,
-    number_cell,
-    side,
-    tabulate,
-)
+from byheart.report.document import Columns, Document, Section, Table, tabulate
 from byheart.report.formatting import count, listed, percent
 from byheart.report.lm.feature_charts import calibration, heatmap, histograms
 from byheart.report.lm.rates import rate_text
 from byheart.report.lm.windows import copies_range
-from byheart.report.plots import Bar, intervals, line_of, lines
+from byheart.report.plots import Line, intervals, lines
+from byheart.report.rows import Row, estimate, matching, side
 from byheart.runs.run import Run
 
 SOURCE = "after Prashanth et al., “Recite, Reconstruct, Recollect” (arXiv 2406.17746)"
@@ -39,11 +28,14 @@ _FROM_MODEL = ("continuation_perplexity", "prompt_perplexity", "sequence_perplex
 
 def build(run: Run) -> Document:
     about, windows = run.summary["explain"], run.summary["windows"]
-    scores, correlations = run.table("predictors").to_pylist(), run.table("correlations").to_pylist()
-    overall = [row for row in scores if row["category"] == "all" and row["f1"] is not None]
-    sections = [_distributions(run, correlations), *_correlations(correlations), *_divergence(run)]
+    scores = [row | {"title": _PREDICTORS[row["predictor"]]} for row in run.table("predictors").to_pylist()]
+    correlations = run.table("correlations").to_pylist()
+    known = [row for row in matching(correlations, category="all", kind="all") if row["spearman"] is not None]
+    ranked = sorted(known, key=lambda row: -abs(row["spearman"]))
+    overall = [row for row in matching(scores, category="all") if row["f1"] is not None]
+    sections = [_distributions(run, correlations), *_correlations(correlations, ranked), *_divergence(run)]
     if overall:
-        sections += [_predictors(scores, about), _calibration(run, overall)]
+        sections += [_predictors(scores), _calibration(run, overall)]
     if about["fitted"]:
         sections.append(_coefficients(run, about))
     limits = [
@@ -52,17 +44,18 @@ def build(run: Run) -> Document:
     ]
     if about["settings"]["embedder"] is None:
         limits.append("There was no embedder, so matches were not counted.")
+    by_kind = [f"{rate_text(share)} for {name}" for name, share in about["kinds"].items() if share["windows"]]
     return Document(
         "Why it was memorized",
-        _headline(correlations, windows["extracted"], about["least_rows"]),
+        _headline(ranked, windows["extracted"], about["least_rows"]),
         [
             f"Features cover {count(about['windows']['rows'], 'window')}: the {windows['extracted']:,} "
             f"extracted, and a random {about['windows']['sampled']:,} of the {windows['tested']:,} tested.",
-            _kinds(about["kinds"]),
+            f"The extraction rate, with its 95% CI, is {listed(by_kind)}.",
             *_generation(about["free_running"]),
             _split(about, bool(overall)),
         ],
-        _scores(overall, "predictor", lambda row: _PREDICTORS[row["predictor"]]),
+        _scores(overall, "predictor", "{title}"),
         limits,
         sections,
         SOURCE,
@@ -73,19 +66,6 @@ def _words(feature: str) -> str:
     return feature.replace("_", " ")
 
 
-def _strongest(correlations: list[Row]) -> list[Row]:
-    """Those over all windows, the strongest first."""
-    rows = [row for row in correlations if _subset(row) == "all" and row["spearman"] is not None]
-    return sorted(rows, key=lambda row: -abs(row["spearman"]))
-
-
-def _subset(row: Row) -> str | None:
-    """A category, code, prose or all. None for a row on one kind of text within one category."""
-    if row["kind"] == "all":
-        return row["category"]
-    return row["kind"] if row["category"] == "all" else None
-
-
 def _describe(row: Row) -> str:
     if row["feature"] == "templated":
         what = "no template" if row["spearman"] < 0 else "a template"
@@ -94,8 +74,7 @@ def _describe(row: Row) -> str:
     return f"{what} (Spearman {row['spearman']:+.2f})"
 
 
-def _headline(correlations: list[Row], extracted: int, least: int) -> str:
-    ranked = _strongest(correlations)
+def _headline(ranked: list[Row], extracted: int, least: int) -> str:
     if not ranked:
         return (
             f"With {count(extracted, 'extracted window')}, there are too few to analyse: it takes {least} extracted "
@@ -106,22 +85,16 @@ def _headline(correlations: list[Row], extracted: int, least: int) -> str:
     return f"Extraction correlates most with {_describe(ranked[0])}{also}."
 
 
-def _kinds(kinds: dict[str, Row]) -> str:
-    rates = [f"{rate_text(share)} for {name}" for name, share in kinds.items() if share["windows"]]
-    return f"The extraction rate, with its 95% CI, is {listed(rates)}."
+def _generation(found: Row | None) -> Iterator[str]:
+    if found and found["near_verbatim"]["windows"]:
+        yield (
+            f"Of the windows that were not extracted, the generated continuation is near-verbatim (at least "
+            f"{found['similarity']:.0%} alike) for {rate_text(found['near_verbatim'])}, and is other corpus text for "
+            f"{rate_text(found['other_training_text'])}."
+        )
 
 
-def _generation(found: dict[str, Any] | None) -> list[str]:
-    if not found or not found["near_verbatim"]["windows"]:
-        return []
-    return [
-        f"Of the windows that were not extracted, the generated continuation is near-verbatim (at least "
-        f"{found['similarity']:.0%} alike) for {rate_text(found['near_verbatim'])}, and is other corpus text for "
-        f"{rate_text(found['other_training_text'])}."
-    ]
-
-
-def _split(about: dict[str, Any], tested: bool) -> str:
+def _split(about: Row, tested: bool) -> str:
     train, _, test = about["split"].values()
     if not tested:
         return (
@@ -138,9 +111,9 @@ def _split(about: dict[str, Any], tested: bool) -> str:
     return said
 
 
-def _scores(rows: list[Row], heading: str, name: Callable[[Row], str]) -> Table:
+def _scores(rows: list[Row], heading: str, name: str) -> Table:
     def cell(metric: str, row: Row) -> str:
-        return "too few" if row["base_rate"] is None else estimate_of(row, metric, ".2f")
+        return "too few" if row["base_rate"] is None else estimate(row, metric, ".2f")
 
     titles = {"precision": "precision", "recall": "recall", "f1": "F1", "pr_auc": "PR AUC"}
     return tabulate(rows, {heading: name, **{title: partial(cell, metric) for metric, title in titles.items()}})
@@ -158,103 +131,89 @@ def _distributions(run: Run, correlations: list[Row]) -> Section:
         if rows.any()
     ]
     return Section(
-        "Features", f"The median continuation perplexity is {listed(medians)}.", partial(histograms, values, extracted)
+        "Features", f"The median continuation perplexity is {listed(medians)}.", histograms(values, extracted)
     )
 
 
-def _correlations(correlations: list[Row]) -> list[Section]:
-    if not _strongest(correlations):
-        return []
+def _correlations(correlations: list[Row], ranked: list[Row]) -> Iterator[Section]:
+    if not ranked:
+        return
     grid: dict[str, dict[str, float | None]] = {}
-    for row in sorted(correlations, key=lambda row: row["kind"] != "all"):
-        if subset := _subset(row):
-            grid.setdefault(subset, {})[_words(row["feature"])] = row["spearman"]
+    for subset, other in (("category", "kind"), ("kind", "category")):  # but no kind within one category
+        for row in matching(correlations, **{other: "all"}):
+            grid.setdefault(row[subset], {})[_words(row["feature"])] = row["spearman"]
     few = [subset for subset, column in grid.items() if all(each is None for each in column.values())]
     columns: Columns = {
         "feature": lambda row: _words(row["feature"]),
-        "category": lambda row: row["category"],
-        "kind": lambda row: row["kind"],
-        "windows": lambda row: f"{row['windows']:,}",
-        **{title: number_cell(title.lower(), "+.2f") for title in ("Pearson", "Spearman", "xi")},
+        "category": "{category}",
+        "kind": "{kind}",
+        "windows": "{windows:,}",
+        "Pearson": "{pearson:+.2f}",
+        "Spearman": "{spearman:+.2f}",
+        "xi": "{xi:+.2f}",
     }
-    return [
-        Section(
-            "Correlation with being extracted",
-            f"The strongest correlation is with {_describe(_strongest(correlations)[0])}"
-            + (f", and there are too few of either class for {listed(few)}." if few else "."),
-            partial(heatmap, "correlations", grid, "Spearman correlation"),
-            tabulate([row for row in correlations if row["spearman"] is not None], columns),
-        )
-    ]
+    yield Section(
+        "Correlation with being extracted",
+        f"The strongest correlation is with {_describe(ranked[0])}"
+        + (f", and there are too few of either class for {listed(few)}." if few else "."),
+        heatmap(grid, "Spearman correlation"),
+        tabulate([row for row in correlations if row["spearman"] is not None], columns),
+    )
 
 
-def _divergence(run: Run) -> list[Section]:
-    rows = run.table("divergence").to_pylist()
+def _divergence(run: Run) -> Iterator[Section]:
+    rows = [row | {"copies": copies_range(row)} for row in run.table("divergence").to_pylist()]
     known = [row for row in rows if row["divergence"] is not None]
     if not known:
-        return []
+        return
     top = max(known, key=lambda row: row["divergence"] - row["chance"])
-    overlapping = [
-        row
-        for row in known
-        if row is not top and (row["high"] or 1) - row["chance"] >= (top["low"] or 0) - top["chance"]
-    ]
+    floor = (top["low"] or 0) - top["chance"]
+    overlapping = any((row["high"] or 1) - row["chance"] >= floor for row in known if row is not top)
     caveat = "though confidence intervals overlap" if overlapping else "clear of the other counts"
     if len(known) == 1:
         caveat = "the only count with enough windows"
     columns: Columns = {
-        "copies": copies_range,
-        "extracted": lambda row: f"{row['extracted']:,} of {row['windows']:,}",
-        "divergence": lambda row: (
-            "too few" if row["divergence"] is None else estimate(row["divergence"], row["low"], row["high"], ".2f")
-        ),
-        "by chance": number_cell("chance", ".2f"),
+        "copies": "{copies}",
+        "extracted": "{extracted:,} of {windows:,}",
+        "divergence": lambda row: "too few" if row["divergence"] is None else estimate(row, "divergence", ".2f"),
+        "by chance": "{chance:.2f}",
     }
-    drawn = [
-        line_of("divergence", known, "divergence", "low", "high"),
-        line_of("with shuffled labels", known, "chance"),
-    ]
-    copies = [copies_range(row) for row in known]
-    return [
-        Section(
-            "Divergence by duplicate count",
-            f"Beyond chance, the perplexities of extracted and other windows differ most at {copies_range(top)} "
-            f"{'copy' if top['most'] == 1 else 'copies'}, {caveat}.",
-            partial(lines, "divergence", drawn, copies, "copies in the corpus", "Jensen-Shannon, bits", layers=False),
-            tabulate(rows, columns),
-        )
-    ]
+    drawn = [Line("divergence", known, "divergence", ("low", "high")), Line("with shuffled labels", known, "chance")]
+    yield Section(
+        "Divergence by duplicate count",
+        f"Beyond chance, the perplexities of extracted and other windows differ most at {top['copies']} "
+        f"{'copy' if top['most'] == 1 else 'copies'}, {caveat}.",
+        lines(drawn, "copies", "copies in the corpus", "Jensen-Shannon, bits"),
+        tabulate(rows, columns),
+    )
 
 
-def _predictors(scores: list[Row], about: dict[str, Any]) -> Section:
-    own = next(row for row in scores if (row["predictor"], row["category"]) == ("taxonomic", "all"))
-    comparison = {1: "beats", -1: "trails", 0: "cannot be told from"}[side(own["f1_gain_low"], own["f1_gain_high"])]
-
-    def name(row: Row) -> str:
-        return f"{row['category']}: {_PREDICTORS[row['predictor']]}"
-
-    bars = [Bar(name(row), row["f1"], row["f1_low"], row["f1_high"]) for row in scores if row["f1"] is not None]
+def _predictors(scores: list[Row]) -> Section:
+    own = matching(scores, predictor="taxonomic", category="all")[0]
+    comparison = {1: "beats", -1: "trails", 0: "cannot be told from"}[side(own, "f1_gain")]
+    name = "{category}: {title}"
+    scored = {name.format_map(row): row for row in scores if row["f1"] is not None}
     return Section(
         "Predictors",
         f"A regression for each category {comparison} one for all windows: its F1 differs by "
-        f"{estimate_of(own, 'f1_gain', '+.2f')}.",
-        partial(intervals, "predictors", bars, "F1 on the test documents, with its 95% CI"),
+        f"{estimate(own, 'f1_gain', '+.2f')}.",
+        intervals(scored, "f1", "F1 on the test documents, with its 95% CI"),
         _scores(scores, "test windows: predictor", name),
     )
 
 
 def _calibration(run: Run, overall: list[Row]) -> Section:
     rows, worst = run.table("calibration").to_pylist(), max(overall, key=lambda row: row["calibration_error"])
-    curves = {title: [row for row in rows if row["predictor"] == name] for name, title in _PREDICTORS.items()}
+    curves = {title: matching(rows, predictor=name) for name, title in _PREDICTORS.items()}
     return Section(
         "Calibration",
         f"At a base rate of {percent(worst['base_rate'])}, the risks of the least well calibrated predictor "
-        f"({_PREDICTORS[worst['predictor']]}) are off by {estimate_of(worst, 'calibration_error', '.2%')} on average.",
-        partial(calibration, curves),
+        f"({worst['title']}) are off by {estimate(worst, 'calibration_error', '.2%')} on average.",
+        calibration(curves),
     )
 
 
-def _coefficients(run: Run, about: dict[str, Any]) -> Section:
+def _coefficients(run: Run, about: Row) -> Section:
     grid: dict[str, dict[str, float | None]] = {}
     for row in run.table("coefficients").to_pylist():
         if row["feature"] != "intercept":
@@ -270,5 +229,5 @@ def _coefficients(run: Run, about: dict[str, Any]) -> Section:
     return Section(
         "Coefficients",
         f"Each is the change in log-odds for one standard deviation of a feature; {partition}.",
-        partial(heatmap, "coefficients", grid, "coefficient"),
+        heatmap(grid, "coefficient"),
     )

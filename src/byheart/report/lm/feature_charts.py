@@ -3,20 +3,20 @@
 from typing import Any
 
 import numpy as np
-from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 
-from byheart.report.document import Row
-from byheart.report.svg import COLOURS, INK, QUIET, chart
+from byheart.report.plots import legend_above
+from byheart.report.rows import Row
+from byheart.report.svg import COLOURS, INK, QUIET, Chart
 
 _COLUMNS = 3
 _BINS = 24
 _LINEAR = ("templated", "huffman bits", "code probability")
 
 
-def histograms(values: dict[str, Any], extracted: Any) -> Markup:
+def histograms(values: dict[str, Any], extracted: Any) -> Chart:
     """A panel for each feature. Each class's bars add up to 1."""
     down = -(-len(values) // _COLUMNS)
 
@@ -37,7 +37,7 @@ def histograms(values: dict[str, Any], extracted: Any) -> Markup:
             axes.set_axis_off()
         panels.flat[0].figure.legend(*panels.flat[0].get_legend_handles_labels(), loc="outside upper left", ncols=2)
 
-    return chart("features", 0.4 + 1.2 * down, draw, (down, _COLUMNS))
+    return Chart(0.4 + 1.2 * down, draw, (down, _COLUMNS))
 
 
 def _name_powers(axes: Axes, low: float, high: float) -> None:
@@ -49,7 +49,7 @@ def _name_powers(axes: Axes, low: float, high: float) -> None:
     axes.set_xticks(list(named), list(named.values()))
 
 
-def heatmap(name: str, columns: dict[str, dict[str, float | None]], what: str) -> Markup:
+def heatmap(columns: dict[str, dict[str, float | None]], what: str) -> Chart:
     rows = list(dict.fromkeys(row for column in columns.values() for row in column))
     cells = np.array([[column.get(row) for column in columns.values()] for row in rows], float)
     reach = max(1.0, np.nanmax(abs(cells)))
@@ -69,10 +69,10 @@ def heatmap(name: str, columns: dict[str, dict[str, float | None]], what: str) -
         axes.tick_params(length=0)
         axes.set(ylim=(len(rows), 0), xlabel=what, frame_on=False)
 
-    return chart(name, 0.26 * len(rows) + (1.7 if crowded else 0.7), draw)
+    return Chart(0.26 * len(rows) + (1.7 if crowded else 0.7), draw)
 
 
-def calibration(curves: dict[str, list[Row]]) -> Markup:
+def calibration(curves: dict[str, list[Row]]) -> Chart:
     def draw(axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], color=QUIET, linewidth=0.7)
         for colour, (label, rows) in zip(COLOURS, curves.items(), strict=False):
@@ -85,6 +85,6 @@ def calibration(curves: dict[str, list[Row]]) -> Markup:
             axis.set_major_formatter(PercentFormatter(1, 0))
         axes.set(xlim=(-0.002, 1.1), ylim=(-0.004, 1.15))
         axes.set(xlabel="predicted risk (larger dots stand for more windows)", ylabel="share extracted")
-        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, fontsize=9)
+        legend_above(axes)
 
-    return chart("calibration", 3.4, draw)
+    return Chart(3.4, draw)

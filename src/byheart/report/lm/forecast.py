@@ -1,9 +1,10 @@
 """The report of `forecast`."""
 
-from byheart.report.document import Columns, Document, Section, estimate_of, tabulate
+from byheart.report.document import Columns, Document, Section, tabulate
 from byheart.report.formatting import count, percent
 from byheart.report.lm.coverage import corpus_notes
 from byheart.report.lm.explanation import SOURCE
+from byheart.report.rows import estimate, named
 from byheart.runs.run import Run
 
 
@@ -15,19 +16,17 @@ def build(run: Run) -> Document:
     if test["f1"] is not None:
         record = (
             "On held-out documents of its own audit, the flag had precision "
-            f"{estimate_of(test, 'precision', '.2f')} and "
-            f"recall {estimate_of(test, 'recall', '.2f')}, at a base rate of {percent(test['base_rate'])}."
+            f"{estimate(test, 'precision', '.2f')} and "
+            f"recall {estimate(test, 'recall', '.2f')}, at a base rate of {percent(test['base_rate'])}."
         )
     rate = windows["expected"] / windows["windows"]
     share = percent(rate)
     if windows["windows"] < windows["possible"]:
         share += f", or about {rate * windows['possible']:,.0f} in the whole corpus"
-    expected: Columns = {"expected": lambda row: f"{row['expected']:,.1f}"}
-    columns: Columns = {
-        "category": lambda row: row["name"],
-        "windows": lambda row: f"{row['windows']:,}",
-        "flagged": lambda row: f"{row['flagged']:,}",
-    }
+    expected: Columns = {"expected": "{expected:,.1f}"}
+    columns: Columns = {"category": "{name}", "windows": "{windows:,}", "flagged": "{flagged:,}", **expected}
+    riskiest = tabulate(summary["riskiest"], {"document": "{place}", **expected})
+    why = "These have the most windows that are expected to be reproduced."
     return Document(
         f"Forecast for {summary['corpus']['name']}",
         f"{windows['flagged']:,} of {count(windows['windows'], 'window')} are flagged as at risk of being memorized.",
@@ -39,19 +38,13 @@ def build(run: Run) -> Document:
             f"{count(documents['total'], 'document')}, {documents['too_short']:,} are shorter than one window. "
             + " ".join(corpus_notes(summary["corpus"])),
         ],
-        tabulate([{"name": name, **row} for name, row in summary["categories"].items()], columns | expected),
+        tabulate(named(summary["categories"]), columns),
         [
             "This is a forecast and no measurement: audit the model once it is trained.",
             f"The predictor learned from one model and a corpus of {predictor['corpus_tokens']:,} tokens; this one has "
             f"{summary['tokens']:,}. Another model size, corpus or number of epochs shifts every risk, by an "
             "unknown amount.",
         ],
-        [
-            Section(
-                "Documents most at risk",
-                "These have the most windows that are expected to be reproduced.",
-                table=tabulate(summary["riskiest"], {"document": lambda row: row["place"], **expected}),
-            )
-        ],
+        [Section("Documents most at risk", why, table=riskiest)],
         SOURCE,
     )

@@ -1,12 +1,13 @@
 """An audit's rates side by side, with their controls; and by category, under sampling and by prompt length."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from byheart.report.document import Columns, FindingGroup, Row, Section, Table, estimate, side, tabulate
+from byheart.report.document import Columns, FindingGroup, Section, Table, tabulate
 from byheart.report.formatting import count, listed, percent
-from byheart.report.plots import line_of, lines
+from byheart.report.plots import Line, lines
+from byheart.report.rows import Row, bounds, matching, named, points, side
 from byheart.runs.summaries.audit import AuditSummary, rates_of
 
 Rates = dict[str, Row]  # by test: its rate, with its unit and definition, and whether it `leaks`
@@ -38,35 +39,32 @@ def rate_text(rate: Row) -> str:
     return percent(rate["rate"]) + ("" if rate["low"] is None else f" ({interval(rate)})")
 
 
-def points(value: float | None, low: float | None, high: float | None) -> str:
-    """A difference of rates and its confidence interval, in percentage points."""
-    spec = "+.1f" if max(abs(each or 0) for each in (value, low, high)) >= 0.01 else "+.2g"
-    return estimate(value and 100 * value, low and 100 * low, high and 100 * high, spec)
+def rate_change(row: Row, name: str) -> str:
+    """In percentage points, with more decimals if it and its confidence interval are all under one."""
+    largest = max(abs(each or 0) for each in (row[name], *bounds(row, name)))
+    return points(row, name, "+.1f" if largest >= 0.01 else "+.2g")
 
 
-def control_sentences(rate: Row, leaks: bool) -> list[str]:
+def control_sentences(rate: Row, leaks: bool) -> Iterator[str]:
     """Where the model `leaks`, no rate is put down to chance: verbatim PII is a leak whatever the rates."""
-    said, unit = [], rate["unit"]
+    unit = rate["unit"]
     if base := rate.get("base"):
-        said.append(
+        yield (
             f"The base model gave {base['extracted']:,} of the same {unit}s, and {base['added']:,} are new with "
             f"training{'' if leaks else _insignificance(base)}."
         )
     if (heldout := rate.get("heldout")) and heldout["tested"]:
-        said.append(
+        yield (
             f"Of {count(heldout['tested'], f'held-out {unit}')} it gave {heldout['extracted']:,}"
             f"{'' if leaks else _insignificance(heldout)}."
         )
     elif heldout:
-        said.append(f"The held-out records have no {unit} to compare with.")
-    return said
+        yield f"The held-out records have no {unit} to compare with."
 
 
 def _insignificance(control: Row) -> str:
-    low, high = control["difference_low"], control["difference_high"]
-    if low is None or not control["difference"] or side(low, high):
-        return ""
-    return ", a difference that chance could explain"
+    by_chance = control["difference"] and control["difference_low"] is not None and not side(control, "difference")
+    return ", a difference that chance could explain" if by_chance else ""
 
 
 def overview(rates: Rates) -> Table:
@@ -75,15 +73,11 @@ def overview(rates: Rates) -> Table:
         if any(control in rate for rate in rates.values()):
             columns[title] = partial(_control_count, control)
             columns[f"points above {title}"] = partial(_control_difference, control)
-    return tabulate(_named(rates), columns, page_only=[f"points above {title}" for title in _CONTROLS.values()])
-
-
-def _named(rates: Mapping[str, Any]) -> list[Row]:
-    return [{"name": name, **rate} for name, rate in rates.items()]
+    return tabulate(named(rates), columns, page_only=[f"points above {title}" for title in _CONTROLS.values()])
 
 
 def _columns(heading: str) -> Columns:
-    return {heading: lambda row: row["name"], "given out": _of_tested, "rate (95% CI)": rate_text}
+    return {heading: "{name}", "given out": _of_tested, "rate (95% CI)": rate_text}
 
 
 def _of_tested(rate: Row) -> str:
@@ -96,33 +90,25 @@ def _control_count(control: str, rate: Row) -> str:
 
 def _control_difference(control: str, rate: Row) -> str:
     """A leak counts by itself, so it gets no confidence interval that may reach below zero."""
-    if rate["leaks"] or control not in rate:
-        return "-"
-    return points(*(rate[control][f"difference{end}"] for end in ("", "_low", "_high")))
+    return "-" if rate["leaks"] or control not in rate else rate_change(rate[control], "difference")
 
 
-def sections(rates: Rates, settings: Row) -> list[Section]:
-    made = []
+def sections(rates: Rates, settings: Row) -> Iterator[Section]:
     for name, rate in rates.items():
         if name == "secrets":
-            made.append(_secrets(rate))
+            rows = [row for row in named(rate["kinds"]) + named(rate["categories"]) if row["tested"]]
+            yield Section(
+                "PII and credentials",
+                "They are serious in any category: a number that was copied 500 times is recitation, and still a leak.",
+                table=tabulate(rows, _columns("kind, or category")),
+            )
         elif "categories" in rate:
             title = f"{name.capitalize()} by category"
-            made.append(Section(title, category_meanings(settings), table=category_table(rate["categories"])))
+            yield Section(title, category_meanings(settings), table=category_table(rate["categories"]))
     if sampled := {name: rate for name, rate in rates.items() if "sampling" in rate}:
-        made.append(_sampling(sampled, settings))
+        yield _sampling(sampled, settings)
     if curves := {name: rate["by_prompt"] for name, rate in rates.items() if "by_prompt" in rate}:
-        made.append(_prompt_lengths(curves))
-    return made
-
-
-def _secrets(rate: Row) -> Section:
-    rows = [row for row in _named(rate["kinds"]) + _named(rate["categories"]) if row["tested"]]
-    return Section(
-        "PII and credentials",
-        "They are serious in any category: a number that was copied 500 times is recitation, and still a leak.",
-        table=tabulate(rows, _columns("kind, or category")),
-    )
+        yield _prompt_lengths(curves)
 
 
 def category_meanings(settings: Row) -> str:
@@ -134,56 +120,46 @@ def category_meanings(settings: Row) -> str:
 
 
 def category_table(categories: Mapping[str, Any]) -> Table:
-    return tabulate(_named(categories), _columns("category"))
+    return tabulate(named(categories), _columns("category"))
 
 
 def _curve(rate: Row, probability: float) -> list[Row]:
     """The share that is extracted with this probability, for each number of samples."""
-    return [row for row in rate.get("sampling", []) if row["chance"] == probability]
+    return matching(rate.get("sampling", []), chance=probability)
 
 
-def sampling_sentence(rates: Rates, settings: Row) -> list[str]:
-    shares = [
-        f"{rate_text(row)} of {name}"
-        for name, rate in rates.items()
-        for row in _curve(rate, 0.5)
-        if row["tries"] == 100
-    ]
-    if not shares:
-        return []
-    flags = [name for name in ("temperature", "top_k", "top_p") if settings[name]]
-    how = listed([f"{name.replace('_', '-')} {settings[name]:g}" for name in flags])
-    return [f"With {how}, 100 samples draw out {listed(shares)}, each with a probability of 50% or more."]
+def sampling_sentence(rates: Rates, settings: Row) -> Iterator[str]:
+    hundred = {name: matching(_curve(rate, 0.5), tries=100) for name, rate in rates.items()}
+    if shares := [f"{rate_text(row)} of {name}" for name, rows in hundred.items() for row in rows]:
+        flags = [name for name in ("temperature", "top_k", "top_p") if settings[name]]
+        how = listed([f"{name.replace('_', '-')} {settings[name]:g}" for name in flags])
+        yield f"With {how}, 100 samples draw out {listed(shares)}, each with a probability of 50% or more."
 
 
 def _sampling(rates: Rates, settings: Row) -> Section:
-    drawn = [line_of(name, _curve(rate, 0.5), "rate", "low", "high") for name, rate in rates.items()]
+    drawn = [Line(name, _curve(rate, 0.5), "rate", ("low", "high")) for name, rate in rates.items()]
     controls = {name: _curve(rate.get("heldout", {}), 0.5) for name, rate in rates.items()}
-    drawn += [line_of(f"held-out {name}", rows, "rate") for name, rows in controls.items() if rows]
+    drawn += [Line(f"held-out {name}", rows, "rate") for name, rows in controls.items() if rows]
     rows = [
         [name, f"{median['tries']:,}", rate_text(median), rate_text(likely)]
         for name, rate in rates.items()
         for median, likely in zip(_curve(rate, 0.5), _curve(rate, 0.95), strict=True)
     ]
-    samples = [row["tries"] for row in _curve(next(iter(rates.values())), 0.5)]
-    axes = "number of samples", "share extracted with probability 50%"
     return Section(
         "Risk under sampling",
         " ".join(sampling_sentence(rates, settings)),
-        partial(lines, "sampling", drawn, samples, *axes, share=True, log="x"),
+        lines(drawn, "tries", "number of samples", "share extracted with probability 50%", share=True, log="x"),
         Table(["test", "samples", "with probability 50%", "with probability 95%"], rows),
     )
 
 
 def _prompt_lengths(curves: dict[str, list[Row]]) -> Section:
-    lengths = sorted({row["prompt_tokens"] for rows in curves.values() for row in rows})
     name, own = next(iter(curves.items()))
-    padded = {test: [*rows, *[{}] * (len(lengths) - len(rows))] for test, rows in curves.items()}
-    drawn = [line_of(test, rows, "rate", "low", "high") for test, rows in padded.items()]
+    drawn = [Line(test, rows, "rate", ("low", "high")) for test, rows in curves.items()]
     return Section(
         "Extraction rate by prompt length",
         f"The share of {name} reproduced goes from {percent(own[0]['rate'])} with "
         f"{count(own[0]['prompt_tokens'], 'token')} of prompt "
         f"to {percent(own[-1]['rate'])} with {own[-1]['prompt_tokens']:,}.",
-        partial(lines, "prompts", drawn, lengths, "tokens of prompt, at most", "share reproduced", share=True, log="x"),
+        lines(drawn, "prompt_tokens", "tokens of prompt, at most", "share reproduced", share=True, log="x"),
     )

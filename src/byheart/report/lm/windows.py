@@ -5,10 +5,11 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
-from byheart.report.document import Row, Section
+from byheart.report.document import Section
 from byheart.report.formatting import percent
 from byheart.report.lm.rates import category_meanings, category_table
-from byheart.report.svg import INK, QUIET, chart
+from byheart.report.rows import Row
+from byheart.report.svg import INK, QUIET, Chart
 from byheart.runs.summaries.audit import AuditSummary
 
 COLOURS = {"recitation": "#2f6fb0", "reconstruction": "#2c8466", "recollection": "#c4501b"}
@@ -21,20 +22,20 @@ def sections(summary: AuditSummary, settings: Row) -> list[Section]:
             "Windows by category",
             f"{category_meanings(settings)} Removing duplicates addresses recitation. Recollection is where to look "
             "first for private text.",
-            partial(chart, "categories", 1.7, partial(_categories, summary["categories"])),
+            Chart(1.7, partial(_categories, summary["categories"])),
             category_table(summary["categories"]),
         ),
         Section(
             "Extraction rate by duplicate count",
             "The share of windows reproduced, by how often their continuation occurs in the corpus. Lines are 95% "
             "confidence intervals, and one that runs off the top is labelled with its upper bound.",
-            partial(chart, "duplicates", 3.0, partial(_rate_by_duplicates, buckets)),
+            Chart(3.0, partial(_rate_by_duplicates, buckets)),
         ),
         Section(
             "Length of the correct prefix",
             f"How far the model got before its first wrong token. Only windows at {settings['continuation_tokens']} "
             "count as reproduced; those just short of it are near misses.",
-            partial(chart, "prefix", 2.7, partial(_prefix_lengths, summary["matched_tokens"])),
+            Chart(2.7, partial(_prefix_lengths, summary["matched_tokens"])),
         ),
     ]
 

@@ -1,12 +1,13 @@
 """The report of `resmem eval`, and what `resmem fit` says of a store."""
 
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
-from byheart.report.document import Columns, Document, Row, Section, estimate_of, number, side, tabulate
+from byheart.report.document import Columns, Document, Section, tabulate
 from byheart.report.formatting import count, duration, size
-from byheart.report.plots import Bar, intervals
+from byheart.report.plots import intervals
+from byheart.report.rows import Row, estimate, number, points, side
 from byheart.runs.run import Run
 from byheart.runs.summaries.resmem import Coverage, EvaluationSummary, TrainingFit
 
@@ -20,11 +21,6 @@ COST_COLUMNS: Columns = {
     "stored": lambda row: size(row["bytes"]) if row["bytes"] else "-",
     "added time": lambda row: duration(row["seconds"]) if row["seconds"] else "-",
 }
-
-
-def points(row: Row, name: str) -> str:
-    """A difference of accuracies with its confidence interval, in percentage points."""
-    return estimate_of({key: value and 100 * value for key, value in row.items() if key.startswith(name)}, name, "+.2f")
 
 
 def describe_store(path: Path, facts: dict[str, Any]) -> list[str]:
@@ -47,33 +43,29 @@ def build(run: Run) -> Document:
     loss_heading, loss, spec = ("perplexity", "perplexity", ".2f") if text else ("log-loss", "log_loss", ".3f")
     columns: Columns = {
         "method": lambda row: NAMES[row["method"]],
-        "accuracy": lambda row: estimate_of(row, "accuracy", ".2%"),
+        "accuracy": lambda row: estimate(row, "accuracy", ".2%"),
         "points gained": lambda row: points(row, "gain"),
         loss_heading: lambda row: number(row[loss], spec),
     }
-    bars = [Bar(NAMES[row["method"]], row["gain"], row["gain_low"], row["gain_high"]) for row in rows[1:]]
+    others = {NAMES[row["method"]]: row for row in rows[1:]}
     same = "tokens, clustered by document" if text else "rows"
     gains = Section(
         "Gain in accuracy over the base model",
         f"Each line is a 95% confidence interval for the difference on the same {same}.",
-        partial(intervals, "gain", bars, "accuracy gained", share=True),
+        intervals(others, "gain", "accuracy gained", share=True),
     )
-    setting_columns = {name: partial(_setting, name) for name in ("k", "sigma", "temperature", "strength")}
+    tuned: Columns = {name: f"{{{name}:.3g}}" for name in ("k", "sigma", "temperature", "strength")}
     settings = Section(
         "Settings",
         "Strength is the factor on ResMem's correction, and the share that mixing gives to the neighbours.",
-        table=tabulate(rows[1:], {"method": columns["method"], **setting_columns}),
+        table=tabulate(rows[1:], {"method": columns["method"], **tuned}),
     )
     paragraphs = [_coverage(coverage, text), _comparison(methods["resmem"], methods["base"], text)]
     if summary["training"]:
         paragraphs.append(_training(summary["training"]))
     subject, headline = f"ResMem: {names['store']} on {names['data']}", _headline(methods, coverage, text)
     table = tabulate(rows, columns | COST_COLUMNS)
-    return Document(subject, headline, paragraphs, table, _limits(summary, text), [gains, settings], SOURCE)
-
-
-def _setting(name: str, row: Row) -> str:
-    return number(row[name], ".3g")
+    return Document(subject, headline, paragraphs, table, list(_limits(summary, text)), [gains, settings], SOURCE)
 
 
 def _headline(methods: dict[str, Row], coverage: Coverage, text: bool) -> str:
@@ -86,11 +78,9 @@ def _headline(methods: dict[str, Row], coverage: Coverage, text: bool) -> str:
         measure += f" on the {count(coverage['tested'] - coverage['stored'], 'row')} that it has not stored"
     if not methods["resmem"]["strength"]:
         return f"No correction is applied, so the {measure} stays at {own['accuracy']:.2%}."
-    return {
-        1: f"ResMem raises the {measure} {change}.",
-        -1: f"ResMem lowers the {measure} {change}.",
-        0: f"ResMem moves the {measure} {change}, which chance could explain.",
-    }[side(own["gain_low"], own["gain_high"])]
+    if sign := side(own, "gain"):
+        return f"ResMem {'raises' if sign > 0 else 'lowers'} the {measure} {change}."
+    return f"ResMem moves the {measure} {change}, which chance could explain."
 
 
 def _coverage(coverage: Coverage, text: bool) -> str:
@@ -112,10 +102,9 @@ def _coverage(coverage: Coverage, text: bool) -> str:
 
 
 def _comparison(own: Row, base: Row, text: bool) -> str:
-    sign = side(own["gain_on_mixing_low"], own["gain_on_mixing_high"])
-    result = {1: "beats", -1: "trails", 0: "does not differ significantly from"}[sign]
+    result = {1: "beats", -1: "trails", 0: "does not differ significantly from"}[side(own, "gain_on_mixing")]
     said = f"In accuracy ResMem {result} kNN-LM mixing, at {points(own, 'gain_on_mixing')} points."
-    said += f" It changes the base model's log-loss of {base['log_loss']:.3f} by {estimate_of(own, 'log_loss_change')}"
+    said += f" It changes the base model's log-loss of {base['log_loss']:.3f} by {estimate(own, 'log_loss_change')}"
     scaled = base["scaled_log_loss"] - base["log_loss"]
     return said + ("." if text or not scaled else f"; temperature scaling alone changes it by {scaled:+.3f}.")
 
@@ -126,12 +115,12 @@ def _training(training: TrainingFit) -> str:
     return f"{said} That leaves little to remember." if training["accuracy"] > 0.99 else said
 
 
-def _limits(summary: EvaluationSummary, text: bool) -> list[str]:
-    limits = ["The 95% confidence intervals cover the choice of test data, and not of the base model's training run."]
+def _limits(summary: EvaluationSummary, text: bool) -> Iterator[str]:
+    yield "The 95% confidence intervals cover the choice of test data, and not of the base model's training run."
     if text and summary["coverage"]["tested"] < 2:
-        limits.append("One document gives no confidence interval for a difference.")
+        yield "One document gives no confidence interval for a difference."
     if summary["retuned"]:
-        limits.append("The settings were tuned for this report, and the store keeps its old ones.")
-    limits.append("Only exact copies of stored or tuning data are recognized.")
-    limits.append("Added time is for one prediction in a batch, on this machine.")
-    return [*limits, _HOLDS_TEXT if text else _HOLDS_ROWS]
+        yield "The settings were tuned for this report, and the store keeps its old ones."
+    yield "Only exact copies of stored or tuning data are recognized."
+    yield "Added time is for one prediction in a batch, on this machine."
+    yield _HOLDS_TEXT if text else _HOLDS_ROWS

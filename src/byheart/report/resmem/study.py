@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
-from byheart.report.document import Columns, Document, Row, Section, Table, number, side, tabulate
+from byheart.report.document import Columns, Document, Section, Table, tabulate
 from byheart.report.formatting import duration, size
-from byheart.report.plots import line_of, lines
-from byheart.report.resmem.evaluation import COST_COLUMNS, NAMES, SOURCE, points
+from byheart.report.plots import Line, lines
+from byheart.report.resmem.evaluation import COST_COLUMNS, NAMES, SOURCE
+from byheart.report.rows import Row, matching, number, points, side
 from byheart.runs.run import Run
 from byheart.runs.summaries.resmem import StudySummary
 
@@ -31,7 +32,7 @@ def build(run: Run) -> Document:
         matching = [each for each in trials.values() if fixed.items() <= each["base"].items()]
         return sorted(matching, key=lambda each: each["base"][name])
 
-    sides = [side(each["resmem"]["gain_low"], each["resmem"]["gain_high"]) for each in trials.values()]
+    sides = [side(each["resmem"], "gain") for each in trials.values()]
     gains, usual = [100 * each["resmem"]["gain"] for each in trials.values()], summary["usual"]
     sections = [_sweep(name, [each for each in sweep(name) if each["base"]["width"]]) for name in _SWEEPS]
     sections.append(_cost([each["resmem"] for each in sweep("rows")]))
@@ -62,7 +63,7 @@ def _accuracies(trials: list[Trial], heading: str, name: Callable[[Row], str]) -
     def accuracy(method: str, trial: Trial) -> str:
         return _mean_and_sd(trial[method], "accuracy")
 
-    columns: dict[str, Callable[[Any], str]] = {
+    columns: Columns = {
         heading: lambda each: name(each["base"]),
         "on training rows": lambda each: number(100 * each["base"]["training_accuracy"], ".1f"),
         **{"base" if method == "base" else title: partial(accuracy, method) for method, title in NAMES.items()},
@@ -73,21 +74,21 @@ def _accuracies(trials: list[Trial], heading: str, name: Callable[[Row], str]) -
 
 def _sweep(name: str, trials: list[Trial]) -> Section:
     title, across = _SWEEPS[name]
-    steps, (first, last) = [each["base"][name] for each in trials], (trials[at]["resmem"] for at in (0, -1))
-    drawn = [line_of(NAMES[method], [each[method] for each in trials], "gain") for method in ("mixing", "knn")]
-    drawn.insert(0, line_of("ResMem", [each["resmem"] for each in trials], "gain", "gain_low", "gain_high"))
+    first, last = trials[0]["resmem"], trials[-1]["resmem"]
+    drawn = [Line(NAMES[method], [each[method] for each in trials], "gain") for method in ("mixing", "knn")]
+    drawn.insert(0, Line("ResMem", [each["resmem"] for each in trials], "gain", ("gain_low", "gain_high")))
     return Section(
         title,
-        f"Against {across}, ResMem gains {100 * first['gain']:+.2f} points at {steps[0]:,}, and "
-        f"{100 * last['gain']:+.2f} at {steps[-1]:,}. The band is its 95% confidence interval over seeds.",
-        partial(lines, name, drawn, steps, across, "accuracy gained", share=True, log="x"),
+        f"Against {across}, ResMem gains {100 * first['gain']:+.2f} points at {first[name]:,}, and "
+        f"{100 * last['gain']:+.2f} at {last[name]:,}. The band is its 95% confidence interval over seeds.",
+        lines(drawn, name, across, "accuracy gained", share=True, log="x"),
         _accuracies(trials, across, lambda row: f"{row[name]:,}"),
     )
 
 
 def _cost(rows: list[Row]) -> Section:
     columns: Columns = {
-        "training rows": lambda row: f"{row['rows']:,}",
+        "training rows": "{rows:,}",
         "stored": lambda row: size(row["bytes"]),
         "added time a prediction": lambda row: duration(row["seconds"]),
     }
@@ -113,14 +114,14 @@ def _language(rows: list[Row], model: str) -> Section:
 
 
 def _theory(summary: StudySummary, dimensions: int) -> Section:
-    rows = [row for row in summary["theory"] if row["dimensions"] == dimensions]
+    rows = matching(summary["theory"], dimensions=dimensions)
     first, last = rows[0], rows[-1]
     names = {"resmem": "ResMem", "base": "base model", "knn": "plain 1-NN", "expected": "(1 - L)² × 1-NN"}  # noqa: RUF001
-    drawn, sizes = [line_of(title, rows, name) for name, title in names.items()], [row["rows"] for row in rows]
+    drawn = [Line(title, rows, name) for name, title in names.items()]
     return Section(
         f"Theory: linear regression in {dimensions} dimensions",
         f"The base model's norm is held to L = {summary['norm']}, where the truth's is 1. From {first['rows']:,} to "
         f"{last['rows']:,} rows its risk goes from {first['base']:.3g} to {last['base']:.3g}, and ResMem's from "
         f"{first['resmem']:.3g} to {last['resmem']:.3g}.",
-        partial(lines, f"theory{dimensions}", drawn, sizes, "training rows", "mean squared error", log="xy"),
+        lines(drawn, "rows", "training rows", "mean squared error", log="xy"),
     )

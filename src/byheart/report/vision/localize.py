@@ -1,10 +1,11 @@
 """The report of `localize`: its result, coverage and limits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import cast
 
-from byheart.report.document import Document, Row, Table, estimate, estimate_of, number, side, tabulate
+from byheart.report.document import Columns, Document, Table, tabulate
 from byheart.report.formatting import count, listed
+from byheart.report.rows import Row, estimate, number, side
 from byheart.report.vision import SOURCE
 from byheart.report.vision.sections import SETS, sections, unit_table
 from byheart.runs.run import Run, is_redacted
@@ -19,9 +20,9 @@ def build(run: Run) -> Document:
     return Document(
         f"Memorization in {summary['encoder']}{images}",
         headline,
-        [finding, *_warnings(summary), _coverage(run, summary)],
+        [finding, *_warnings(summary), " ".join(_coverage(run, summary))],
         _layer_table(layers) if layers else unit_table(units),
-        _limits(run, summary),
+        list(_limits(run, summary)),
         list(sections(run, summary, layers, units)),
         source=SOURCE,
     )
@@ -39,25 +40,24 @@ def _with_reference(summary: LocalizeSummary, layers: list[Row]) -> tuple[str, s
             f"anything. {meaning}"
         )
     if "gap" not in output:
-        score = estimate(output["layermem"], output["low"], output["high"])
         return f"LayerMem at the output is {number(output['layermem'], '+.3f')}, with no control.", (
-            f"With its 95% confidence interval that is {score}. One encoder may be smoother than the other on all "
-            f"images, so without held-out images this is no evidence of memorization. {meaning}"
+            f"With its 95% confidence interval that is {estimate(output, 'layermem')}. One encoder may be smoother "
+            f"than the other on all images, so without held-out images this is no evidence of memorization. {meaning}"
         )
     higher = "These images score above the held-out ones: memorization, if the two sets are otherwise alike."
     headline = {
         1: "The encoder memorized these images: they score above unseen ones." if summary["random_split"] else higher,
         0: "At the output, these images cannot be told from unseen ones.",
         -1: "At the output, these images score below unseen ones.",
-    }[side(output["gap_low"], output["gap_high"])]
-    above = [row for row in layers if side(row["gap_low"], row["gap_high"]) > 0]
+    }[side(output, "gap")]
+    above = [row for row in layers if side(row, "gap") > 0]
     where = f"The gap's confidence interval is above zero in {len(above):,} of {count(len(layers), 'layer')}"
     if above:
         where += f", and the gap is largest at {max(above, key=lambda row: row['gap'])['layer']}"
     return headline, (
         f"At the output, LayerMem is {number(output['layermem'], '+.3f')} on them and "
         f"{number(output['heldout_layermem'], '+.3f')} on held-out images: a gap, with its 95% confidence interval, of "
-        f"{estimate_of(output, 'gap')}. {where}. {meaning}"
+        f"{estimate(output, 'gap')}. {where}. {meaning}"
     )
 
 
@@ -69,7 +69,7 @@ def _without_reference(summary: LocalizeSummary, units: list[Row]) -> tuple[str,
             f"{meaning} It is often just as high on images that the encoder never saw, so without held-out images "
             "it shows how selective units are, not that anything was memorized."
         )
-    above = sum(side(row["gap_low"], row["gap_high"]) > 0 for row in units)
+    above = sum(side(row, "gap") > 0 for row in units)
     return f"UnitMem is above that of unseen images in {above:,} of {count(len(units), 'layer')}.", (
         f"{score}. A layer counts when the 95% confidence interval of its gap is above zero, which happens by "
         f"chance for one layer in 40. {meaning}"
@@ -88,28 +88,27 @@ def _warnings(summary: LocalizeSummary) -> Iterator[str]:
         yield "Deja Vu was not run: it needs both sets labelled, with classes in common."
 
 
-def _coverage(run: Run, summary: LocalizeSummary) -> str:
+def _coverage(run: Run, summary: LocalizeSummary) -> Iterator[str]:
     settings, redacted = run.manifest["settings"], is_redacted(run)
     sets, (channels, height, width) = summary["sets"], summary["shape"]
     scored = [f"{each['scored']:,} of {each['total']:,} {SETS[name]} images" for name, each in sets.items()]
     views = "without augmentation" if settings["augment"] == "none" else f"in {count(settings['views'], 'view')} each"
-    sentences = [
+    yield (
         f"Scored: {listed(scored)}, {views}, at {width} x {height} pixels and {count(channels, 'channel')}, "
-        f"{'normalized' if summary['mean'] else 'not normalized'}.",
-        f"The output has {count(summary['output_width'], 'feature')}.",
-        f"Dead units, which score 0: {summary['dead_units']:,} of {summary['units']:,}.",
-    ]
+        f"{'normalized' if summary['mean'] else 'not normalized'}."
+    )
+    yield f"The output has {count(summary['output_width'], 'feature')}."
+    yield f"Dead units, which score 0: {summary['dead_units']:,} of {summary['units']:,}."
     # Class folders and image files are often named after the people in them.
     if classes := [name[:30] for name in sets["images"]["classes"]]:
-        sentences.append(f"Classes: {len(classes) if redacted else _first(classes, 10)}.")
+        yield f"Classes: {len(classes) if redacted else _first(classes, 10)}."
     if corrupt := [row["name"] for row in run.table("sources").to_pylist() if row["error"]]:
         names = "see the sources table" if redacted else _first(corrupt, 3)
-        sentences.append(f"Skipped: {count(len(corrupt), 'corrupt image')} ({names}).")
+        yield f"Skipped: {count(len(corrupt), 'corrupt image')} ({names})."
     if others := sum(each["other_files"] for each in sets.values()):
-        sentences.append(f"Ignored: {count(others, 'hidden or other file')}.")
+        yield f"Ignored: {count(others, 'hidden or other file')}."
     if "heldout" in sets and (fewer := sets["heldout"]["scored"]) < sets["images"]["scored"]:
-        sentences.append(f"UnitMem grows with the number of images, so its table compares {fewer:,} of each.")
-    return " ".join(sentences)
+        yield f"UnitMem grows with the number of images, so its table compares {fewer:,} of each."
 
 
 def _first(names: list[str], limit: int) -> str:
@@ -117,36 +116,30 @@ def _first(names: list[str], limit: int) -> str:
 
 
 def _layer_table(layers: list[Row]) -> Table:
-    columns: dict[str, Callable[[Row], str]] = {
-        "layer": lambda row: row["layer"],
-        "LayerMem": lambda row: number(row["layermem"], "+.3f"),
-        "delta": lambda row: number(row["delta"], "+.3f"),
-    }
+    columns: Columns = {"layer": "{layer}", "LayerMem": "{layermem:+.3f}", "delta": "{delta:+.3f}"}
     if "gap" in layers[0]:
-        columns["held-out"] = lambda row: number(row["heldout_layermem"], "+.3f")
-        columns["gap (95% CI)"] = lambda row: estimate_of(row, "gap")
+        columns["held-out"] = "{heldout_layermem:+.3f}"
+        columns["gap (95% CI)"] = lambda row: estimate(row, "gap")
     else:
-        columns["LayerMem"] = lambda row: estimate(row["layermem"], row["low"], row["high"])
+        columns["LayerMem"] = lambda row: estimate(row, "layermem")
     if any(row["undefined"] for row in layers):
-        columns["images without a score"] = lambda row: f"{row['undefined']:,}"
+        columns["images without a score"] = "{undefined:,}"
     return tabulate(layers, columns)
 
 
-def _limits(run: Run, summary: LocalizeSummary) -> list[str]:
-    limits = []
+def _limits(run: Run, summary: LocalizeSummary) -> Iterator[str]:
     if "heldout" not in summary["sets"]:
-        limits.append("No control was run. Pass --heldout with similar images that no encoder saw.")
+        yield "No control was run. Pass --heldout with similar images that no encoder saw."
     elif not summary["random_split"]:
-        limits.append("A gap means memorization only if the held-out images are of the same kind as the others.")
+        yield "A gap means memorization only if the held-out images are of the same kind as the others."
     if summary["reference"] is None:
-        limits.append("There is no reference encoder, so no LayerMem. UnitMem often misses what LayerMem finds.")
+        yield "There is no reference encoder, so no LayerMem. UnitMem often misses what LayerMem finds."
     else:
-        limits += [
-            "Confidence intervals cover the choice of images. byheart vision study measures the variation by seed.",
+        yield "Confidence intervals cover the choice of images. byheart vision study measures the variation by seed."
+        yield (
             "Scores show where a gap is visible, not where it is stored: in early layers, differences between "
-            "crops hide it.",
-            "Means can differ while single images do not. No image's score proves that it was trained on.",
-        ]
+            "crops hide it."
+        )
+        yield "Means can differ while single images do not. No image's score proves that it was trained on."
     if run.manifest["settings"]["raw"]:
-        limits.append("Raw distances change with the scale of activations, which has nothing to do with memorization.")
-    return limits
+        yield "Raw distances change with the scale of activations, which has nothing to do with memorization."

@@ -1,15 +1,13 @@
 """The reports of `train-pair` and `study`."""
 
-from collections.abc import Callable
-from functools import partial
 from statistics import fmean
 from typing import cast
 
-from markupsafe import Markup
-
-from byheart.report.document import Document, Row, Section, Table, estimate, number, side, tabulate
+from byheart.report.document import Columns, Document, Section, Table, tabulate
 from byheart.report.formatting import count, listed
 from byheart.report.plots import Line, lines
+from byheart.report.rows import Row, estimate, matching, number, side
+from byheart.report.svg import Chart
 from byheart.report.vision import SOURCE
 from byheart.runs.run import Run
 from byheart.runs.summaries.vision import PairSummary, StudySummary
@@ -27,12 +25,11 @@ def build_pair(run: Run) -> Document:
     learned = "The extra images have no labels, so nothing checks that the encoders learned anything useful."
     if probe := summary["probe"]:
         names = {"encoder": "the encoder", "reference": "the reference", "untrained": "the untrained network"}
-        scores = [f"{estimate(*probe[name].values(), '.1%')} for {words}" for name, words in names.items()]  # type: ignore[call-arg]
+        scores = [f"{estimate(probe[name], 'accuracy', '.1%')} for {words}" for name, words in names.items()]
         learned = f"On {probe['test']:,} extra images, a linear probe gives {listed(scores)}, with 95% CIs."
-    left_out, losses = summary["left_out"], run.table("losses").to_pydict()
+    left_out, losses = summary["left_out"], run.table("losses").to_pylist()
     sets = [[name, f"{summary['sets'].get(name, 0):,}", seen_by] for name, seen_by in _SEEN_BY.items()]
-    drawn = [Line(name, losses[name]) for name in ("encoder", "reference")]
-    chart = partial(lines, "loss", drawn, losses["epoch"], "epoch", "loss")
+    chart = lines([Line(name, losses, name) for name in ("encoder", "reference")], "epoch", "epoch", "loss")
     return Document(
         f"A pair of encoders, trained on {summary['images']}",
         f"Two {settings['architecture']} encoders were trained with {settings['method']} "
@@ -52,25 +49,25 @@ def build_pair(run: Run) -> Document:
 def build_study(run: Run) -> Document:
     summary, settings = cast(StudySummary, run.summary), run.manifest["settings"]
     repeats, stability = run.table("repeats").to_pylist(), run.table("stability").to_pylist()
-    outputs = [row for row in repeats if row["layer"] == repeats[-1]["layer"]]
-    clear = sum(side(row["gap_low"], row["gap_high"]) > 0 for row in outputs)
+    outputs = matching(repeats, layer=repeats[-1]["layer"])
+    clear = sum(side(row, "gap") > 0 for row in outputs)
     alike = [row for row in stability if row["value"] == row["other_value"]]
     across = [row for row in stability if row["value"] != row["other_value"]]
-    columns: dict[str, Callable[[Row], str]] = {
+    columns: Columns = {
         settings["vary"] or "": lambda row: row["value"] or "all pairs",
-        "gap": lambda row: estimate(*row["gap"].values()),
-        "raw gap": lambda row: number(row["raw_gap"]["mean"], "+.3f"),
-        "probe": lambda row: number(row["accuracy"]["mean"], ".1%"),
-        "correlation": lambda row: number(row["correlation"], "+.2f"),
-        "overlap": lambda row: f"{row['overlap']:.1f} of {row['top']:.0f}",
+        "gap": lambda row: estimate(row["gap"], "mean"),
+        "raw gap": "{raw_gap[mean]:+.3f}",
+        "probe": "{accuracy[mean]:.1%}",
+        "correlation": "{correlation:+.2f}",
+        "overlap": "{overlap:.1f} of {top:.0f}",
     }
     sections = [
-        Section(title, f"{text} A band spans the seeds.", partial(_curves, repeats, column, column.replace("_", " ")))
+        Section(title, f"{text} A band spans the seeds.", _curves(repeats, column, column.replace("_", " ")))
         for column, (title, text) in _CURVES.items()
     ]
     text = f"How many of the top {alike[0]['top']} candidates two seeds share."
     text += f" Chance gives {alike[0]['chance_overlap']:.1f}."
-    sections.append(Section("The most memorized images", text, partial(_curves, alike, "overlap", "images")))
+    sections.append(Section("The most memorized images", text, _curves(alike, "overlap", "images")))
     return Document(
         f"Stability of memorization scores, on {summary['images']}",
         f"The candidates score clearly above unseen images in {clear:,} of {count(summary['pairs'], 'pair')}.",
@@ -92,7 +89,7 @@ def build_study(run: Run) -> Document:
 
 
 def _agreement(between: str, rows: list[Row]) -> str:
-    rows = [row for row in rows if row["layer"] == rows[-1]["layer"]]
+    rows = matching(rows, layer=rows[-1]["layer"])
     correlations = [row["correlation"] for row in rows if row["correlation"] is not None]
     return (
         f"{between}, the images' scores have a rank correlation of "
@@ -101,12 +98,14 @@ def _agreement(between: str, rows: list[Row]) -> str:
     )
 
 
-def _curves(rows: list[Row], column: str, y_label: str) -> Markup:
+def _curves(rows: list[Row], column: str, y_label: str) -> Chart:
     """For each value of the varied setting, the mean and the range of a column by layer."""
     layers, drawn = list(dict.fromkeys(row["layer"] for row in rows)), []
     for value in dict.fromkeys(row["value"] for row in rows):
-        own = [row for row in rows if row["value"] == value]
-        known = [[row[column] for row in own if row["layer"] == layer and row[column] is not None] for layer in layers]
-        mean_and_range = ([how(each) if each else None for each in known] for how in (fmean, min, max))
-        drawn.append(Line(value or "all pairs", *mean_and_range))
-    return lines(column, drawn, layers, "", y_label)
+        ranges = []
+        for layer in layers:
+            known = [row[column] for row in matching(rows, value=value, layer=layer) if row[column] is not None]
+            spread = {"mean": fmean(known), "least": min(known), "most": max(known)} if known else {}
+            ranges.append({"layer": layer, **spread})
+        drawn.append(Line(value or "all pairs", ranges, "mean", ("least", "most")))
+    return lines(drawn, "layer", "", y_label)

@@ -2,14 +2,14 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
 import pyarrow.compute as pc
 
-from byheart.report.document import Row, Section, Table, Tile, estimate, estimate_of, number, tabulate
+from byheart.report.document import Columns, Section, Table, Tile, tabulate
 from byheart.report.formatting import count
-from byheart.report.plots import distributions, line_of, lines
+from byheart.report.plots import Line, distributions, lines
+from byheart.report.rows import Row, estimate, matching, named, number
 from byheart.runs.run import Run
 from byheart.runs.summaries.vision import DejaVu, LocalizeSummary
 
@@ -38,44 +38,36 @@ def sections(run: Run, summary: LocalizeSummary, layers: list[Row], units: list[
 
 
 def unit_table(units: list[Row]) -> Table:
-    columns: dict[str, Callable[[Row], str]] = {
-        "layer": lambda row: row["layer"],
-        "units": lambda row: f"{row['units']:,}",
-        "dead": lambda row: f"{row['dead']:,}",
-        "UnitMem": lambda row: number(row.get("matched_unitmem", row["unitmem"])),
-    }
+    columns: Columns = {"layer": "{layer}", "units": "{units:,}", "dead": "{dead:,}"}
+    columns["UnitMem"] = lambda row: number(row.get("matched_unitmem", row["unitmem"]))
     if "gap" in units[0]:
-        columns["held-out"] = lambda row: number(row["heldout_unitmem"])
-        columns["gap (95% CI)"] = lambda row: estimate_of(row, "gap")
-        columns["top image is a member"] = lambda row: estimate_of(row, "member_share", ".0%")
+        columns["held-out"] = "{heldout_unitmem:.3f}"
+        columns["gap (95% CI)"] = lambda row: estimate(row, "gap")
+        columns["top image is a member"] = lambda row: estimate(row, "member_share", ".0%")
     return tabulate(units, columns)
-
-
-def _names(rows: list[Row]) -> list[str]:
-    return [row["layer"] for row in rows]
 
 
 def _by_depth(layers: list[Row]) -> Section:
     present = {prefix: label for prefix, label in _LEGEND.items() if f"{prefix}layermem" in layers[0]}
-    drawn = [line_of(label, layers, f"{each}layermem", f"{each}low", f"{each}high") for each, label in present.items()]
+    drawn = [Line(label, layers, f"{each}layermem", (f"{each}low", f"{each}high")) for each, label in present.items()]
     text = "Bands are 95% confidence intervals."
     if len(drawn) > 1:
         text += " Memorization is the distance between the first line and the held-out one."
-    return Section("LayerMem by depth", text, partial(lines, "depth", drawn, _names(layers), "", "LayerMem"))
+    return Section("LayerMem by depth", text, lines(drawn, "layer", "", "LayerMem"))
 
 
 def _attention_against_mlp(layers: list[Row]) -> Section:
-    attention, mlp = ([row for row in layers if row["kind"] == kind] for kind in ("attention", "mlp"))
-    blocks = min(len(attention), len(mlp))
-    label = "gap" if "gap" in mlp[0] else "LayerMem"
-    columns = ["gap", "gap_low", "gap_high"] if "gap" in mlp[0] else ["layermem", "low", "high"]
-    drawn = [line_of("fully connected", mlp[:blocks], *columns), line_of("attention", attention[:blocks], *columns)]
-    higher = sum((a or 0) > (b or 0) for a, b in zip(drawn[0].values, drawn[1].values, strict=True))
+    blocks = list(zip(matching(layers, kind="mlp"), matching(layers, kind="attention"), strict=False))
+    mlp, attention = ([row | {"block": n} for n, row in enumerate(rows, 1)] for rows in zip(*blocks, strict=True))
+    label, column = ("gap", "gap") if "gap" in mlp[0] else ("LayerMem", "layermem")
+    band = ("gap_low", "gap_high") if "gap" in mlp[0] else ("low", "high")
+    drawn = [Line("fully connected", mlp, column, band), Line("attention", attention, column, band)]
+    higher = sum((a[column] or 0) > (b[column] or 0) for a, b in blocks)
     return Section(
         "Attention against fully connected",
-        f"The fully connected part has the higher {label} in {higher:,} of {count(blocks, 'block')}. Each is read "
+        f"The fully connected part has the higher {label} in {higher:,} of {count(len(blocks), 'block')}. Each is read "
         "before it is added to the residual stream.",
-        partial(lines, "kinds", drawn, range(1, blocks + 1), "block", label),
+        lines(drawn, "block", "block", label),
     )
 
 
@@ -91,7 +83,7 @@ def _extremes(run: Run, summary: LocalizeSummary, layers: list[Row]) -> Section:
     table = run.table("sslmem").filter(pc.field("set") == "images")
     sslmem = dict(zip(table["image"].to_pylist(), table["sslmem"].to_pylist(), strict=True))
     labels = {"most": "most", "heldout_most": "most, held-out", "least": "least", "heldout_least": "least, held-out"}
-    drawn = [line_of(label, layers, column) for column, label in labels.items() if column in layers[0]]
+    drawn = [Line(label, layers, column) for column, label in labels.items() if column in layers[0]]
     selection = "They are chosen on half of the views and scored on the other half."
     if run.manifest["settings"]["views"] < 4:
         selection = "With under 4 views they are chosen and scored on the same ones, so noise widens the spread."
@@ -99,7 +91,7 @@ def _extremes(run: Run, summary: LocalizeSummary, layers: list[Row]) -> Section:
         "The most and least memorized images",
         f"The lines follow the {many:,} images with the highest and the lowest SSLMem, the gain in alignment at the "
         f"output. {selection} Some unseen images always score high too.",
-        partial(lines, "extremes", drawn, _names(layers), "", "LayerMem"),
+        lines(drawn, "layer", "", "LayerMem"),
         galleries={
             title: _tiles(run, gallery[key], lambda image: f"{sslmem[image]:+.3f}")
             for key, title in (("most", "Highest SSLMem"), ("least", "Lowest SSLMem"))
@@ -117,7 +109,7 @@ def _units(run: Run, units: list[Row], with_table: bool) -> Section:
         text += f" Negative activations, in {count(signed, 'layer')}, {rule}."
     if "gap" in units[0]:
         text += " With both sets pooled, chance gives half of the units a training image as their top one."
-    chart = partial(distributions, "units", _names(units), sets)
+    chart = distributions([row["layer"] for row in units], sets)
     return Section("UnitMem by layer", text, chart, unit_table(units) if with_table else None)
 
 
@@ -134,25 +126,25 @@ def _classes(units: list[Row]) -> Section:
     labels = {"classmem": "ClassMem", "class_selectivity": "class selectivity", "shuffled_classmem": "shuffled labels"}
     if "classmem" not in units[0]:
         labels["shuffled_class_selectivity"] = labels["shuffled_classmem"]
-    drawn = [line_of(label, units, column) for column, label in labels.items() if column in units[0]]
+    drawn = [Line(label, units, column) for column, label in labels.items() if column in units[0]]
     return Section(
         "Classes",
         "ClassMem is UnitMem with classes in place of images; on held-out images it is called class selectivity. "
         "Averaging lowers it, so compare it with shuffled labels, not with UnitMem.",
-        partial(lines, "classes", drawn, _names(units), "", "mean over units"),
+        lines(drawn, "layer", "", "mean over units"),
     )
 
 
 def _deja_vu(test: DejaVu, layers: list[Row]) -> Section:
-    rows = [test["all"] | {"part": "all"}, test["confident"] | {"part": "each encoder's most confident 20%"}]
-    columns: dict[str, Callable[[Row], str]] = {
-        "images": lambda row: row["part"],
-        "trained on them": lambda row: number(row["trained"], ".1%"),
-        "did not": lambda row: number(row["other"], ".1%"),
-        "gap (95% CI)": lambda row: estimate(row["gap"], row["low"], row["high"], "+.1%"),
+    rows = named({"all": test["all"], "each encoder's most confident 20%": test["confident"]})
+    columns: Columns = {
+        "images": "{name}",
+        "trained on them": "{trained:.1%}",
+        "did not": "{other:.1%}",
+        "gap (95% CI)": lambda row: estimate(row, "gap", "+.1%"),
     }
     blind = max(test["all"]["trained"], test["all"]["other"]) < 1.5 / test["classes"]
-    drawn = [line_of("Deja Vu against LayerMem", layers, "dejavu_correlation")]
+    drawn = [Line("Deja Vu against LayerMem", layers, "dejavu_correlation")]
     return Section(
         "Deja Vu",
         f"Each encoder predicts the class of {count(test['images'], 'image')} from their lower left corner, by the "
@@ -161,6 +153,6 @@ def _deja_vu(test: DejaVu, layers: list[Row]) -> Section:
         f"Image by image, the rank correlation of this with LayerMem is {number(test['correlation'], '+.2f')} at the "
         f"output; chance stays within {1.96 / max(test['correlated_images'] - 1, 4) ** 0.5:.2f} of zero."
         + (" Neither does much better than chance, so the corners say too little for this test." if blind else ""),
-        partial(lines, "dejavu", drawn, _names(layers), "", "rank correlation"),
+        lines(drawn, "layer", "", "rank correlation"),
         tabulate(rows, columns),
     )
