@@ -21,7 +21,7 @@ from byheart.lm.explain import predictors
 from byheart.lm.explain.feature_table import FEATURES, Columns
 from byheart.lm.explain.matches import MatchJob
 from byheart.lm.explain.regression import Cut
-from byheart.lm.explain.selection import Selection
+from byheart.lm.explain.selection import Selection, WindowJob
 from byheart.lm.settings import ExplainSettings
 from byheart.progress import ignore
 from byheart.runs.tables import publish_table
@@ -60,17 +60,16 @@ def match(folder: Path) -> None:
     """Random vectors in clusters of about 50, with random prompts."""
     random = np.random.default_rng(0)
     corpus = byheart.Corpus.open([{"input_ids": random.integers(50_000, size=ROWS + 64)}])
-    selection, centres = (
-        Selection(corpus._stored, np.arange(ROWS), 32, 32, None, []),
-        random.normal(size=(ROWS // 50, 384)),
-    )
-    parts = [folder / f"{shard}.parquet" for shard in range(len(selection.shards))]
+    everything, centres = np.ones(ROWS, bool), random.normal(size=(ROWS // 50, 384))
+    selection = Selection(corpus._stored, np.arange(ROWS), everything, everything, 32, 32, None, [])
+    shards = WindowJob("embeddings", selection).shards
+    parts = [folder / f"{shard}.parquet" for shard in range(len(shards))]
     for shard, part in enumerate(parts):
-        vectors = random.normal(centres[random.integers(len(centres), size=len(selection.shards[shard]))], 0.3)
+        vectors = random.normal(centres[random.integers(len(centres), size=len(shards[shard]))], 0.3)
         vectors = (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
         table = pa.table({"vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), 384)})
         publish_table(part, table.schema, [table])
-    job, start = MatchJob("matches", selection, parts, np.ones(ROWS, bool), 0.8, "cpu"), time.perf_counter()
+    job, start = MatchJob("matches", selection, parts, 0.8, "cpu"), time.perf_counter()
     found = sum(job(shard, ignore)["semantic_matches"].to_numpy().sum() for shard in range(len(parts)))
     print(
         f"matching {ROWS:,} windows: {time.perf_counter() - start:.0f} s, {found / ROWS:.0f} matches each",

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,8 @@ def test_the_summary_goes_to_standard_output_and_progress_does_not(cli, trained,
     assert status == 0 and out.startswith("Reproduces training text: the model gave out 10 of 12 tested windows")
     assert "95% CI" in out and "2 null or empty" in out and len(out.splitlines()) < 20
     assert "Testing windows" in err and "Testing windows" not in out
-    assert f"passage: {corpus_file}, line 8 (document 7, offset 0," in out
+    (finding,) = re.findall(rf"passage: {re.escape(str(corpus_file))}, line 8 \(finding (\S+),", out)
+    assert "line 8: the window at offset" in cli("replay", tmp_path, "--finding", finding).out
     assert "<img" not in out and "\x1b" not in out
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import byheart
 from byheart.runs.run import Run
 from byheart.validation import one_of
 
@@ -19,20 +20,16 @@ def demo(
     """
     one_of("tool", tool, ["audit", "vision", "resmem"])
     if tool == "audit":
-        from byheart.api.lm import audit
         from byheart.lm.commands import demo as lm
 
-        return audit(lm.MODEL, lm.standard_library(), out=out, sample=lm.SAMPLE, secrets=(), device=device)
+        return byheart.audit(lm.MODEL, lm.standard_library(), out=out, sample=lm.SAMPLE, secrets=(), device=device)
     if tool == "resmem":
-        from byheart.api.resmem import resmem_eval
         from byheart.resmem.commands.demo import splits
-        from byheart.resmem.memory import ResMem
 
         (train, validation, test), store = splits(), Path(out) / "digits.resmem"
-        ResMem(device=device).fit(*train).tune(*validation).save(store)
-        return resmem_eval(store, test, out=Path(out) / "eval", device=device)
-    from byheart.api.vision import localize, train_pair
+        byheart.ResMem(device=device).fit(*train).tune(*validation).save(store)
+        return byheart.resmem_eval(store, test, out=Path(out) / "eval", device=device)
     from byheart.vision.training import demo as vision
 
-    pair = train_pair(vision.digits(), out=Path(out) / "pair", **vars(replace(vision.SETTINGS, device=device)))
-    return localize(pair, out=Path(out) / "scores", device=device)
+    pair = byheart.train_pair(vision.digits(), out=Path(out) / "pair", **vars(replace(vision.SETTINGS, device=device)))
+    return byheart.localize(pair, out=Path(out) / "scores", device=device)

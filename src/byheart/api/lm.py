@@ -14,6 +14,8 @@ from byheart.data.corpus import Corpus
 from byheart.data.readers.inputs import CorpusInput
 from byheart.data.records import Format
 from byheart.errors import hiding_causes
+from byheart.lm.commands import export_files
+from byheart.lm.commands.compare import run_compare
 from byheart.lm.settings import AuditSettings, ClassifierSettings, Dtype, ExplainSettings, ForecastSettings
 from byheart.models.loading.settings import LoadingSettings
 from byheart.report.page import write_report
@@ -95,7 +97,6 @@ def audit(
         if not checkpoints:
             return _reported(run_audit(request, folder))
         from byheart.lm.audit.checkpoints import COMPARISON, audit_checkpoints
-        from byheart.lm.commands.compare import run_compare
 
         named = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
         runs = audit_checkpoints(request, named, folder)
@@ -137,7 +138,6 @@ def export(run: Run | Folder, *, out: Folder | None = None, redact: bool = False
     The table of a sampled audit has a column `partial`, which says that more records may leak.
     """
     opened, path = open_audit(run), None if out is None else Path(out).expanduser()
-    from byheart.lm.commands import export_files
     from byheart.lm.commands.export import records_to_remove
 
     if path:
@@ -184,8 +184,6 @@ def explain(
 
 def compare(runs: Sequence[Run | Folder], *, out: Folder, labels: Sequence[str] | None = None) -> Run:
     """Compare audits of the same windows, in order of model size or training time. `labels` name them."""
-    from byheart.lm.commands.compare import run_compare
-
     given = [runs] if isinstance(runs, Run | str | os.PathLike) else runs
     return _reported(run_compare([open_audit(each) for each in given], Path(out).expanduser(), labels))
 

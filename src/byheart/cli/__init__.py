@@ -9,9 +9,10 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from byheart.cli import findings, general, lm, resmem, vision
+from byheart.cli.console import ignoring_broken_pipes
 from byheart.cli.dispatch import GateFailedError
-from byheart.cli.streams import ignoring_broken_pipes
 from byheart.errors import InputError, WorkerLostError
+from byheart.report.formatting import one_line
 
 _DISK_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _RESUME = "Finished shards are kept: repeat the command to resume."
@@ -23,34 +24,19 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-for _command in (
-    lm.audit,
-    findings.find,
-    findings.replay,
-    findings.export,
-    lm.explain,
-    lm.compare,
-    lm.forecast,
-    lm.train_classifier,
-    vision.app,
-    resmem.app,
-    general.report,
-    general.demo,
-):
+_AUDITING = [lm.audit, findings.find, findings.replay, findings.export]
+_EXPLAINING = [lm.explain, lm.compare, lm.forecast, lm.train_classifier]
+for _command in (*_AUDITING, *_EXPLAINING, vision.app, resmem.app, general.report, general.demo):
     app.command(_command)
 
 
+@ignoring_broken_pipes()
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exit with 0 when done, 2 for bad input, 3 for a failed gate, and 1 when the system failed."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would garble ours
-    with ignoring_broken_pipes():
-        _run(arguments)
-
-
-def _run(arguments: Sequence[str] | None) -> NoReturn:
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
@@ -71,7 +57,5 @@ def _run(arguments: Sequence[str] | None) -> NoReturn:
 
 
 def _fail(status: int, message: str) -> NoReturn:
-    from byheart.report.formatting import one_line
-
     sys.stderr.write(f"byheart: {one_line(message)}\n")
     sys.exit(status)

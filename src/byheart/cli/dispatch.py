@@ -1,14 +1,18 @@
 """What the commands share: flags, and running the work. Imports wait until then, which keeps --help fast."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import Parameter
 
 import byheart
+from byheart.cli.console import print_lines, showing_progress
 from byheart.validation import Settings
 
+T = TypeVar("T")
+
 FLAGS = Parameter(name="*", consume_multiple=True)  # one flag for each field of the settings
+Flags = Annotated[T | None, FLAGS]
 Cluster = Annotated[
     str | None, Parameter(help="Run the shards on Dask: a scheduler's address, local, or local:N workers.")
 ]
@@ -22,8 +26,7 @@ def keywords(settings: Settings | None, **others: Any) -> dict[str, Any]:
 
 def run_and_print(work: Callable[[], Any], *, explained: bool = False, checkpoints: bool = False) -> Any:
     """Show the progress of `work`, and print the summary of the run that it returns."""
-    from byheart.cli.console import showing_progress
-    from byheart.cli.output import print_answer, print_lines, print_outcomes
+    from byheart.cli.output import print_answer, print_outcomes
 
     with showing_progress():
         run = work()

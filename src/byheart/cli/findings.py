@@ -6,9 +6,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.dispatch import FLAGS, keywords
+from byheart.cli.console import print_lines, showing_progress
+from byheart.cli.dispatch import Flags, keywords
 from byheart.lm.settings import ReadingSettings
 from byheart.models.loading.settings import LoadingSettings
+from byheart.report.formatting import count, listed, one_line
 from byheart.validation import whole
 
 _Audit = Annotated[Path, Parameter(help="The folder of a finished audit.")]
@@ -21,7 +23,7 @@ def find(
     limit: int | None = None,
     tokenizer: str | None = None,
     redact: bool = False,
-    settings: Annotated[ReadingSettings | None, FLAGS] = None,
+    settings: Flags[ReadingSettings] = None,
 ) -> None:
     """List every place where a text occurs in a corpus, however it was tokenized.
 
@@ -32,11 +34,9 @@ def find(
         tokenizer: A hub name or folder, for records that hold token ids.
         redact: List the places without the text around them.
     """
-    from byheart.cli.output import print_lines
     from byheart.data.corpus import inputs_of
     from byheart.data.text_search import Places, occurrences
     from byheart.data.tokenizer import load_tokenizer
-    from byheart.report.formatting import count, one_line
 
     counts, most = Places(), None if limit is None else whole("limit", limit, 0)
     inputs = inputs_of(corpus, (settings or ReadingSettings()).reading)
@@ -61,16 +61,11 @@ def replay(
     offset: Annotated[int | None, Parameter(help="A tested offset in it. By default, its first ten findings.")] = None,
     model: Annotated[str | None, Parameter(help="The audited model, if it has moved.")] = None,
     tokenizer: _Tokenizer = None,
-    settings: Annotated[LoadingSettings | None, FLAGS] = None,
+    settings: Flags[LoadingSettings] = None,
 ) -> None:
     """Generate a finding again with the model. This prints corpus text, unless the audit is redacted."""
-    from byheart.cli.console import showing_progress
-    from byheart.cli.output import print_lines
-    from byheart.report.formatting import one_line
-
-    options = keywords(settings, model=model, tokenizer=tokenizer)
     with showing_progress():
-        replays = byheart.replay(run, finding=finding, document=document, offset=offset, **options)
+        replays = byheart.replay(**keywords(**locals()))
     for each in replays:
         result = "reproduced" if each["extracted"] else "not reproduced verbatim"
         print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {result}."))
@@ -87,10 +82,7 @@ def export(
     tokenizer: _Tokenizer = None,
 ) -> None:
     """List the records to drop or deduplicate before training again."""
-    from byheart.cli.console import showing_progress
-    from byheart.cli.output import print_lines
     from byheart.lm.commands.export import PARTIAL
-    from byheart.report.formatting import count, listed, one_line
 
     with showing_progress():
         records = byheart.export(run, out=out, redact=redact, tokenizer=tokenizer)

@@ -6,25 +6,27 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import byheart
-from byheart.cli.dispatch import FLAGS, Cluster, GateFailedError, Shard, audits_of, keywords, run_and_print
+from byheart.cli.dispatch import Cluster, Flags, GateFailedError, Shard, audits_of, keywords, run_and_print
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
 from byheart.runs.gates import gate_failures
 
-_SEVERAL = Parameter(consume_multiple=True)
+_Required = Annotated[Path, Parameter(required=True)]
+_Paths = Annotated[list[Path], Parameter(consume_multiple=True)]
+_Names = Annotated[list[str], Parameter(consume_multiple=True)]
 
 
 def audit(
     model: str,
     /,
-    *corpus: Annotated[Path, Parameter(required=True)],
+    *corpus: _Required,
     out: Path,
     tokenizer: str | None = None,
     base: str | None = None,
-    heldout: Annotated[list[Path] | None, _SEVERAL] = None,
-    checkpoints: Annotated[list[str] | None, _SEVERAL] = None,
+    heldout: _Paths | None = None,
+    checkpoints: _Names | None = None,
     cluster: Cluster = None,
     shard: Shard = None,
-    settings: Annotated[AuditSettings | None, FLAGS] = None,
+    settings: Flags[AuditSettings] = None,
 ) -> None:
     """Find which of its training text a language model reproduces, and why.
 
@@ -37,18 +39,13 @@ def audit(
         heldout: Similar records that were never trained on, as a control.
         checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """
-    inputs = {"tokenizer": tokenizer, "base": base, "heldout": heldout, "checkpoints": checkpoints}
-    options = keywords(settings, cluster=cluster, shard=shard, **inputs)
-    run = run_and_print(lambda: byheart.audit(model, corpus, out=out, **options), checkpoints=bool(checkpoints))
+    options = keywords(**locals())
+    run = run_and_print(lambda: byheart.audit(**options), checkpoints=bool(checkpoints))
     if run is None:
         return
-    reasons: dict[str, None] = {}
-    failed = []
-    for each in audits_of(run) if checkpoints else [run]:
-        if failures := gate_failures(each.summary):
-            failed.append(str(each.path))
-            reasons |= dict.fromkeys(failures)
-    if failed:
+    failures = {str(each.path): gate_failures(each.summary) for each in (audits_of(run) if checkpoints else [run])}
+    if failed := [path for path, reasons in failures.items() if reasons]:
+        reasons = dict.fromkeys(reason for path in failed for reason in failures[path])
         raise GateFailedError(f"--fail-above fails in {', '.join(failed)}. {' '.join(reasons)}")
 
 
@@ -60,7 +57,7 @@ def explain(
     tokenizer: str | None = None,
     cluster: Cluster = None,
     shard: Shard = None,
-    settings: Annotated[ExplainSettings | None, FLAGS] = None,
+    settings: Flags[ExplainSettings] = None,
 ) -> None:
     """Add to an audit why its windows were memorized: features, correlations and predictors.
 
@@ -73,9 +70,7 @@ def explain(
     run_and_print(lambda: byheart.explain(run, **options), explained=True)
 
 
-def compare(
-    *runs: Annotated[Path, Parameter(required=True)], out: Path, labels: Annotated[list[str] | None, _SEVERAL] = None
-) -> None:
+def compare(*runs: _Required, out: Path, labels: _Names | None = None) -> None:
     """Compare audits of several models or checkpoints: what was gained, kept and forgotten.
 
     Args:
@@ -89,10 +84,10 @@ def compare(
 def forecast(
     predictor: Path,
     /,
-    *corpus: Annotated[Path, Parameter(required=True)],
+    *corpus: _Required,
     out: Path,
     tokenizer: str | None = None,
-    settings: Annotated[ForecastSettings | None, FLAGS] = None,
+    settings: Flags[ForecastSettings] = None,
 ) -> None:
     """Say which text is at risk of being memorized, before anyone trains on it.
 
@@ -105,13 +100,7 @@ def forecast(
     run_and_print(lambda: byheart.forecast(predictor, corpus, out=out, tokenizer=tokenizer, **keywords(settings)))
 
 
-def train_classifier(
-    *,
-    prose: Annotated[list[Path], _SEVERAL],
-    code: Annotated[list[Path], _SEVERAL],
-    out: Path,
-    settings: Annotated[ClassifierSettings | None, FLAGS] = None,
-) -> None:
+def train_classifier(*, prose: _Paths, code: _Paths, out: Path, settings: Flags[ClassifierSettings] = None) -> None:
     """Fine-tune DistilBERT to tell code from prose, for explain --classifier.
 
     Args:

@@ -1,16 +1,14 @@
 """A run's answer, on standard output."""
 
-import sys
 from collections.abc import Iterable
 
 import rich.table
-from rich.console import Console
 
+from byheart.cli.console import print_lines, standard_output
 from byheart.report.document import Document, FindingGroup, Table
 from byheart.report.formatting import count, listed, one_line
 from byheart.report.lm.headline import LABELS
 from byheart.report.registry import build
-from byheart.runs.escapes import inert
 from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
 
 _EXAMPLES = 5
@@ -30,22 +28,17 @@ def print_answer(run: Run, *, explained: bool = False) -> None:
         print_lines(f"The run is redacted. Only {REPORT} is for forwarding: the folder still holds training data.")
 
 
-def print_lines(*lines: str) -> None:
-    for line in lines:
-        _console().print(inert(line), soft_wrap=True)
-
-
 def print_outcomes(audits: list[Run]) -> None:
     """Those of several checkpoints, the worst first."""
     for outcome, label in LABELS.items():
         if names := [each.path.name for each in audits if each.summary["outcome"] == outcome]:
-            _console().print(one_line(f"{label}: {listed(names)}."), style="bold")
+            _print_sentences([f"{label}: {listed(names)}."], style="bold")
     _print_sentences(dict.fromkeys(f"Doubt: {doubt}" for each in audits for doubt in each.summary["doubts"]))
     print_lines("")
 
 
 def _print_document(document: Document) -> None:
-    _console().print(one_line(document.headline), style="bold")
+    _print_sentences([document.headline], style="bold")
     _print_sentences([*(f"Doubt: {doubt}" for doubt in document.doubts), *document.warnings, ""])
     _print_sentences(document.paragraphs, end="\n\n")
     _print_table(document.table)
@@ -54,9 +47,9 @@ def _print_document(document: Document) -> None:
     _print_sentences(document.coverage.facts if document.coverage else [" ".join(document.limits)])
 
 
-def _print_sentences(sentences: Iterable[str], end: str = "\n") -> None:
+def _print_sentences(sentences: Iterable[str], end: str = "\n", style: str | None = None) -> None:
     for sentence in sentences:
-        _console().print(one_line(sentence), end=end)
+        standard_output().print(one_line(sentence), end=end, style=style)
 
 
 def _print_table(content: Table) -> None:
@@ -67,7 +60,7 @@ def _print_table(content: Table) -> None:
     for row in content.rows:
         table.add_row(*(one_line(row[number]) for number in shown))
     if content.rows:
-        _console().print(table)
+        standard_output().print(table)
         print_lines("")
 
 
@@ -78,16 +71,6 @@ def _print_findings(groups: list[FindingGroup]) -> None:
         return
     print_lines("Findings:" if total == len(rows) else f"The first {len(rows)} of {total:,} findings:")
     for row in rows:
-        facts = [f"document {row['document']}, offset {row['offset']}", count(row["duplicates"], "copy", "copies")]
-        if row["category"]:
-            facts.append(row["category"])
+        facts = filter(None, [f"finding {row['finding']}", count(row["duplicates"], "copy", "copies"), row["category"]])
         print_lines(one_line(f"  {row['kind']}: {row['places'][0]} ({', '.join(facts)})"))
     print_lines("")
-
-
-def _console() -> Console:
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not have every character
-    # Outside a terminal a sentence stays on one line, where grep can find it.
-    piped = not sys.stdout.isatty()
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=piped, width=200 if piped else None)

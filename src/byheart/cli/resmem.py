@@ -34,8 +34,7 @@ def fit(
     settings: Annotated[FitSettings | None, FLAGS] = None,
 ) -> None:
     """Store a model's residuals on its training data, and tune the memory."""
-    from byheart.cli.console import showing_progress
-    from byheart.cli.output import print_lines
+    from byheart.cli.console import print_lines, showing_progress
     from byheart.report.resmem.evaluation import describe_store
     from byheart.resmem.commands import fit_predict
     from byheart.resmem.store import read_facts
@@ -61,8 +60,7 @@ def predict(
     """Predict classes, or continue texts, with a store."""
     if not (data and out and prompt is None) and not (prompt is not None and not data and not out):
         raise InputError("Give DATA and --out; or, for a language model, only --prompt.")
-    from byheart.cli.console import showing_progress
-    from byheart.cli.output import print_lines
+    from byheart.cli.console import print_lines, showing_progress
     from byheart.report.formatting import count
     from byheart.resmem.commands import fit_predict
 

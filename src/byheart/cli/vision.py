@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import App, Parameter
 
 import byheart
-from byheart.cli.dispatch import FLAGS, Cluster, Shard, keywords, run_and_print
+from byheart.cli.dispatch import Cluster, Flags, Shard, keywords, run_and_print
 from byheart.vision.settings import (
     FinetuneSettings,
     PairSettings,
@@ -31,9 +31,9 @@ _Probe = Annotated[
 ]
 
 
-def _call(function: Any, *inputs: Any, settings: Any, **named: Any) -> None:
-    given = [each or None for each in inputs]
-    run_and_print(lambda: function(*given, **keywords(settings, **named)))
+def _call(function: Any, images: tuple[str, ...], **flags: Any) -> None:
+    """A command's arguments have the names of its function's."""
+    run_and_print(lambda: function(images=images or None, **keywords(**flags)))
 
 
 @app.command
@@ -49,20 +49,16 @@ def localize(
     redact: Annotated[bool, Parameter(help="Write no evidence.html, the page that shows training images.")] = False,
     cluster: Cluster = None,
     shard: Shard = None,
-    settings: Annotated[ScoreSettings | None, FLAGS] = None,
+    settings: Flags[ScoreSettings] = None,
 ) -> None:
     """Score which layers and units memorize which images."""
-    named = {"reference": reference, "heldout": heldout, "labels": labels, "heldout_labels": heldout_labels}
-    execution = {"cluster": cluster, "shard": shard}
-    _call(byheart.localize, encoder, images, out=out, redact=redact, settings=settings, **named, **execution)
+    _call(byheart.localize, **locals())
 
 
 @app.command
-def train_pair(
-    *images: _Images, out: _Out, labels: _Labels = None, settings: Annotated[PairSettings | None, FLAGS] = None
-) -> None:
+def train_pair(*images: _Images, out: _Out, labels: _Labels = None, settings: Flags[PairSettings] = None) -> None:
     """Train two encoders that differ only in which images they see."""
-    _call(byheart.train_pair, images, out=out, labels=labels, settings=settings)
+    _call(byheart.train_pair, **locals())
 
 
 @app.command
@@ -73,10 +69,10 @@ def prune(
     out: _Out,
     labels: _Labels = None,
     probe: _Probe = None,
-    settings: Annotated[PruneSettings | None, FLAGS] = None,
+    settings: Flags[PruneSettings] = None,
 ) -> None:
     """Zero the units with the highest UnitMem, against the lowest and random ones."""
-    _call(byheart.prune, encoder, images, out=out, labels=labels, probe=probe, settings=settings)
+    _call(byheart.prune, **locals())
 
 
 @app.command
@@ -88,12 +84,10 @@ def finetune(
     reference: _Reference = None,
     labels: _Labels = None,
     probe: _Probe = None,
-    settings: Annotated[FinetuneSettings | None, FLAGS] = None,
+    settings: Flags[FinetuneSettings] = None,
 ) -> None:
     """Fine-tune the layers where LayerMem rises most, against the last layers."""
-    _call(
-        byheart.finetune, encoder, images, out=out, reference=reference, labels=labels, probe=probe, settings=settings
-    )
+    _call(byheart.finetune, **locals())
 
 
 @app.command
@@ -107,16 +101,13 @@ def swap_layers(
     labels: _Labels = None,
     probe: _Probe = None,
     donor_probe: Annotated[str | None, Parameter(help="Labelled images of the donor's kind, probed as well.")] = None,
-    settings: Annotated[SwapSettings | None, FLAGS] = None,
+    settings: Flags[SwapSettings] = None,
 ) -> None:
     """Replace layers by a donor's, chosen by LayerMem or at random."""
-    named = {"donor": donor, "reference": reference, "labels": labels, "probe": probe, "donor_probe": donor_probe}
-    _call(byheart.swap_layers, encoder, images, out=out, settings=settings, **named)
+    _call(byheart.swap_layers, **locals())
 
 
 @app.command
-def study(
-    *images: _Images, out: _Out, labels: _Labels = None, settings: Annotated[StudySettings | None, FLAGS] = None
-) -> None:
+def study(*images: _Images, out: _Out, labels: _Labels = None, settings: Flags[StudySettings] = None) -> None:
     """Repeat a pair over seeds and one varied setting, and measure how stable its scores are."""
-    _call(byheart.study, images, out=out, labels=labels, settings=settings)
+    _call(byheart.study, **locals())

@@ -156,14 +156,6 @@ class ExplainSettings(LoadingSettings):
         if str(self.embedder).lower() == "none":
             self._set(embedder=None)
 
-    @property
-    def loading(self) -> dict[str, Any]:
-        return {
-            "device_name": self.device,
-            "allow_pickle": self.allow_pickle,
-            "trust_remote_code": self.trust_remote_code,
-        }
-
     def described(self) -> dict[str, Any]:
         """The result-affecting settings, with a placeholder for each live object."""
         values = self.result_affecting()

@@ -10,24 +10,15 @@ from scipy import stats
 from scipy.special import rel_entr
 from sklearn.metrics import roc_auc_score
 
-from byheart.lm.explain.feature_table import Columns, resampled_weights
+from byheart.lm.explain.feature_table import Columns, resampled_weights, schema_of
 from byheart.lm.explain.features import Array
 
 LEAST_ROWS = 5  # of each class; fewer are reported as too few
 
 _MEASURES = ["pearson", "pearson_p", "spearman", "spearman_p", "xi", "xi_p"]
-CORRELATIONS = pa.schema(
-    [
-        *((name, pa.string()) for name in ("feature", "category", "kind")),
-        *((name, pa.int64()) for name in ("windows", "extracted")),
-        *((name, pa.float64()) for name in _MEASURES),
-    ]
-)
-DIVERGENCE = pa.schema(
-    [
-        *((name, pa.int64()) for name in ("least", "most", "windows", "extracted")),
-        *((name, pa.float64()) for name in ("divergence", "low", "high", "chance", "auc")),
-    ]
+CORRELATIONS = schema_of(string=["feature", "category", "kind"], int64=["windows", "extracted"], float64=_MEASURES)
+DIVERGENCE = schema_of(
+    int64=["least", "most", "windows", "extracted"], float64=["divergence", "low", "high", "chance", "auc"]
 )
 
 _DUPLICATE_EDGES = [1, 2, 3, 4, 6, 11, 31, 101, 1001]

@@ -1,4 +1,4 @@
-"""The features table as plain arrays, for the analyses and the predictors."""
+"""The features table as plain arrays, and what else the analyses and the predictors share."""
 
 from typing import NamedTuple, Self
 
@@ -14,6 +14,10 @@ FEATURES = [
     *("semantic_matches", "textual_matches"),
     *DATA_FEATURES,
 ]
+
+
+def schema_of(**names_by_type: list[str]) -> pa.Schema:
+    return pa.schema([(name, kind) for kind, names in names_by_type.items() for name in names])
 
 
 def feature_values(table: pa.Table) -> dict[str, Array]:

@@ -37,10 +37,19 @@ def frequency_columns(windows: Array, counts: Array) -> dict[str, Array]:
     return dict(zip(FREQUENCIES, [least, low, median, found.mean(1), high, most], strict=True))
 
 
-def count_tokens(tokens: Tokens) -> Array:
-    counts = np.zeros(largest_id(tokens) + 1, np.int64)
-    for _, chunk in chunks_of(tokens):
-        counts += np.bincount(chunk.astype(np.int64), minlength=len(counts))
+def token_counts(given: Any, tokens: Tokens) -> Array:
+    """How often each id occurs in training: as `given`, or else as counted in `tokens`."""
+    if given is None:
+        counts = np.zeros(largest_id(tokens) + 1, np.int64)
+        for _, chunk in chunks_of(tokens):
+            counts += np.bincount(chunk.astype(np.int64), minlength=len(counts))
+        return counts
+    counts = read_token_counts(given)
+    if (largest := largest_id(tokens)) >= len(counts):
+        raise InputError(
+            f"The token counts end at id {len(counts) - 1}, and the corpus has the id {largest}. "
+            "Give counts for this tokenizer."
+        )
     return counts
 
 
@@ -64,11 +73,3 @@ def read_token_counts(given: Any) -> Array:
     if counts.ndim != 1 or not (np.isfinite(counts) & (counts >= 0)).all() or not counts.any():
         raise InputError(f"{name}: these are no counts, or all are zero. {way}")
     return counts
-
-
-def check_covers(counts: Array, tokens: Tokens) -> None:
-    if (largest := largest_id(tokens)) >= len(counts):
-        raise InputError(
-            f"The token counts end at id {len(counts) - 1}, and the corpus has the id {largest}. "
-            "Give counts for this tokenizer."
-        )

@@ -19,10 +19,10 @@ from byheart.errors import InputError, first_line
 from byheart.files import check_version, publish_json
 from byheart.lm.audit.corpus_cache import stored
 from byheart.lm.audit.summary import describe_corpus
-from byheart.lm.audit_tests.protocol import Split
+from byheart.lm.audit_tests.protocol import AuditJob, Split
 from byheart.lm.audit_tests.window_jobs import CountingJob, join_spans, window_shards, window_templates
 from byheart.lm.explain import features
-from byheart.lm.explain.feature_table import DATA_FEATURES, feature_values
+from byheart.lm.explain.feature_table import DATA_FEATURES, feature_values, schema_of
 from byheart.lm.explain.regression import Cut, Predictor
 from byheart.lm.places import DOCUMENTS, document_pieces
 from byheart.lm.settings import AuditSettings, ForecastSettings
@@ -30,23 +30,15 @@ from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows, check_testable
 from byheart.runs.executors import Executor
 from byheart.runs.folder import Work, begin, check_folder, locked
-from byheart.runs.parts import job_name
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.shards import Shards
-from byheart.runs.tables import publish_table
+from byheart.runs.tables import publish_table, with_columns
 
 PREDICTOR = "predictor.json"
 FORMAT, FORMAT_VERSION = "byheart-predictor", 1
 
-_FEATURES_VERSION = 2  # raised whenever the same windows would get other features
-
-RISKS = pa.schema(
-    [
-        *((name, pa.int64()) for name in ("document", "offset", "duplicates")),
-        *((name, pa.string()) for name in ("template", "category")),
-        ("risk", pa.float64()),
-        ("flagged", pa.bool_()),
-    ]
+RISKS = schema_of(
+    int64=["document", "offset", "duplicates"], string=["template", "category"], float64=["risk"], bool=["flagged"]
 )
 
 _WINDOW = ["prompt_tokens", "continuation_tokens", "stride", "recitation_duplicates"]
@@ -103,105 +95,89 @@ def _read_predictor(given: Path) -> tuple[dict[str, Any], Predictor]:
 
 
 @dataclasses.dataclass
-class MeasuringJob:
-    windows: Windows
-    tokenizer: Any
-    token_counts: features.Array
+class MeasuringJob(AuditJob):
+    kind, title = "measures", "Measuring windows"
 
-    @property
-    def name(self) -> str:
-        return job_name("measures", _FEATURES_VERSION, self.windows.key)
+    token_counts: pa.Table  # one column, with a row for each id
 
     @property
     def shards(self) -> Shards:
-        return window_shards(len(self.windows))
+        return window_shards(len(self.split.windows))
 
     def __call__(self, shard: int, advance: progress.Advance) -> pa.Table:
-        places = self.windows.places(self.shards[shard])
-        tokens = self.windows.tokens(places)
-        texts = [decode(self.tokenizer, window) for window in tokens]
+        windows, tokenizer = self.split.windows, self.split.tokenizer
+        places = windows.places(self.shards[shard])
+        tokens = windows.tokens(places)
         columns = {
             "document": places.documents,
             "offset": places.offsets,
-            "template": pa.array(window_templates(tokens, self.windows.prompt_tokens, self.tokenizer), pa.string()),
-            "huffman_bits": [features.huffman_bits(text) for text in texts],
+            "template": pa.array(window_templates(tokens, windows.prompt_tokens, tokenizer), pa.string()),
+            "huffman_bits": [features.huffman_bits(decode(tokenizer, window)) for window in tokens],
         }
-        advance(len(texts))
-        return pa.table(columns | features.frequency_columns(tokens, self.token_counts))
+        advance(len(tokens))
+        return pa.table(columns | features.frequency_columns(tokens, self.token_counts["count"].to_numpy()))
 
 
 def run_forecast(given: Path, corpus: Any, out: Path, given_tokenizer: Any, chosen: ForecastSettings) -> Run:
     saved, predictor = _read_predictor(given)
     settings = AuditSettings(**saved["windows"], **vars(chosen))
-    result_affecting = {
-        name: value for name, value in settings.result_affecting().items() if name in (*_WINDOW, *vars(chosen))
-    }
+    relevant = {*_WINDOW, *vars(chosen)}
+    result_affecting = {name: value for name, value in settings.result_affecting().items() if name in relevant}
     check_folder(out, "forecast", result_affecting)
     inputs = inputs_of(corpus, settings.reading, exclude=out)
     inputs.check_start()
     if given_tokenizer is None and not saved["tokenizer"]["name"]:
         raise InputError("The predictor's tokenizer has no name. Give it as --tokenizer.")
     tokenizer = load_tokenizer(saved["tokenizer"]["name"] if given_tokenizer is None else given_tokenizer)
-    if {inputs.tokenizer, tokenizer_fingerprint(tokenizer)} - {None, saved["tokenizer"]["fingerprint"]}:
-        raise InputError("The predictor was fitted with another tokenizer. Give that one as --tokenizer.")
     key = {"corpus": inputs.fingerprint(), "tokenizer": tokenizer_fingerprint(tokenizer)}
+    if {inputs.tokenizer, key["tokenizer"]} - {None, saved["tokenizer"]["fingerprint"]}:
+        raise InputError("The predictor was fitted with another tokenizer. Give that one as --tokenizer.")
     with locked(out):
         digest = hashlib.sha256(json.dumps(saved).encode()).hexdigest()
         fingerprints = key | {"predictor": digest, "way_of_reading": own_reading([inputs], settings.reading)}
         begin(out, Work("forecast", result_affecting, fingerprints, {"predictor": str(given)}))
-        vocabulary = max(tokenizer.get_vocab().values()) + 1
-        options: Any = {"key": key | vars(inputs.reading) | settings.training.store_key(), "vocabulary": vocabulary}
-        split = Split(
-            "train",
-            stored(out, "corpus", inputs, tokenizer, settings.training, Executor(), **options),
-            tokenizer,
-            settings,
-        )
-        windows = split.windows
-        check_testable(windows, "the corpus")
+        vocabulary, executor = max(tokenizer.get_vocab().values()) + 1, Executor()
+        key |= vars(inputs.reading) | settings.training.store_key()
+        store = stored(out, "corpus", inputs, tokenizer, settings.training, executor, key=key, vocabulary=vocabulary)
+        split = Split("train", store, tokenizer, settings)
+        check_testable(split.windows, "the corpus")
         # Counted in a smaller corpus, every token would seem common. One that the audit never met counts once.
         known = np.array(saved["token_counts"], float)
         counts = np.pad(known, (0, max(0, vocabulary - len(known)))).clip(min=1)
-        parts = Executor().run(MeasuringJob(windows, tokenizer, counts), out, "Measuring windows")
-        spans = join_spans(parts, Executor().run(CountingJob(split, split), out, CountingJob.title), settings)
-        totals = _Totals(len(windows.corpus.ends))
-        publish_table(out / "risks.parquet", RISKS, totals.add(spans, predictor, float(known.sum())))
-        publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(windows.corpus))
+        jobs = MeasuringJob(split, pa.table({"count": counts})), CountingJob(split, split)
+        measured, counted = (executor.run(job, out, job.title) for job in jobs)
+        summary = _write_risks(out, split.windows, join_spans(measured, counted, settings), predictor, known.sum())
+        publish_table(out / "documents.parquet", DOCUMENTS, document_pieces(store))
         about = {name: saved[name] for name in ("model", "corpus_tokens", "test")} | {"threshold": predictor.threshold}
-        publish_json(out / SUMMARY, totals.summary(windows) | {"predictor": about, "tables": ["risks", "documents"]})
+        publish_json(out / SUMMARY, summary | {"predictor": about, "tables": ["risks", "documents"]})
     return Run.open(out)
 
 
-class _Totals:
-    def __init__(self, documents: int) -> None:
-        self._by_document = np.zeros(documents)
-        self._by_category: dict[str, Any] = {name: Counter() for name in CATEGORIES}
+def _write_risks(
+    out: Path, windows: Windows, spans: Iterator[pa.Table], predictor: Predictor, total_tokens: float
+) -> dict[str, Any]:
+    """Write the table a piece at a time, and return its totals."""
+    corpus, lengths = windows.corpus, windows.corpus.lengths()
+    by_document = np.zeros(len(lengths))
+    by_category: dict[str, Any] = {name: Counter() for name in CATEGORIES}
 
-    def add(self, pieces: Iterator[pa.Table], predictor: Predictor, total_tokens: float) -> Iterator[pa.Table]:
-        """The pieces with their risks, which are added up on the way."""
-        for piece in pieces:
-            risks, categories = predictor.risks(feature_values(piece), total_tokens), piece["category"].to_numpy()
-            np.add.at(self._by_document, piece["document"].to_numpy(), risks)
-            flagged = risks >= predictor.threshold
-            for name, totals in self._by_category.items():
-                rows = np.flatnonzero(categories == name)
-                totals.update(windows=len(rows), expected=float(risks[rows].sum()), flagged=int(flagged[rows].sum()))
-            yield piece.append_column("risk", pa.array(risks)).append_column("flagged", pa.array(flagged))
+    def scored(piece: pa.Table) -> pa.Table:
+        risks, categories = predictor.risks(feature_values(piece), total_tokens), piece["category"].to_numpy()
+        np.add.at(by_document, piece["document"].to_numpy(), risks)
+        flagged = risks >= predictor.threshold
+        for name, totals in by_category.items():
+            rows = np.flatnonzero(categories == name)
+            totals.update(windows=len(rows), expected=float(risks[rows].sum()), flagged=int(flagged[rows].sum()))
+        return with_columns(piece, {"risk": risks, "flagged": flagged})
 
-    def summary(self, windows: Windows) -> dict[str, Any]:
-        corpus, lengths = windows.corpus, windows.corpus.lengths()
-        top = np.argsort(-self._by_document, kind="stable")[:_DOCUMENTS_NAMED].tolist()
-        totals = self._by_category.values()
-        overall = {name: sum(each[name] for each in totals) for name in ("windows", "expected", "flagged")}
-        return {
-            "windows": overall | {"possible": windows.possible},
-            "categories": self._by_category,
-            "documents": {"total": len(lengths), "too_short": int((lengths < windows.length).sum())},
-            "tokens": len(corpus.tokens),
-            "corpus": describe_corpus(corpus),
-            "riskiest": [
-                {"document": each, "place": corpus.place(each), "expected": float(self._by_document[each])}
-                for each in top
-                if self._by_document[each]
-            ],
-        }
+    publish_table(out / "risks.parquet", RISKS, map(scored, spans))
+    top = [each for each in np.argsort(-by_document, kind="stable")[:_DOCUMENTS_NAMED].tolist() if by_document[each]]
+    overall = {name: sum(each[name] for each in by_category.values()) for name in ("windows", "expected", "flagged")}
+    return {
+        "windows": overall | {"possible": windows.possible},
+        "categories": by_category,
+        "documents": {"total": len(lengths), "too_short": int((lengths < windows.length).sum())},
+        "tokens": len(corpus.tokens),
+        "corpus": describe_corpus(corpus),
+        "riskiest": [{"document": at, "place": corpus.place(at), "expected": float(by_document[at])} for at in top],
+    }

@@ -8,23 +8,12 @@ from rapidfuzz.distance import Levenshtein
 
 from byheart.lm.explain.code.classifier import CodeClassifier
 from byheart.lm.explain.features import Array, frequency_columns, huffman_bits
-from byheart.lm.explain.selection import Selection
+from byheart.lm.explain.selection import WindowJob
 from byheart.lm.prompts import with_bos
 from byheart.models.language_model import LanguageModel, ScoringModel, Spans
 from byheart.progress import Advance
-from byheart.runs.shards import Described, Shards
 
 PERPLEXITIES = ["prompt_perplexity", "continuation_perplexity", "sequence_perplexity"]
-
-
-@dataclass
-class WindowJob(Described):
-    name: str
-    selection: Selection
-
-    @property
-    def shards(self) -> Shards:
-        return self.selection.shards
 
 
 @dataclass
@@ -66,14 +55,13 @@ class GenerationJob(WindowJob):
     """What the model writes when it is left to go on from its own mistakes."""
 
     model: LanguageModel
-    extracted: Array
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        selection, count = self.selection, self.selection.continuation_tokens
-        windows, missed = selection.tokens(self.shards[shard]), np.flatnonzero(~self.extracted[self.shards[shard]])
+        selection, rows, count = self.selection, self.shards[shard], self.selection.continuation_tokens
+        windows, missed = selection.tokens(rows), np.flatnonzero(~selection.extracted[rows])
         truth, outputs = windows[:, -count:], windows[:, -count:].copy()
-        for rows, shown in with_bos(windows[missed, :-count], selection.leading):
-            outputs[missed[rows]] = self.model.generate(list(shown), [count] * len(shown))
+        for some, shown in with_bos(windows[missed, :-count], selection.leading):
+            outputs[missed[some]] = self.model.generate(list(shown), [count] * len(shown))
         advance(len(windows))
         texts = selection.texts(outputs)
         return pa.table(

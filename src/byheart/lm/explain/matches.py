@@ -14,7 +14,7 @@ from rapidfuzz.process import cdist
 
 from byheart.errors import InputError
 from byheart.lm.explain.features import Array
-from byheart.lm.explain.jobs import WindowJob
+from byheart.lm.explain.selection import WindowJob
 from byheart.models.devices import choose_device, evaluating
 from byheart.models.loading.fingerprints import weights_fingerprint
 from byheart.models.loading.hub import check_exists, loading
@@ -22,7 +22,7 @@ from byheart.neighbors.search import similar
 from byheart.progress import Advance
 from byheart.runs.executors import DeviceName
 from byheart.runs.shards import Described
-from byheart.runs.tables import read_pieces
+from byheart.runs.tables import read_whole
 
 MATCHES = ["semantic_matches", "textual_matches"]
 
@@ -77,14 +77,13 @@ class MatchJob(WindowJob):
     """Extracted windows outside the sample are not in the pool, or the counts would leak the label."""
 
     embeddings: list[Path]
-    sampled: Array
     cosine: float
     device: DeviceName
 
     @cached_property
     def _pool(self) -> tuple[Array, Array, Array, Array]:
         """Each distinct sampled window's vector, prompt and number of copies; and each window's place among them."""
-        rows, place = np.flatnonzero(self.sampled), np.full(len(self.sampled), -1)
+        rows, place = np.flatnonzero(self.selection.sampled), np.full(self.shards.items, -1)
         unique, first, copy_of, copies = np.unique(
             self.selection.tokens(rows), axis=0, return_index=True, return_inverse=True, return_counts=True
         )
@@ -110,5 +109,5 @@ class MatchJob(WindowJob):
         return self.selection.texts(windows[:, : self.selection.prompt_tokens])
 
     def _vectors(self, shard: int) -> Array:
-        column = pa.concat_tables(read_pieces(self.embeddings[shard]))["vector"].combine_chunks()
+        column = read_whole([self.embeddings[shard]])["vector"].combine_chunks()
         return column.flatten().to_numpy().reshape(len(column), -1)

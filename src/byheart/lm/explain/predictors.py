@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 from byheart import progress
 from byheart.lm.explain.analyses import has_enough
-from byheart.lm.explain.feature_table import DATA_FEATURES, Columns, resampled_weights
+from byheart.lm.explain.feature_table import DATA_FEATURES, Columns, resampled_weights, schema_of
 from byheart.lm.explain.features import Array
 from byheart.lm.explain.metrics import METRICS, Ranking
 from byheart.lm.explain.regression import Cut, Predictor, design_matrix, group_of
@@ -23,24 +23,16 @@ from byheart.lm.taxonomy import CATEGORIES
 
 _ESTIMATES = [name + end for name in (*METRICS, "f1_gain") for end in ("", "_low", "_high")]
 SCHEMAS = {
-    "predictors": pa.schema(
-        [
-            *((name, pa.string()) for name in ("predictor", "category")),
-            *((name, pa.int64()) for name in ("windows", "extracted")),
-            *((name, pa.float64()) for name in ("base_rate", *_ESTIMATES)),
-        ]
+    "predictors": schema_of(
+        string=["predictor", "category"], int64=["windows", "extracted"], float64=["base_rate", *_ESTIMATES]
     ),
-    "coefficients": pa.schema(
-        [*((name, pa.string()) for name in ("predictor", "group", "feature")), ("coefficient", pa.float64())]
-    ),
-    "calibration": pa.schema(
-        [("predictor", pa.string()), *((name, pa.float64()) for name in ("weight", "risk", "rate"))]
-    ),
+    "coefficients": schema_of(string=["predictor", "group", "feature"], float64=["coefficient"]),
+    "calibration": schema_of(string=["predictor"], float64=["weight", "risk", "rate"]),
 }
 
 _CUT_FEATURES = [
     *(f"token_frequency_{name}" for name in ("min", "median", "mean", "max")),
-    *("semantic_matches", "textual_matches", "duplicates", "huffman_bits", "templated", "continuation_perplexity"),
+    *("semantic_matches", "textual_matches", "duplicates", "huffman_bits", "continuation_perplexity"),
 ]
 _SPLIT_CYCLE = [0, 2, 1, 0, 0]  # of five documents, three are for training, one for validation and one for testing
 _RESAMPLES = 400
@@ -106,7 +98,7 @@ class Fitter:
 def search_partition(fitter: Fitter, taxonomy: list[Cut]) -> Predictor | None:
     """The best pair of cuts on different features: at the extracted windows' quartiles, or the taxonomy's own."""
     train, cuts = fitter.train, list(taxonomy)
-    for name in (each for each in _CUT_FEATURES if each in train.values and each != "templated"):
+    for name in (each for each in _CUT_FEATURES if each in train.values):
         cuts += [Cut(name, float(each)) for each in np.percentile(train.values[name][train.extracted], [25, 50, 75])]
     ordered_pairs = itertools.permutations(dict.fromkeys(cuts), 2)
     pairs = [[first, second] for first, second in ordered_pairs if first.feature != second.feature]
@@ -137,8 +129,8 @@ def study(columns: Columns, total_tokens: float, recitation_duplicates: int, see
         "data_only": Fitter(train, validation, DATA_FEATURES, total_tokens).fit(taxonomy)[1],
     }
     predictors = {name: each for name, each in found.items() if each}
-    enough = [has_enough(train.extracted[rows]) for rows in fitter.groups(taxonomy)]
-    summary["too_few"] = [name for name, has in zip(CATEGORIES, enough, strict=True) if not has]
+    categories = zip(CATEGORIES, fitter.groups(taxonomy), strict=True)
+    summary["too_few"] = [name for name, rows in categories if not has_enough(train.extracted[rows])]
     summary["fitted"] = {name: {"cuts": each.cuts, "threshold": each.threshold} for name, each in predictors.items()}
     risks = {name: each.risks(test.values, total_tokens) for name, each in predictors.items()}
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in SCHEMAS}

@@ -15,9 +15,10 @@ from byheart.files import publish_json
 from byheart.lm.audit.saved_corpus import audited_corpus
 from byheart.lm.audit.saved_run import audited_model
 from byheart.lm.copies import Copies
-from byheart.lm.explain import analyses, features, predictors
+from byheart.lm.explain import analyses, predictors
 from byheart.lm.explain.code.classifier import CodeClassifier
 from byheart.lm.explain.feature_table import Columns
+from byheart.lm.explain.features import Array, token_counts
 from byheart.lm.explain.forecast import PREDICTOR, describe_predictor
 from byheart.lm.explain.jobs import GenerationJob, PerplexityJob, TextJob
 from byheart.lm.explain.matches import MATCHES, Embedder, EmbeddingJob, MatchJob
@@ -27,39 +28,37 @@ from byheart.models.language_model import ScoringModel
 from byheart.runs.executors import Executor
 from byheart.runs.run import EXPLANATION, Run
 from byheart.runs.shards import Job
-from byheart.runs.tables import publish_table, read_whole
+from byheart.runs.tables import publish_table, read_whole, with_columns
 from byheart.stats import weighted_rate
 
 NEAR_VERBATIM = 0.75  # similarity, after Ippolito et al. (arXiv 2210.17546), who put it on BLEU
 
 
-def run_explain(
-    run: Run, given_model: Any, given_tokenizer: Any, settings: ExplainSettings, executor: Executor
-) -> Run | None:
+def run_explain(run: Run, model: Any, tokenizer: Any, settings: ExplainSettings, executor: Executor) -> Run | None:
     if not run.summary["windows"]["tested"]:
         raise InputError(
             f"{run.path} has no windows to explain. Audit with fewer --prompt-tokens and --continuation-tokens."
         )
     corpus, audit = audited_corpus(run), run.manifest["settings"]
-    given_counts = None if settings.token_counts is None else features.read_token_counts(settings.token_counts)
-    counts = features.count_tokens(corpus.tokens) if given_counts is None else given_counts
-    features.check_covers(counts, corpus.tokens)
-    loading = settings.loading | {"device_name": executor.device(settings.device)}
-    model, tokenizer = audited_model(run, given_model, given_tokenizer, settings.batch_size, **loading)
+    counts = token_counts(settings.token_counts, corpus.tokens)
+    loading = {"allow_pickle": settings.allow_pickle, "trust_remote_code": settings.trust_remote_code}
+    device = executor.device(settings.device)
+    model, tokenizer = audited_model(run, model, tokenizer, settings.batch_size, device_name=device, **loading)
     if tokenizer is None:
         raise InputError("The audit had no tokenizer, and most features need text. Name one with --tokenizer.")
     table = select(run, settings.sample, settings.seed)
     positions = corpus.starts(table["document"].to_numpy()) + table["offset"].to_numpy()
-    leading = run.summary["leading_tokens"]
-    selection = Selection(corpus, positions, audit["prompt_tokens"], audit["continuation_tokens"], tokenizer, leading)
+    sampled, extracted = table["sampled"].to_numpy(), table["extracted"].to_numpy()
+    lengths = audit["prompt_tokens"], audit["continuation_tokens"]
+    selection = Selection(corpus, positions, sampled, extracted, *lengths, tokenizer, run.summary["leading_tokens"])
     with executor.working(run.path):
-        jobs = _jobs(selection, table, model, counts, run.path, settings, executor)
+        jobs = _jobs(run, selection, model, counts, settings, executor)
         if executor.stops_at_share(jobs.items(), run.path):
             return None
-        for name, column in _features(jobs, selection, run.path, executor).items():
-            table = table.append_column(name, column)
+        table = with_columns(table, _features(jobs, selection, run.path, executor))
         columns, copies = Columns.of(table), audit["recitation_duplicates"]
-        groups = Copies(corpus, np.unique(columns.documents)).first(columns.documents)
+        grouped = columns._replace(documents=Copies(corpus, np.unique(columns.documents)).first(columns.documents))
+        kinds = {"code": columns.is_code, "prose": ~columns.is_code}
         with progress.step("Analysing"):
             tables = {
                 "features": table,
@@ -69,11 +68,9 @@ def run_explain(
         studied = predictors.study(columns, float(counts.sum()), copies, settings.seed)
         summary = {
             "settings": settings.described(),
-            "windows": {"rows": len(table), "sampled": int(table["sampled"].to_numpy().sum())},
-            "kinds": _kinds(columns._replace(documents=groups)),
-            "free_running": _free_running(table.append_column("group", pa.array(groups)))
-            if settings.free_running
-            else None,
+            "windows": {"rows": len(table), "sampled": int(sampled.sum())},
+            "kinds": {name: _share(columns.extracted, rows, grouped) for name, rows in kinds.items()},
+            "free_running": _free_running(table, grouped) if settings.free_running else None,
             "least_rows": analyses.LEAST_ROWS,
             **studied.summary,
         }
@@ -86,13 +83,7 @@ def run_explain(
 
 
 def _jobs(
-    selection: Selection,
-    table: pa.Table,
-    model: ScoringModel,
-    counts: features.Array,
-    folder: Path,
-    settings: ExplainSettings,
-    executor: Executor,
+    run: Run, selection: Selection, model: ScoringModel, counts: Array, settings: ExplainSettings, executor: Executor
 ) -> dict[str, Job]:
     """By title. Matching needs every embedding, so those are computed here."""
     device = executor.device(settings.device)
@@ -102,20 +93,16 @@ def _jobs(
         text = tokenizer_fingerprint(selection.tokenizer)
         reading, embedding = (text, classifier.fingerprint()), (text, embedder and embedder.fingerprint())
     named, table_digest = selection.job_name, hashlib.sha256(counts.data).hexdigest()
-    jobs: dict[str, Job] = {
-        "Reading windows": TextJob(named("text", reading, table_digest), selection, counts, classifier)
-    }
+    jobs: dict[str, Job] = {}
+    jobs["Reading windows"] = TextJob(named("text", reading, table_digest), selection, counts, classifier)
     if embedder:
-        vectors = executor.run(
-            EmbeddingJob(named("embeddings", embedding), selection, embedder), folder, "Embedding windows"
-        )
-        sampled = table["sampled"].to_numpy()
-        name = named("matches", embedding, settings.cosine, sampled.tobytes())
-        jobs["Matching windows"] = MatchJob(name, selection, vectors, sampled, settings.cosine, device)
+        embedding_job = EmbeddingJob(named("embeddings", embedding), selection, embedder)
+        vectors = executor.run(embedding_job, run.path, "Embedding windows")
+        name = named("matches", embedding, settings.cosine, selection.sampled.tobytes())
+        jobs["Matching windows"] = MatchJob(name, selection, vectors, settings.cosine, device)
     jobs["Measuring perplexity"] = PerplexityJob(named("perplexity"), selection, model)
     if settings.free_running:
-        extracted = table["extracted"].to_numpy()
-        jobs["Generating"] = GenerationJob(named("free-running", text), selection, model, extracted)
+        jobs["Generating"] = GenerationJob(named("free-running", text), selection, model)
     return jobs
 
 
@@ -134,25 +121,20 @@ def _features(jobs: dict[str, Job], selection: Selection, folder: Path, executor
     return columns
 
 
-def _share(hits: features.Array, weights: features.Array, documents: features.Array) -> dict[str, Any]:
-    """Of all the tested windows that these rows stand for."""
-    rate, low, high = weighted_rate(hits, documents, weights)
-    return {"windows": len(hits), "hits": int(hits.sum()), "rate": rate, "low": low, "high": high}
+def _share(hits: Array, rows: Array, columns: Columns) -> dict[str, Any]:
+    """The `hits` among some `rows`, and their rate in all the tested windows that those stand for."""
+    rate, low, high = weighted_rate(hits[rows], columns.documents[rows], columns.weights[rows])
+    return {"windows": int(rows.sum()), "hits": int(hits[rows].sum()), "rate": rate, "low": low, "high": high}
 
 
-def _kinds(columns: Columns) -> dict[str, Any]:
-    kinds = {"code": columns.take(columns.is_code), "prose": columns.take(~columns.is_code)}
-    return {name: _share(some.extracted, some.weights, some.documents) for name, some in kinds.items()}
-
-
-def _free_running(table: pa.Table) -> dict[str, Any]:
-    """What became of the windows that were not extracted."""
-    missed = table.filter(~table["extracted"].to_numpy())
-    score, similarity, copies, *rest = (
-        missed[name].to_numpy() for name in ("memorization_score", "similarity", "output_duplicates", "weight", "group")
-    )
-    outcomes = {"near_verbatim": similarity >= NEAR_VERBATIM, "other_training_text": (copies > 0) & (score < 1)}
-    return {name: _share(hits, *rest) for name, hits in outcomes.items()} | {"similarity": NEAR_VERBATIM}
+def _free_running(table: pa.Table, columns: Columns) -> dict[str, Any]:
+    """What the model generated for the windows that were not extracted."""
+    in_corpus, differs = table["output_duplicates"].to_numpy() > 0, table["memorization_score"].to_numpy() < 1
+    return {
+        "near_verbatim": _share(table["similarity"].to_numpy() >= NEAR_VERBATIM, ~columns.extracted, columns),
+        "other_training_text": _share(in_corpus & differs, ~columns.extracted, columns),
+        "similarity": NEAR_VERBATIM,
+    }
 
 
 def _publish(folder: Path, summary: dict[str, Any], tables: dict[str, pa.Table], predictor: Any) -> None:

@@ -12,7 +12,7 @@ from byheart.data.tokenizer import decode
 from byheart.data.tokens.store import StoredCorpus
 from byheart.runs.parts import job_name
 from byheart.runs.run import Run
-from byheart.runs.shards import Shards
+from byheart.runs.shards import Described, Shards
 from byheart.runs.tables import table_pieces
 from byheart.stats import draw
 
@@ -38,16 +38,14 @@ def select(run: Run, sample: int, seed: int) -> pa.Table:
 class Selection:
     corpus: StoredCorpus
     positions: NDArray[np.int64]  # of each window's first token, in the whole corpus
+    sampled: NDArray[np.bool_]
+    extracted: NDArray[np.bool_]
     prompt_tokens: int
     continuation_tokens: int
     tokenizer: Any
     leading: list[int]  # the tokens that go before each prompt
 
-    @property
-    def shards(self) -> Shards:
-        return Shards(len(self.positions), _SHARD_WINDOWS)
-
-    def tokens(self, rows: Any = slice(None)) -> NDArray[np.int64]:
+    def tokens(self, rows: Any) -> NDArray[np.int64]:
         places = self.positions[rows, None] + np.arange(self.prompt_tokens + self.continuation_tokens)
         tokens = self.corpus.tokens[places].astype(np.int64)
         self.corpus.check_unchanged()
@@ -60,3 +58,13 @@ class Selection:
         """Names a job's parts after all that they depend on, so that other settings reuse what they can."""
         inputs = self.corpus.key, self.prompt_tokens, self.continuation_tokens, self.leading
         return job_name(kind, hashlib.sha256(self.positions.tobytes()).hexdigest(), inputs, repr(result_affecting))
+
+
+@dataclass
+class WindowJob(Described):
+    name: str
+    selection: Selection
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(self.selection.positions), _SHARD_WINDOWS)
