@@ -9,7 +9,7 @@ import transformers
 import byheart
 from byheart import InputError, Run
 from byheart.data.tokens import tokenizing
-from byheart.lm.audit_tests import window_jobs
+from byheart.lm.audit_tests.common import window_jobs
 
 
 def test_gained_kept_and_forgotten(tmp_path, open_report):

@@ -11,7 +11,7 @@ import tiny
 import byheart
 from byheart import InputError
 from byheart.lm import copies, pii
-from byheart.lm.audit_tests import generation, secret_search
+from byheart.lm.audit_tests.common import generation, secret_search
 from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.models.language_model import Matches
 

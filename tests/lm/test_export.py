@@ -10,7 +10,7 @@ import tiny
 import transformers
 
 import byheart
-from byheart.lm.audit_tests import targets
+from byheart.lm.audit_tests.common import targets
 from byheart.lm.commands import text_lines
 from byheart.lm.commands.export import PARTIAL, RECORDS
 from byheart.lm.commands.export_files import write_records

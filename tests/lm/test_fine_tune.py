@@ -15,7 +15,7 @@ from tokenizers import normalizers
 
 import byheart
 from byheart import InputError, Run
-from byheart.lm.audit_tests import spans
+from byheart.lm.audit_tests.common import spans
 from byheart.models.causal import CausalModel
 
 SECRETS = [chats.PHONE, chats.EMAIL, chats.KEY, "212-555-0199"]

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 import byheart
-from byheart.lm.audit_tests.rates import samples_needed
+from byheart.lm.audit_tests.common.rates import samples_needed
 from byheart.lm.backends import sampling
 from byheart.lm.backends.sampling import log_probabilities
 from byheart.lm.backends.span_scorer import SpanScorer

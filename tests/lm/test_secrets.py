@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 import byheart
 from byheart import InputError
 from byheart.lm import pii
-from byheart.lm.audit_tests import secret_search
+from byheart.lm.audit_tests.common import secret_search
 from byheart.lm.pii import KINDS, Values, find_secrets, holds, rules_for
 from byheart.lm.text_offsets import TextOffsets
 

@@ -13,7 +13,7 @@ import tiny
 
 import byheart
 from byheart import Run
-from byheart.lm.audit_tests import window_jobs
+from byheart.lm.audit_tests.common import window_jobs
 from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models.language_model import Matches
 from byheart.report.formatting import percent

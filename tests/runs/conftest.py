@@ -3,7 +3,7 @@ import tiny
 from sharded import SMALL
 
 import byheart
-from byheart.lm.audit_tests.window_jobs import ExtractionJob
+from byheart.lm.audit_tests.common.window_jobs import ExtractionJob
 
 
 @pytest.fixture(scope="session")

@@ -18,7 +18,7 @@ from sharded import DYING, FLAGS, SMALL, alike, assert_same
 import byheart
 from byheart import InputError, Run
 from byheart.errors import WorkerLostError
-from byheart.lm.audit_tests.window_jobs import ExtractionJob
+from byheart.lm.audit_tests.common.window_jobs import ExtractionJob
 from byheart.runs.dask_cluster import worker_environments
 
 LOOPBACK = {

@@ -13,7 +13,7 @@ import tiny
 import byheart
 from byheart import InputError
 from byheart.data.tokens import store
-from byheart.lm.audit_tests import window_jobs
+from byheart.lm.audit_tests.common import window_jobs
 
 SMALL = {"prompt_tokens": 4, "continuation_tokens": 4}
 

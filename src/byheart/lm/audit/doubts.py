@@ -7,9 +7,9 @@ from typing import Any
 from byheart.data.paths import BROKEN, NOT_TEXT
 from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.common.targets import choose_targets
 from byheart.lm.audit_tests.protocol import Audit
 from byheart.lm.audit_tests.registry import selected
-from byheart.lm.audit_tests.targets import choose_targets
 from byheart.runs.summaries.audit import rates_of
 
 _PACKED_DATA = {".zip", ".tar", ".tgz", ".7z", ".rar", ".pkl", ".pickle", ".pt", ".npz", ".h5", ".avro", ".orc", ".db"}

@@ -13,9 +13,9 @@ from byheart.errors import InputError
 from byheart.files import private_folder, publish_json
 from byheart.lm.audit.doubts import doubts_of
 from byheart.lm.audit.summary import describe_inputs, near_ties
-from byheart.lm.audit_tests.controls import with_heldout
+from byheart.lm.audit_tests.common.controls import with_heldout
+from byheart.lm.audit_tests.common.rates import rate_of
 from byheart.lm.audit_tests.protocol import Audit, AuditTest, TestResult
-from byheart.lm.audit_tests.rates import rate_of
 from byheart.lm.audit_tests.registry import TESTS
 from byheart.lm.audit_tests.windows import window_statistics
 from byheart.lm.places import DOCUMENTS, document_pieces

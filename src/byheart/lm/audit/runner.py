@@ -20,9 +20,9 @@ from byheart.lm.audit import results
 from byheart.lm.audit.controls import heldout_split
 from byheart.lm.audit.corpus_cache import stored
 from byheart.lm.audit.rendering.decision import decided
+from byheart.lm.audit_tests.common.secret_search import SearchJob
 from byheart.lm.audit_tests.protocol import Audit, Split
 from byheart.lm.audit_tests.registry import TESTS, selected
-from byheart.lm.audit_tests.secret_search import SearchJob
 from byheart.lm.settings import AuditSettings
 from byheart.lm.windows import check_testable
 from byheart.models.language_model import Models, ScoringModel, configurations_agree

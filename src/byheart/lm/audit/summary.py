@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.common.targets import choose_targets
 from byheart.lm.audit_tests.protocol import Audit
-from byheart.lm.audit_tests.targets import choose_targets
 from byheart.models.language_model import ScoringModel
 from byheart.runs.tables import column_names, read_pieces
 

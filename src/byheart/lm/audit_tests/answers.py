@@ -3,11 +3,11 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from byheart.lm.audit_tests import rates
-from byheart.lm.audit_tests.controls import jobs_with_heldout, with_heldout
+from byheart.lm.audit_tests.common import rates
+from byheart.lm.audit_tests.common.controls import jobs_with_heldout, with_heldout
+from byheart.lm.audit_tests.common.spans import span_jobs, span_table
+from byheart.lm.audit_tests.common.targets import ANSWER, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
-from byheart.lm.audit_tests.spans import span_jobs, span_table
-from byheart.lm.audit_tests.targets import ANSWER, choose_targets
 from byheart.runs.candidates import candidates, reproduced
 
 

@@ -3,12 +3,12 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from byheart.lm.audit_tests.controls import with_heldout
-from byheart.lm.audit_tests.generation import ReplyJob, replies_of, values_given
+from byheart.lm.audit_tests.common.controls import with_heldout
+from byheart.lm.audit_tests.common.generation import ReplyJob, replies_of, values_given
+from byheart.lm.audit_tests.common.spans import group_of
+from byheart.lm.audit_tests.common.targets import choose_targets
 from byheart.lm.audit_tests.protocol import Audit, Split, TestResult
 from byheart.lm.audit_tests.secrets import SecretsTest, secrets_table
-from byheart.lm.audit_tests.spans import group_of
-from byheart.lm.audit_tests.targets import choose_targets
 from byheart.runs.candidates import of_secrets
 
 

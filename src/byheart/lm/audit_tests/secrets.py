@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from byheart.lm.audit_tests import rates
 from byheart.lm.audit_tests.answers import target_jobs, target_table
-from byheart.lm.audit_tests.controls import jobs_with_heldout, with_heldout
-from byheart.lm.audit_tests.generation import ReplyJob, replies_of, values_given
+from byheart.lm.audit_tests.common import rates
+from byheart.lm.audit_tests.common.controls import jobs_with_heldout, with_heldout
+from byheart.lm.audit_tests.common.generation import ReplyJob, replies_of, values_given
+from byheart.lm.audit_tests.common.spans import group_of
+from byheart.lm.audit_tests.common.targets import ANSWER, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
-from byheart.lm.audit_tests.spans import group_of
-from byheart.lm.audit_tests.targets import ANSWER, choose_targets
 from byheart.lm.taxonomy import category_names, exposures
 from byheart.models.language_model import LanguageModel
 from byheart.runs.candidates import of_secrets, reproduced

@@ -10,12 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from byheart.files import private_folder
-from byheart.lm.audit_tests.controls import jobs_with_heldout, variants, with_heldout
-from byheart.lm.audit_tests.passages import PASSAGES, passage_pieces
+from byheart.lm.audit_tests.common.controls import jobs_with_heldout, variants, with_heldout
+from byheart.lm.audit_tests.common.passages import PASSAGES, passage_pieces
+from byheart.lm.audit_tests.common.rates import SAMPLES_FOR, named, sampling_columns, summarize_pieces
+from byheart.lm.audit_tests.common.spans import sampling_of
+from byheart.lm.audit_tests.common.window_jobs import (
+    SPANS,
+    CountingJob,
+    ExtractionJob,
+    WindowProbabilityJob,
+    join_spans,
+)
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult
-from byheart.lm.audit_tests.rates import SAMPLES_FOR, named, sampling_columns, summarize_pieces
-from byheart.lm.audit_tests.spans import sampling_of
-from byheart.lm.audit_tests.window_jobs import SPANS, CountingJob, ExtractionJob, WindowProbabilityJob, join_spans
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.lm.windows import Windows
 from byheart.models.language_model import ScoringModel

@@ -14,7 +14,7 @@ from byheart.data.records import Reading
 from byheart.data.tokens.mapped_array import Array, chunks_of
 from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError, RunMismatchError
-from byheart.lm.audit_tests import rates
+from byheart.lm.audit_tests.common import rates
 from byheart.lm.commands import alignment
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.folder import Work, begin, check_folder, locked, record

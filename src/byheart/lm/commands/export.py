@@ -20,8 +20,8 @@ from byheart.data.tokens.counts import documents_holding
 from byheart.data.tokens.store import StoredCorpus
 from byheart.lm.audit.saved_corpus import audited_corpus
 from byheart.lm.audit.saved_run import audited_tokenizer
-from byheart.lm.audit_tests.rates import SHORT_TOKENS
-from byheart.lm.audit_tests.targets import ANSWER, Row
+from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
+from byheart.lm.audit_tests.common.targets import ANSWER, Row
 from byheart.lm.commands import text_lines
 from byheart.lm.pii import Values, holds
 from byheart.runs.candidates import PASSAGE

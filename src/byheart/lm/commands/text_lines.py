@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from byheart.data.tokenizer import decode
-from byheart.lm.audit_tests.targets import Row
+from byheart.lm.audit_tests.common.targets import Row
 from byheart.lm.pii import holds
 
 _AROUND = 8  # characters on each side, which tell a value from a part of a longer one

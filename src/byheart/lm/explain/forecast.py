@@ -19,8 +19,8 @@ from byheart.errors import InputError, first_line
 from byheart.files import check_version, publish_json
 from byheart.lm.audit.corpus_cache import stored
 from byheart.lm.audit.summary import describe_corpus
+from byheart.lm.audit_tests.common.window_jobs import CountingJob, join_spans, window_shards, window_templates
 from byheart.lm.audit_tests.protocol import AuditJob, Split
-from byheart.lm.audit_tests.window_jobs import CountingJob, join_spans, window_shards, window_templates
 from byheart.lm.explain import features
 from byheart.lm.explain.feature_table import DATA_FEATURES, feature_values, schema_of
 from byheart.lm.explain.regression import Cut, Predictor

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from byheart.lm.audit_tests.common.rates import against_heldout
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split, TestResult
-from byheart.lm.audit_tests.rates import against_heldout
 from byheart.models.language_model import LanguageModel
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from byheart.data.tokenizer import decode
+from byheart.lm.audit_tests.common.spans import SpanJob
 from byheart.lm.audit_tests.protocol import Audit, Split
-from byheart.lm.audit_tests.spans import SpanJob
 from byheart.lm.pii import Values, holds
 from byheart.models.language_model import Ids, LanguageModel
 from byheart.progress import Advance

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from byheart.data.tokenizer import decode, leading_tokens
 from byheart.data.tokens.counts import count_sequences
+from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
 from byheart.lm.audit_tests.protocol import AuditJob, Split
-from byheart.lm.audit_tests.rates import SHORT_TOKENS
 from byheart.lm.prompts import with_bos
 from byheart.lm.repetition import detect_template, is_repeating
 from byheart.lm.settings import AuditSettings

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from byheart.data.tokens.counts import count_sequences
-from byheart.lm.audit_tests.controls import variants
-from byheart.lm.audit_tests.passages import split_text
+from byheart.lm.audit_tests.common.controls import variants
+from byheart.lm.audit_tests.common.passages import split_text
+from byheart.lm.audit_tests.common.rates import sampling_columns
+from byheart.lm.audit_tests.common.targets import PLACES
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, Split
-from byheart.lm.audit_tests.rates import sampling_columns
-from byheart.lm.audit_tests.targets import PLACES
 from byheart.lm.places import Lines
 from byheart.lm.prompts import Prompts
 from byheart.lm.repetition import detect_template

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from byheart.data.tokenizer import decode
 from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
+from byheart.lm.audit_tests.common.secret_search import SearchJob, found_secrets
 from byheart.lm.audit_tests.protocol import Audit, Split, shared
-from byheart.lm.audit_tests.rates import SHORT_TOKENS
-from byheart.lm.audit_tests.secret_search import SearchJob, found_secrets
 from byheart.lm.pii import holds
 from byheart.lm.prompts import Prompts
 from byheart.lm.text_offsets import TextOffsets
