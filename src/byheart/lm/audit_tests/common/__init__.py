@@ -1,0 +1,1 @@
+"""What several audit tests use: their jobs, controls and rates."""
