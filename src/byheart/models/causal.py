@@ -139,8 +139,9 @@ class CausalModel:
 
     @cached_property
     def _adaptation(self) -> _Adaptation:
-        has_files = isinstance(self.given, str) and not Path(self.given).is_file()
-        if not has_files or not (file := self._files.file("adapter_config.json")):
+        if not isinstance(self.given, str) or Path(self.given).is_file():
+            return _Adaptation()
+        if not (file := self._files.file("adapter_config.json")):
             return _Adaptation()
         with self._files.loading():
             named, revision = named_base(self.given, file)

@@ -76,7 +76,7 @@ def own_logits(model: CausalModel, tokens: Tensor, last: int) -> Tensor:
     logits = getattr(output, "logits", None)
     if logits is None or logits.ndim != 3 or logits.shape[2] < model.vocabulary:
         raise InputError("The model predicts no tokens. Load it with AutoModelForCausalLM.")
-    return logits[:, -last:].float()
+    return (logits[:, -last:] if last else logits).float()
 
 
 def check_causal(model: CausalModel) -> None:

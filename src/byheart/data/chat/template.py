@@ -38,7 +38,7 @@ class Markers(NamedTuple):
 
 
 class ChatTemplate:
-    """The `given` Jinja, or else the tokenizer's. Its `source` is empty if there is none, and has all if several."""
+    """The `given` Jinja, or else the tokenizer's. `source` is empty without one, and includes every named template."""
 
     def __init__(self, tokenizer: Any, given: str | None = None, date: str | None = None) -> None:
         self._tokenizer, self._given, self._date = tokenizer, given, date

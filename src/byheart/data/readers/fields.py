@@ -19,7 +19,7 @@ Content = str | Ids | Dialogue | Marked
 _SAMPLE_RECORDS = 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address, a number or a date
-_ABSENT = float("nan")  # blank like any NaN, and told from a null field by its identity
+_ABSENT = object()
 
 
 def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
@@ -29,7 +29,9 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
         sample += islice(records, _SAMPLE_RECORDS - 1)
     rows = [record for record in sample if isinstance(record.value, Mapping)]
     if rows and field and all(_lookup(row, field) is _ABSENT for _, row in rows):
-        raise InputError(f"{source.name} has no field {field!r}. Its fields are {_names(rows)}. Pass one as --field.")
+        raise InputError(
+            f"{source.name} has no field {field!r}. Its fields are {_names(rows)}. Pass one of them as --field."
+        )
     if rows:
         source.field = field or _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
@@ -102,7 +104,7 @@ def _choose_field(records: list[Record], source: Source) -> str:
     rows = [row for _, row in records]
     present = [name for name in ("input_ids", "text") if any(_lookup(row, name) is not _ABSENT for row in rows)]
     if present:
-        return next((name for name in present if any(not is_blank(_lookup(row, name)) for row in rows)), present[0])
+        return next((name for name in present if any(not _is_blank(_lookup(row, name)) for row in rows)), present[0])
     texts = [(name, text) for row in rows for name, text in strings(row) if name.casefold() not in REJECTED_FIELDS]
     prose = list(dict.fromkeys(name for name, text in texts if _is_text(name, text)))
     candidates = prose or list(dict.fromkeys(name for name, _ in texts))
@@ -126,7 +128,7 @@ def _choose_field(records: list[Record], source: Source) -> str:
 
 def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where: str) -> Sequence[Content]:
     values = {name: _lookup(row, name) for name in tried}
-    if name := next((name for name, value in values.items() if not is_blank(value)), None):
+    if name := next((name for name, value in values.items() if not _is_blank(value)), None):
         value = parse_ids(values[name], name, where) if same_name(name, "input_ids") else values[name]
         content = _content(value, where, f"field {field_name(name)}")
         report_unused(row, {name.casefold(), *TOKEN_FIELDS}, content if isinstance(content, str) else "", source)
@@ -148,8 +150,12 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
     return [""]
 
 
+def _is_blank(value: Any) -> bool:
+    return value is _ABSENT or is_blank(value)
+
+
 def _content(value: Any, where: str, what: str) -> str | Ids:
-    if is_blank(value):
+    if _is_blank(value):
         return ""
     content = value if isinstance(value, str) else token_ids(value)
     if content is None:

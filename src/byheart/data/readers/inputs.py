@@ -104,7 +104,7 @@ class Inputs:
                 needed = named or only_workbooks
                 self._add(path, kind, choose_sheets(path, self.reading.field, self._split, needed=needed))
             elif kind:
-                self._add(path, kind, {1: None})
+                self._add(path, kind, {1: None})  # as a workbook of one sheet, which is read
             elif named or len(files) == 1 or suffix_of(path) in (*FORMATS, ".txt"):
                 raise InputError(
                     f"{path} is not text: it holds zero bytes. Unpack an archive; "
@@ -172,9 +172,11 @@ def paths_in(corpus: Any) -> Sequence[Any]:
 
 
 def _could_be_path(item: Any) -> bool:
-    """Any string could that exists, or has a suffix or a slash."""
+    """A string could be one if it exists, or has a suffix or a slash."""
+    if isinstance(item, os.PathLike):
+        return True
     if not isinstance(item, str) or len(item) > 1024 or "\n" in item:
-        return isinstance(item, os.PathLike)
+        return False
     return (
         (bool(_PATH_LIKE.fullmatch(item)) and ("@" not in item or "/" in item))
         or any(os.path.exists(item + end) for end in ("", ".idx"))

@@ -191,8 +191,8 @@ class _Cursor:
             except (ValueError, RecursionError) as error:
                 raise _malformed(self._source, self.line, error) from None
             else:
-                # The block's edge may fall inside a number.
-                if not (isinstance(value, int | float) and end > len(self._buffer) - 3 and self._read_more()):
+                may_be_cut = isinstance(value, int | float) and end > len(self._buffer) - 3  # by the block's edge
+                if not may_be_cut or not self._read_more():
                     return value, end
 
     def _move_to(self, position: int) -> None:

@@ -80,7 +80,8 @@ class Unwrapper:
         first, has_fields = parts[0], any(map(self._is_known, value))
         if all(isinstance(each, dict) and each.keys() == first.keys() for each in parts) and first:
             are_fields = any(self._is_known(key) or key.casefold() in _MESSAGE_KEYS for key in first)
-            if _are_numbers(first) or (has_fields and not are_fields and self._outer not in map(str.casefold, value)):
+            is_path = any(name.casefold() == self._outer for name in value)
+            if _are_numbers(first) or (has_fields and not are_fields and not is_path):
                 self._check_index(list(first))
                 return [{name: column[key] for name, column in value.items()} for key in first]
         are_records = all(map(self._is_record, parts)) and not has_fields

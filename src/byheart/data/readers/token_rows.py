@@ -85,6 +85,6 @@ def _numbers(row: dict[str, Any], name: str, where: str, length: int | None = No
         numbers = np.asarray(None)
     if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
         raise InputError(f"{where}: {name} is not a flat list of numbers. Fix or remove {name}.")
-    if length not in (None, len(numbers)):
+    if length is not None and len(numbers) != length:
         raise InputError(f"{where}: {name} and input_ids differ in length. Fix or remove {name}.")
     return numbers

@@ -58,7 +58,8 @@ class Decoder:
         self._cache, self._position = self._whole_cache[:, :, parked:], 0
         step = max(1, _CPU_PROMPT_ROWS // length) if prompts.device.type == "cpu" else count
         batches = [slice(row, min(row + step, count)) for row in range(0, count, step)]
-        states = [self._run((known or self._entry)(prompts[rows]), rows, 1) for rows in batches]
+        enter = known or self._entry
+        states = [self._run(enter(prompts[rows]), rows, 1) for rows in batches]
         self._position = length
         return torch.cat(states)
 

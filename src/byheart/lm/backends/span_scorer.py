@@ -66,15 +66,20 @@ class SpanScorer:
             for logits, truth in self._forcing.alone(tokens, torch.arange(len(tokens)) >= len(tokens) - len(margins)):
                 right = logits.argmax(1) == truth  # an exact tie goes to the lower id, as in `generate`
                 matched += int(right.cumprod(0).sum())
-                pieces.append(torch.sub(*own_and_best_other(logits, truth)).cpu().numpy())
+                pieces.append(_margins(logits, truth).cpu().numpy())
                 if not right.all():
                     break
             margins = np.concatenate(pieces)
         return matched, float(margins[: matched + 1].min())
 
 
+def _margins(logits: Tensor, truth: Tensor) -> Tensor:
+    own, best_other = own_and_best_other(logits, truth)
+    return own - best_other
+
+
 def _of_logits(logits: Tensor, truth: Tensor, sampling: Sampling | None) -> Tensor:
-    margin = torch.sub(*own_and_best_other(logits, truth))
+    margin = _margins(logits, truth)
     log_probability = log_probabilities(logits, truth, sampling) if sampling else torch.zeros_like(margin)
     if not margin.isfinite().all() or log_probability.isnan().any():
         raise not_finite()
