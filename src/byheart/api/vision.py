@@ -71,7 +71,8 @@ def localize(
     `reference` is a similar encoder that never saw `images`, and adds LayerMem. `heldout` are images that neither
     saw, and are the control. A pair brings all three. `augment` is a preset, or a random function of one image
     (C, H, W); by default it is the pair's training augmentation, else "simclr". `redact` leaves out
-    evidence.html, the page that shows images. The result is a `Run`, or None with `shard`.
+    evidence.html, the page that shows images, and the names of classes and image files in the report and the log.
+    The tables and the summary keep the names. The result is a `Run`, or None with `shard`.
     """
     settings = ScoreSettings.from_arguments(locals())
     given = Given(_folder(out, "localize"), encoder, images, labels, reference, heldout, heldout_labels)

@@ -6,8 +6,10 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 import byheart
+from byheart.cli.console import print_lines, showing_progress
 from byheart.cli.dispatch import FLAGS, keywords, run_and_print
 from byheart.errors import InputError
+from byheart.report.formatting import count
 from byheart.resmem.settings import FitSettings, ModelSettings, StudySettings
 
 app = App(name="resmem", help="Improve a trained model with a memory of its residuals.")
@@ -34,7 +36,6 @@ def fit(
     settings: Annotated[FitSettings | None, FLAGS] = None,
 ) -> None:
     """Store a model's residuals on its training data, and tune the memory."""
-    from byheart.cli.console import print_lines, showing_progress
     from byheart.report.resmem.evaluation import describe_store
     from byheart.resmem.commands import fit_predict
     from byheart.resmem.store import read_facts
@@ -60,8 +61,6 @@ def predict(
     """Predict classes, or continue texts, with a store."""
     if not (data and out and prompt is None) and not (prompt is not None and not data and not out):
         raise InputError("Give DATA and --out; or, for a language model, only --prompt.")
-    from byheart.cli.console import print_lines, showing_progress
-    from byheart.report.formatting import count
     from byheart.resmem.commands import fit_predict
 
     settings = settings or ModelSettings()

@@ -29,6 +29,10 @@ _Reference = Annotated[str | None, Parameter(help="A similar encoder that never 
 _Probe = Annotated[
     str | None, Parameter(help="Labelled images for the linear probe. By default a pair's extra ones, else IMAGES.")
 ]
+_REDACT = (
+    "Write no evidence.html, the page that shows training images, and keep the names of classes and image files out of "
+    "the report and the terminal. The tables and summary.json keep the names."
+)
 
 
 def _call(function: Any, images: tuple[str, ...], **flags: Any) -> None:
@@ -46,7 +50,7 @@ def localize(
     heldout: Annotated[str | None, Parameter(help="Images that no encoder saw: the control.")] = None,
     labels: _Labels = None,
     heldout_labels: _Labels = None,
-    redact: Annotated[bool, Parameter(help="Write no evidence.html, the page that shows training images.")] = False,
+    redact: Annotated[bool, Parameter(help=_REDACT)] = False,
     cluster: Cluster = None,
     shard: Shard = None,
     settings: Flags[ScoreSettings] = None,

@@ -25,8 +25,10 @@ def bounds(row: Row, name: str) -> tuple[Any, Any]:
 
 
 def estimate(row: Row, name: str, spec: str = "+.3f", scale: int = 1) -> str:
-    value, low, high = (number(each and scale * each, spec) for each in (row[name], *bounds(row, name)))
-    return value if low == "-" else f"{value} ({low} to {high})"
+    value, low, high = (None if each is None else scale * each for each in (row[name], *bounds(row, name)))
+    if low is None:
+        return number(value, spec)
+    return f"{number(value, spec)} ({number(low, spec)} to {number(high, spec)})"
 
 
 def points(row: Row, name: str, spec: str = "+.2f") -> str:

@@ -24,7 +24,7 @@ _Answer = Callable[[Neighborhood, Hyperparameters], Tensor]
 
 _log = logging.getLogger(__name__)
 
-SEEN = "If the model trained on them, that understates the correction: held-out rows (--validation) tune better."
+SEEN = "If the model trained on them, that understates the correction: held-out data tunes better."
 
 _USUAL_COPIES = 0.1
 _BLOCK_NUMBERS = 1 << 20

@@ -141,6 +141,7 @@ class ScoredImages:
         """One flat row for each readable image; for the arrays that need labels, for each labelled one."""
         needs_label, content = name.startswith(("clean", "corner")), bytearray()  # grows in place, unlike an array
         for piece in (piece for part in self._parts for piece in read_pieces(part, ["label", "error", name])):
-            if piece := piece.filter(piece["label"].is_valid() if needs_label else piece["error"].is_null()):
+            piece = piece.filter(piece["label"].is_valid() if needs_label else piece["error"].is_null())
+            if len(piece):  # a part without such images lacks the column
                 content += b"".join(piece[name].to_pylist())
         return np.frombuffer(content, "<f4").reshape(self.labelled.sum() if needs_label else len(self), -1)

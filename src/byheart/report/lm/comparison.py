@@ -97,7 +97,7 @@ def _precision(runs: list[Row]) -> Iterator[str]:
 
 def _left_out(summary: Row) -> Iterator[str]:
     if not summary["same_tokens"]:
-        yield ("The audits rendered the records differently, so answers are lined up by their order in each record.")
+        yield "The audits rendered the records differently, so answers are lined up by their order in each record."
     if left_out := [count(number, test.removesuffix("s")) for test, number in summary["left_out"].items()]:
         yield f"Left out, since not every audit tested them: {listed(left_out)}. Each audit's report has them."
     if (prompts := summary["prompts"]) and prompts["left_out"]:

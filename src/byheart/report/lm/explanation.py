@@ -139,9 +139,10 @@ def _correlations(correlations: list[Row], ranked: list[Row]) -> Iterator[Sectio
     if not ranked:
         return
     grid: dict[str, dict[str, float | None]] = {}
-    for subset, other in (("category", "kind"), ("kind", "category")):  # but no kind within one category
-        for row in matching(correlations, **{other: "all"}):
-            grid.setdefault(row[subset], {})[_words(row["feature"])] = row["spearman"]
+    for row in matching(correlations, kind="all"):
+        grid.setdefault(row["category"], {})[_words(row["feature"])] = row["spearman"]
+    for row in matching(correlations, category="all"):
+        grid.setdefault(row["kind"], {})[_words(row["feature"])] = row["spearman"]
     few = [subset for subset, column in grid.items() if all(each is None for each in column.values())]
     columns: Columns = {
         "feature": lambda row: _words(row["feature"]),

@@ -25,6 +25,8 @@ Paths = Sequence[str | os.PathLike[str]]
 
 _log = logging.getLogger(__name__)
 
+_ADVICE = f"{SEEN} Give it as --validation."
+
 
 def open_memory(store: str | os.PathLike[str], model: Any, tokenizer: Any, settings: ModelSettings) -> Any:
     if read_facts(store)["kind"] == CLASSIFIER:
@@ -67,7 +69,7 @@ def _fit_rows(data: Paths, out: Path, validation: Paths, share: float, settings:
         random = np.random.default_rng(settings.seed)
         chosen = holdout_mask(memory._arrays["keys"], np.zeros(len(memory)), share, random)
         if chosen.any():
-            _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", SEEN)
+            _log.info("Tuning on %s rows held back from the data. %s", f"{chosen.sum():,}", _ADVICE)
             held, rest = ({name: each[part] for name, each in rows.items()} for part in (chosen, ~chosen))
             tuned = ResMem(**settings.given, device=settings.device).fit(**rest)
     if held is not None:
@@ -92,7 +94,7 @@ def _fit_tokens(memory: Any, data: Paths, out: Path, validation: Paths, share: f
             memory.tune(as_records(held), keep=list(settings.given))
         return
     chosen = _held_documents(documents, hashes, share, settings.seed)
-    _log.info("Tuning on %s documents held back from the data. %s", f"{chosen.sum():,}", SEEN)
+    _log.info("Tuning on %s documents held back from the data. %s", f"{chosen.sum():,}", _ADVICE)
     rest, held = ([documents[each] for each in np.flatnonzero(part)] for part in (~chosen, chosen))
     memory._fit_and_tune(rest, held, list(settings.given), out.parent)
 

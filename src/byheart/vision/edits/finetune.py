@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from byheart.models.devices import evaluating
 from byheart.runs.run import Run
 from byheart.vision.edits.runner import Edit, layer_edit, prepare_layers, ranked, run_edits
 from byheart.vision.encoders.encoder import Encoder
@@ -27,8 +26,8 @@ def run_finetune(given: Given, settings: FinetuneSettings) -> Run:
 
     def plan(scores: Run, task: Probe) -> Iterator[Edit]:
         by_delta = ranked(editable, scores, "delta", max(settings.counts))
-        with evaluating(model.encoder, model.device):
-            tune = partial(_tune, model, task, task.fit(model.embed), settings)
+        head = cache(partial(task.fit, model.embed))  # fitted only if an edit is left to do
+        tune = partial(_tune, model, task, head, settings)
         for count in settings.counts:
             yield layer_edit(model.encoder, tune, "highest-delta", by_delta[:count])
             yield layer_edit(model.encoder, tune, "last", editable[-count:])
@@ -41,7 +40,7 @@ def _tune(
 ) -> None:
     """Train `modules` and a linear head on the probe's training half, in eval mode to freeze running statistics."""
     # A random head would first distort the features, so it starts as the probe of the unedited encoder.
-    scaler, probe = head
+    scaler, probe = head()
     mean, scale, weight, bias = (
         torch.tensor(each, dtype=torch.float32, device=model.device)
         for each in (scaler.mean_, scaler.scale_, probe.coef_, probe.intercept_)

@@ -156,7 +156,7 @@ def _open_probes(given: Given, model: ScoredEncoder, settings: EditSettings) -> 
     sources = {"probe": (given.probe, None), "donor_probe": (given.donor_probe, None)}
     if given.probe is None:
         pair = Pair.at(given.encoder) if given.images is None else None
-        sources["probe"] = pair.images("extra") if pair else given.images, given.labels
+        sources["probe"] = (pair.images("extra") if pair else given.images), given.labels
     with progress.step("Reading the probe's images"):
         sets = {name: open_images(*each, exclude=given.out) for name, each in sources.items() if each[0] is not None}
         return {name: Probe(each, model.shape, settings.probe_sample, settings.seed) for name, each in sets.items()}
