@@ -53,6 +53,13 @@ def test_a_predictor_and_a_classifier_of_version_1_answer_as_they_did(tmp_path):
     assert byheart.code_probability(["x=1;", "aaa bbb"], classifier=folder / "classifier").round().tolist() == [1, 0]
 
 
+def test_an_audit_of_version_2_opens_whole(cli, tmp_path):
+    run = Run.open(shutil.copytree(SAMPLES / "audit-v2", tmp_path / "run"))
+    assert run.manifest["format_version"] == 2 and all(len(run.table(each)) for each in run.summary["tables"])
+    assert run.table("findings")["severity"].to_pylist().count("high") == run.summary["findings"]["high"] == 3
+    assert cli("report", run.path).out.startswith("Leaks") and len(StoredCorpus(run.path / "corpus").ends) == 12
+
+
 def test_a_later_version_is_refused(tmp_path):
     manifest = shutil.copytree(SAMPLES / "audit-v1" / "finished", tmp_path / "run") / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
