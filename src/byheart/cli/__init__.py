@@ -4,7 +4,7 @@ import errno
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -24,8 +24,8 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-_AUDITING = [lm.audit, findings.find, findings.replay, findings.export]
-_EXPLAINING = [lm.explain, lm.compare, lm.forecast, lm.train_classifier]
+_AUDITING: list[Any] = [lm.audit, findings.find, findings.replay, findings.export]
+_EXPLAINING: list[Any] = [lm.explain, lm.compare, lm.forecast, lm.train_classifier]
 for _command in (*_AUDITING, *_EXPLAINING, vision.app, resmem.app, general.report, general.demo):
     app.command(_command)
 

@@ -73,7 +73,7 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     preset: Literal["pythia"] | None = None
     """pythia tests only the first 64 tokens of each row, as the paper does."""
     tests: tuple[str, ...] = setting((), allow_empty=True, affects_results=False)
-    """The tests to run, of windows, answers, secrets and replies. By default, all that apply."""
+    """The tests to run, such as windows secrets. By default, all that apply."""
     secrets: tuple[str, ...] = setting(KINDS, allow_empty=True)
     """The kinds of PII and credentials to test, of email, phone, card and key; or none."""
     pattern: tuple[str, ...] = setting((), allow_empty=True)
@@ -91,7 +91,7 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     redact: bool = setting(False, affects_results=False)
     """Write no evidence page, and leave the text out of replay and export too."""
     fail_above: float | None = setting(None, ge=0, le=1, affects_results=False)
-    """Exit with status 3 if the rate of windows, answers or secrets is above this share, or there is a doubt."""
+    """Exit with status 3 if the rate of any test is above this share, or there is a doubt."""
     revision: str | None = setting(None, affects_results=False)  # the weights' fingerprint stands for it
     """A branch, tag or commit of a hub model, such as step1000."""
     batch_size: int | None = setting(None, ge=1, affects_results=False)

@@ -75,7 +75,7 @@ def _audit_summary(stored: Json, tables: Tables) -> Json:
         tests[name] = {"version": 1, "unit": unit, "definition": definition, "tables": own_tables}
         tests[name] |= {"doubts": [], "skip_reason": None}
     if not stored["secrets"]["blocks_searched"]:
-        reason = "it was not selected" if stored["decoded"] else "it needs a tokenizer"
+        reason = "not selected" if stored["decoded"] else "it needs a tokenizer"
         tests["secrets"]["skip_reason"] = tests["replies"]["skip_reason"] = reason
     replies = tables["replies"]["leaked_groups"].to_pylist() if "replies" in tables else []
     lengths = {each["prompt_tokens"] for name in _TESTS for each in stored.get(name, {}).get("by_prompt", [])}

@@ -81,6 +81,8 @@ def test_array_tasks_leave_it_nothing_to_compute_and_alone_it_gives_the_same(nam
 
     findings = alone.table("findings").to_pylist()
     assert {row["test"] for row in findings} <= {name} and sum(alone.summary["findings"].values()) == len(findings)
+    listed = byheart.export(alone)["document"].to_pylist()
+    assert all(row["document"] in listed for row in findings if row["severity"] != "low")
     for row in findings[:3]:
         (again,) = byheart.replay(alone, finding=row["finding"])
         assert again["extracted"] and again["expected"].strip()[:8] in row["prompt"][-8:] + row["text"]

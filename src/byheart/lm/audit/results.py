@@ -58,6 +58,8 @@ def tests_to_run(audit: Audit, earlier: dict[str, Any]) -> list[AuditTest]:
         elif cause := _why_again(audit, test, finished[test.name], earlier):
             _log.info("The test of %s is done again: %s.", test.name, cause)
             tests.append(test)
+        else:
+            _log.info("The result of %s is kept from the earlier audit.", test.name)
     return tests
 
 
@@ -87,7 +89,7 @@ def write_results(audit: Audit, tests: list[AuditTest], earlier: dict[str, Any],
                 records[name] = _publish(audit.folder, test, results[name])
                 summary |= results[name].overall | {name: results[name].summary}
             elif name not in records:
-                reason = test.skip_reason(audit) if name in audit.tests else "it was not selected"
+                reason = test.skip_reason(audit) if name in audit.tests else "not selected"
                 records[name] = _record(test, TestResult({}), reason)
                 summary[name] = with_heldout(audit, lambda *_: TestResult(_untested())).summary
         summary["tests"] = {name: records[name] for name in TESTS}

@@ -34,7 +34,7 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
     alike = [_check_alike(runs[0], run) for run in runs[1:]]
     same_tokens = all(alike)
     drawn, prompts = alignment.drawn_by_common_prompts(runs, same_tokens)
-    counts, changes, tables, left_out = [], [], {}, {}
+    counts, changes, tables, left_out = list[dict[str, Any]](), list[dict[str, Any]](), {}, {}
     for test in ("answers", "windows", "secrets"):
         if not (most := max(run.summary[test]["tested"] for run in runs)):
             continue

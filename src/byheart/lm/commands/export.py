@@ -98,7 +98,7 @@ def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
     added = (pc.field("kind") != PASSAGE) & ~pc.field("by_base")
     findings = [row for piece in table_pieces(run, "findings", columns) for row in piece.filter(added).to_pylist()]
     texts = [row for row in findings if not row["sensitive"] and row["category"] != "reconstruction"]
-    texts = [row for row in texts if row["tokens"] >= SHORT_TOKENS]
+    texts = [row for row in texts if row["kind"] != ANSWER or row["tokens"] >= SHORT_TOKENS]
     for cause in (
         *_secrets([row for row in findings if row["sensitive"]], run, corpus, load_tokenizer, lines),
         *_answers([row for row in texts if row["kind"] == ANSWER], corpus),
