@@ -77,7 +77,7 @@ def test_damaged_files_are_made_again(job, computed, tmp_path):
     run = byheart.audit(model, corpus, out=tmp_path, **SMALL)
     for name in [*tmp_path.glob("parts/extraction-*/000001.parquet"), "spans.parquet", "corpus/tokens.bin"]:
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
-    with pytest.raises(InputError, match="Repeat the run's command"):
+    with pytest.raises(InputError, match="Repeat its command"):
         run.table("spans")
     assert_same(byheart.audit(model, corpus, out=tmp_path, **SMALL), whole)
     assert computed == [0, 1, 2, 1]

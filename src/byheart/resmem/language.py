@@ -151,7 +151,7 @@ class ResMemLM(Memory):
         tuned_on = np.isin(hashes, self._tuned_on)
         stored = np.isin(hashes, self._arrays["documents"]) & ~tuned_on
         if (tuned_on | stored).all():
-            raise InputError("No document is left to report: all are in the memory or were tuned on. Give other ones.")
+            raise InputError("Every document is in the memory or was tuned on. Give held-out ones.")
         texts = self._texts([each[:0] if out else each for each, out in zip(documents, tuned_on | stored, strict=True)])
         counts = {"given": len(hashes), "tuned_on": int(tuned_on.sum()), "stored": int(stored.sum())}
         compared = compare(self, self._queries(texts), len(texts), "document", **counts)

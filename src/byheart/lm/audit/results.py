@@ -12,7 +12,7 @@ from byheart import progress
 from byheart.errors import InputError
 from byheart.files import private_folder, publish_json
 from byheart.lm.audit.doubts import doubts_of
-from byheart.lm.audit.summary import describe_inputs, near_ties
+from byheart.lm.audit.summary import describe_inputs, names_digest, near_ties
 from byheart.lm.audit_tests.common.controls import with_heldout
 from byheart.lm.audit_tests.common.rates import rate_of
 from byheart.lm.audit_tests.protocol import Audit, AuditTest, TestResult
@@ -68,6 +68,8 @@ def _why_again(audit: Audit, test: AuditTest, record: TestRecord, earlier: dict[
         return f"its version rose from {record['version']} to {test.version}"
     if earlier["prompt_lengths"] != list(audit.settings.prompt_lengths):
         return "--prompt-lengths changed"
+    if earlier["corpus"].get("names") != names_digest(audit.train.corpus):
+        return "the corpus's files have other names"
     for name in (*record["tables"], f"{_CANDIDATES}/{test.name}"):
         try:
             sum(map(len, read_pieces(audit.folder / f"{name}.parquet")))

@@ -1,5 +1,7 @@
 """An audit's summary, around the results of its tests. docs/run-folder.md describes it."""
 
+import hashlib
+import json
 import os
 from collections import Counter
 from typing import Any
@@ -65,6 +67,7 @@ def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:
             unused[name] = len(corpus.sources)
     return {
         "name": _shared_name([source.name for source in corpus.sources]),
+        "names": names_digest(corpus),
         "sources": len(corpus.sources),
         "cut": corpus.cut,
         "read_as": [{"format": kind, "field": field, "sources": count} for (kind, field), count in kinds.items()],
@@ -73,6 +76,11 @@ def describe_corpus(corpus: StoredCorpus) -> dict[str, Any]:
         "skipped_files": dict(Counter(corpus.skipped.values())),
         "skipped_names": list(corpus.skipped)[:_SKIPPED_NAMED],
     }
+
+
+def names_digest(corpus: StoredCorpus) -> str:
+    """Tables name their files, so they are out of date once this changes."""
+    return hashlib.sha256(json.dumps([source.name for source in corpus.sources]).encode()).hexdigest()[:12]
 
 
 def _shared_name(names: list[str]) -> str:
