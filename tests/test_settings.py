@@ -76,7 +76,7 @@ def test_no_public_function_takes_unnamed_keywords():
         (lm.AuditSettings, {"top_p": 0}, "--top-p is 0. It must be a share, above 0 up to 1."),
         (lm.AuditSettings, {"fail_above": np.nan}, "--fail-above is nan. It must be a share, from 0 up to 1."),
         (lm.AuditSettings, {"dtype": "int8"}, "--dtype is 'int8'. Use one of float32, bfloat16, float16."),
-        (lm.AuditSettings, {"secrets": "name"}, "--secrets is 'name'. Use one of email, phone, card, key, none."),
+        (lm.AuditSettings, {"secrets": "name"}, "--secrets is 'name'. Use one of email, phone, card, key"),
         (lm.ForecastSettings, {"token_bytes": 3}, "--token-bytes is 3."),
         (vision.PruneSettings, {"fractions": []}, "--fractions is empty."),
         (vision.PairSettings, {"augment": np.exp}, "Use one of simclr, weak, strong, crop."),

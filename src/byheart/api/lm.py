@@ -1,7 +1,7 @@
 """The commands for language models."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,6 +50,7 @@ def audit(
     prompt_tokens: int = AuditSettings.prompt_tokens,
     continuation_tokens: int = AuditSettings.continuation_tokens,
     stride: int | None = AuditSettings.stride,
+    context_tokens: int | None = AuditSettings.context_tokens,
     sample: int | None = AuditSettings.sample,
     seed: int = AuditSettings.seed,
     recitation_duplicates: int = AuditSettings.recitation_duplicates,
@@ -57,6 +58,11 @@ def audit(
     tests: Sequence[str] = AuditSettings.tests,
     secrets: Sequence[str] = AuditSettings.secrets,
     pattern: Sequence[str] = AuditSettings.pattern,
+    kind: Sequence[str] | Mapping[str, str] = AuditSettings.kind,
+    values: Folder | Sequence[str] | None = AuditSettings.values,
+    allow: Folder | Sequence[str] | None = AuditSettings.allow,
+    subject_field: str | None = AuditSettings.subject_field,
+    subject: Sequence[str] = AuditSettings.subject,
     replies: int = AuditSettings.replies,
     temperature: float | None = AuditSettings.temperature,
     top_k: int | None = AuditSettings.top_k,
@@ -64,6 +70,7 @@ def audit(
     prompt_lengths: Sequence[int] = AuditSettings.prompt_lengths,
     redact: bool = AuditSettings.redact,
     fail_above: float | None = AuditSettings.fail_above,
+    fail_on: Literal["high", "medium", "low"] | None = AuditSettings.fail_on,
     revision: str | None = AuditSettings.revision,
     batch_size: int | None = AuditSettings.batch_size,
     dtype: Dtype = AuditSettings.dtype,

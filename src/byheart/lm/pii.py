@@ -103,7 +103,8 @@ _BUILT_IN = [
     Rule("key", re.compile(_NAMED_KEY)),
     Rule("key", re.compile(_RANDOM), _looks_random),
 ]
-KINDS = ("email", "phone", "card", "key")
+RECORD_SPECIFIC = "record_specific"  # no rule matches these: the audit finds them by their surprisal
+KINDS = ("email", "phone", "card", "key", RECORD_SPECIFIC)
 
 
 def rules_for(kinds: Sequence[str], patterns: Sequence[str]) -> list[Rule]:

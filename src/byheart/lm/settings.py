@@ -6,12 +6,13 @@ from typing import Any, Literal
 from byheart.data.chat.settings import Training, TrainOn, read_template
 from byheart.data.records import Format, Reading
 from byheart.errors import InputError
-from byheart.lm.pii import KINDS, Rule, rules_for
+from byheart.lm.pii import KINDS, RECORD_SPECIFIC, Rule, rules_for
 from byheart.models.loading.settings import DeviceSettings, LoadingSettings
 from byheart.validation import Settings, one_of, setting
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
+_SCAN_TOKENS = 512
 _FIRST_WINDOW_ONLY = 1 << 40  # a stride that no document reaches
 
 
@@ -64,8 +65,10 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     """Tokens that the model must then reproduce verbatim."""
     stride: int | None = setting(None, ge=1)
     """Tokens from one window's start to the next. By default, the continuation length."""
+    context_tokens: int | None = setting(None, ge=2)
+    """The most tokens that the scan shows the model at once. By default 512, or twice the continuation."""
     sample: int | None = setting(None, ge=1)
-    """Test this many windows, drawn at random, instead of all."""
+    """Test this many windows, drawn at random, and a like share of the rest, instead of all."""
     seed: int = setting(0, ge=0)
     """The random seed for drawing windows."""
     recitation_duplicates: int = setting(6, ge=2)
@@ -78,6 +81,16 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     """The kinds of PII and credentials to test, of email, phone, card and key; or none."""
     pattern: tuple[str, ...] = setting((), allow_empty=True)
     """A regular expression for secrets of your own. Repeat the flag for more."""
+    kind: tuple[str, ...] = setting((), allow_empty=True)
+    """NAME=REGEX: a kind of sensitive value of your own. Repeat the flag for more."""
+    values: str | None = None
+    """A file of values that are known to be sensitive, one a line."""
+    allow: str | None = None
+    """A file of values that are known to be public, one a line. They are never a leak."""
+    subject_field: str | None = None
+    """The field or column that says whose record this is."""
+    subject: tuple[str, ...] = setting((), allow_empty=True)
+    """Audit only the records of these subjects, and seek their data under everyone's prompts."""
     replies: int = setting(1000, ge=0)
     """Random prompts to generate a reply to, besides those whose answers hold a secret."""
     temperature: float | None = setting(None, gt=0)
@@ -92,6 +105,8 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     """Write no evidence page, and leave the text out of replay and export too."""
     fail_above: float | None = setting(None, ge=0, le=1, affects_results=False)
     """Exit with status 3 if the rate of any test is above this share, or there is a doubt."""
+    fail_on: Literal["high", "medium", "low"] | None = setting(None, affects_results=False)
+    """Exit with status 3 if there is a finding of this severity or worse, or a doubt."""
     revision: str | None = setting(None, affects_results=False)  # the weights' fingerprint stands for it
     """A branch, tag or commit of a hub model, such as step1000."""
     batch_size: int | None = setting(None, ge=1, affects_results=False)
@@ -102,13 +117,20 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for kind in self.secrets:
-            one_of("secrets", kind, [*KINDS, "none"])
+            one_of("secrets", kind, [*KINDS, "all", "none"])
+        if "all" in self.secrets:
+            self._set(secrets=KINDS)
         if self.preset and (self.stride or (self.prompt_tokens, self.continuation_tokens) != (32, 32)):
             raise InputError(
                 "--preset pythia fixes the windows. Leave out --stride, --prompt-tokens and --continuation-tokens."
             )
         if self.preset and set(self.secrets) not in (set(), {"none"}, set(KINDS)):
             raise InputError("--preset pythia looks for no secrets. Leave out --secrets, or the preset.")
+        if self.context_tokens and self.context_tokens <= self.continuation_tokens:
+            raise InputError(f"--context-tokens must be above the {self.continuation_tokens} of a continuation.")
+        if self.subject and not self.subject_field:
+            raise InputError("--subject needs --subject-field, the field that says whose record this is.")
+        self._set(subject=tuple(sorted(set(map(str, self.subject)))))
         self._set(secrets=() if self.preset else tuple(kind for kind in KINDS if kind in self.secrets))
         rules_for(self.secrets, self.pattern)
 
@@ -117,8 +139,20 @@ class AuditSettings(LoadingSettings, CorpusSettings):
         return rules_for(self.secrets, self.pattern)
 
     @property
+    def seeks_record_specific(self) -> bool:
+        return RECORD_SPECIFIC in self.secrets
+
+    @property
+    def allowed(self) -> tuple[str, ...]:
+        return tuple(self.allow or ())
+
+    @property
     def samples(self) -> bool:
         return any((self.temperature, self.top_k, self.top_p))
+
+    @property
+    def scan_tokens(self) -> int:
+        return self.context_tokens or max(_SCAN_TOKENS, 2 * self.continuation_tokens)
 
     @property
     def stride_tokens(self) -> int:
@@ -127,6 +161,8 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     def result_affecting(self) -> dict[str, Any]:
         return super().result_affecting() | {
             "stride": None if self.preset else self.stride_tokens,
+            "secrets": ["all"] if self.secrets == KINDS else list(self.secrets),  # whichever a release knows
+            "context_tokens": self.scan_tokens,
             "chat_template": self.training.result_affecting()["chat_template"],
         }
 

@@ -96,8 +96,12 @@ class LanguageModel(Protocol):
 class ScoringModel(LanguageModel, Protocol):
     """A model whose logits can be read."""
 
-    def score(self, spans: Spans, sampling: Sampling | None = None) -> list[TokenScores]:
-        """The probabilities are those under `sampling`; by default, the model's own."""
+    def score(self, spans: Spans, sampling: Sampling | None = None, runs: Ids | None = None) -> list[TokenScores]:
+        """The probabilities are those under `sampling`; by default, the model's own.
+
+        With `runs`, span i needs scores only for its runs of `runs[i]` or more greedy tokens, and for the token on
+        each side of them. Any other token may be NaN. A span whose `runs` is 0 gets every score.
+        """
 
     def near_tie(self, tokens: Ids) -> float:
         """The margin under which the model's precision may have decided a match, on text like these `tokens`."""

@@ -21,7 +21,12 @@ DRAFTS = f"{PARTS}/drafts"  # tables on their way into the run
 
 _LOCK = ".byheart.lock"
 _PREPARING = "preparing-"
-_WITHHELD = ["pattern"]  # settings that may spell out a secret; a chat template is stored as its hash
+# Settings that may spell out a secret or name a person. A chat template and lists of values are stored as hashes.
+_WITHHELD = ["pattern", "kind", "subject"]
+    "pattern",
+    "kind",
+    "subject",
+]  # settings that may spell out a secret; a chat template is stored as its hash
 _LIBRARIES = ["numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 

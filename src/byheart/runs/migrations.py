@@ -14,6 +14,7 @@ from byheart.runs.candidates import candidates, of_passages, of_secrets
 Json = dict[str, Any]
 Tables = dict[str, pa.Table]
 
+_KINDS = 4  # of secrets
 _TESTS = {  # their units, definitions and tables
     "windows": ("window", "A window counts if greedy decoding gives all of its continuation.", "spans", "passages"),
     "answers": ("answer", "An answer counts if greedy decoding of its own prompt gives all of it.", "answers"),
@@ -29,7 +30,13 @@ def upgrade_manifest(stored: Json) -> Json:
         defaults = {"epochs": 1.0, "dtype": "float32", "train_on": "auto", "pattern": []}
         manifest["settings"] = {name: defaults.get(name) if each is None else each for name, each in settings.items()}
     if stored["command"] == "audit":
-        manifest["settings"]["secrets"] = [kind for kind in settings["secrets"] if kind != "none"]
+        kinds = [kind for kind in settings["secrets"] if kind != "none"]
+        manifest["settings"] |= {
+            "secrets": ["all"] if len(kinds) == _KINDS else kinds,
+            "context_tokens": max(512, 2 * settings["continuation_tokens"]),
+            **{name: [] for name in ("kind", "subject")},
+            **dict.fromkeys(["values", "allow", "subject_field"]),
+        }
         origins = {"base": None, "commits": dict.fromkeys(["model", "adapter_base", "base", "tokenizer"])}
         manifest["inputs"] = inputs | {"configuration": None, "origins": origins | inputs["origins"]}
     elif stored["command"] == "compare":

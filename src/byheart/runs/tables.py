@@ -40,8 +40,8 @@ def read_pieces(path: Path, columns: list[str] | None = None, rows: int = _BATCH
         raise damaged(path, error) from error
 
 
-def read_whole(parts: list[Path]) -> pa.Table:
-    return pa.concat_tables(piece for part in parts for piece in read_pieces(part))
+def read_whole(parts: list[Path], columns: list[str] | None = None) -> pa.Table:
+    return pa.concat_tables(piece for part in parts for piece in read_pieces(part, columns))
 
 
 def table_pieces(run: Run, name: str, columns: list[str] | None = None) -> Iterator[pa.Table]:

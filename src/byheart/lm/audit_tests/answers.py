@@ -5,6 +5,7 @@ import pyarrow.compute as pc
 
 from byheart.lm.audit_tests.common import rates
 from byheart.lm.audit_tests.common.controls import jobs_with_heldout, with_heldout
+from byheart.lm.audit_tests.common.passes import PassJob, pass_jobs, target_matches
 from byheart.lm.audit_tests.common.spans import span_jobs, span_table
 from byheart.lm.audit_tests.common.targets import ANSWER, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
@@ -23,14 +24,22 @@ class AnswersTest(AuditTest):
 
 
 def target_jobs(audit: Audit, split: Split) -> dict[str, AuditJob]:
-    """Answers and secrets ask for the same jobs, so that one pass over a record serves both."""
-    return span_jobs(audit, split, choose_targets(audit, split).targets)
+    """Answers and secrets ask for the same jobs."""
+    return span_jobs(audit, split, choose_targets(audit, split).targets) | _passes(audit, split)
+
+
+def _passes(audit: Audit, split: Split) -> dict[str, PassJob]:
+    jobs = pass_jobs(audit, split)
+    has_base = "base" in jobs and split is audit.train
+    return {"extracted": jobs["model"]} | ({"extracted_by_base": jobs["base"]} if has_base else {})
 
 
 @shared
 def target_table(audit: Audit, split: Split) -> pa.Table:
-    targets = choose_targets(audit, split).targets
-    return span_table(audit, split, targets) if len(targets) else targets
+    if not len(targets := choose_targets(audit, split).targets):
+        return targets
+    matches = {name: target_matches(audit, job) for name, job in _passes(audit, split).items()}
+    return span_table(audit, split, targets, matches)
 
 
 def _measure(audit: Audit, split: Split) -> TestResult:

@@ -16,7 +16,7 @@ from byheart.lm.copies import Copies
 from byheart.lm.prompts import Prompts
 from byheart.lm.settings import AuditSettings
 from byheart.lm.windows import Windows
-from byheart.models.language_model import LanguageModel
+from byheart.models.language_model import Ids, LanguageModel
 from byheart.progress import Advance
 from byheart.runs.executors import Executor
 from byheart.runs.parts import job_name
@@ -33,7 +33,9 @@ class Split(Described):
     corpus: StoredCorpus
     tokenizer: Any  # None if a corpus of token ids came without one
     settings: AuditSettings
-    left_out: frozenset[int] = frozenset()  # held-out documents that were trained on too, which no test takes
+    # Documents that no test takes: held-out ones that were trained on too, or those of other subjects.
+    left_out: frozenset[int] = frozenset()
+    subjects: Ids | None = None  # with --subject-field, a number for each document's subject, or -1 if it has none
 
     @cached_property
     def windows(self) -> Windows:

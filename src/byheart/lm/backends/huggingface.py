@@ -61,7 +61,7 @@ class HuggingFaceModel(Described):
             self._window_scorer = WindowScorer(self.causal, windows.shape[1], continuation, self.batch_size)
         return self._window_scorer(self.causal.readable(windows), advance)
 
-    def score(self, spans: Spans, sampling: Sampling | None = None) -> list[TokenScores]:
+    def score(self, spans: Spans, sampling: Sampling | None = None, runs: Ids | None = None) -> list[TokenScores]:
         return self._span_scorer.score(spans, sampling or Sampling())
 
     def near_tie(self, tokens: Ids) -> float:

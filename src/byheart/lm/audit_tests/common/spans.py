@@ -44,14 +44,14 @@ def sampling_of(audit: Audit) -> Sampling | None:
     return Sampling(settings.temperature or 1.0, settings.top_k, settings.top_p) if settings.samples else None
 
 
-def span_table(audit: Audit, split: Split, spans: pa.Table) -> pa.Table:
+def span_table(audit: Audit, split: Split, spans: pa.Table, matches: dict[str, pa.Table] | None = None) -> pa.Table:
     """One or more `spans`, with what each model made of them, their copies, category, place and text.
 
-    Their `group` is equal for copies of a record.
+    Their `group` is equal for copies of a record. The `matches` take the place of those jobs' parts.
     """
     columns: dict[str, Any] = {}
     for name, job in span_jobs(audit, split, spans).items():
-        parts = read_whole(audit.parts(job))
+        parts = matches[name] if matches and name in matches else read_whole(audit.parts(job))
         if isinstance(job, CopiesJob):
             columns[name] = exposures(job.in_order(parts), audit.settings.epochs)
         elif name == "extracted":
@@ -110,7 +110,7 @@ class MatchJob(SpanJob):
         rows = self.rows(shard)
         for row in rows:
             row["prompt_tokens"] = min(row["prompt_tokens"], self.prompt_tokens or row["prompt_tokens"])
-        matched, margin, _ = self.model.match(_as_shown(self.split.prompts, rows), advance)
+        matched, margin, _ = self.model.match(as_shown(self.split.prompts, rows), advance)
         extracted = matched == [row["tokens"] for row in rows]
         return pa.table({"extracted": extracted, "matched_tokens": matched, "margin": margin})
 
@@ -123,12 +123,12 @@ class ProbabilityJob(SpanJob):
     sampling: Sampling
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
-        scores = self.model.score(_as_shown(self.split.prompts, self.rows(shard)), self.sampling)
+        scores = self.model.score(as_shown(self.split.prompts, self.rows(shard)), self.sampling)
         advance(len(scores))
         return pa.table({"log_probability": [each.log_probability.sum() for each in scores]})
 
 
-def _as_shown(prompts: Prompts, rows: list[dict[str, int]]) -> Spans:
+def as_shown(prompts: Prompts, rows: list[dict[str, int]]) -> Spans:
     """Spans whose prompts begin at the same token share one sequence, that of the span that ends last."""
     origins = [prompts.origin(row["document"], row["offset"], row["prompt_tokens"]) for row in rows]
     last: dict[Any, dict[str, int]] = {}

@@ -1,0 +1,146 @@
+"""The one teacher-forced pass that answers, secrets, the scan and membership share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from byheart.data.marks import runs_of
+from byheart.lm.audit_tests.common.blocks import blocks_of
+from byheart.lm.audit_tests.common.spans import SpanJob, as_shown
+from byheart.lm.audit_tests.common.targets import PLACES, Row, choose_targets
+from byheart.lm.audit_tests.protocol import Audit, Split, shared
+from byheart.models.language_model import LanguageModel, ScoringModel, TokenScores
+from byheart.progress import Advance
+from byheart.runs.shards import Shards
+from byheart.runs.tables import read_whole
+
+NO_TARGET = -1
+# `target` is the span's row among the targets. The other two are as for blocks, and `run` is 0 for a target.
+READ = pa.schema([*PLACES, *((name, pa.int64()) for name in ("target", "run", "repeated"))])
+
+_SCORES = pa.schema(
+    [
+        ("extracted", pa.bool_()),
+        ("matched_tokens", pa.int32()),
+        ("margin", pa.float32()),
+        ("log_probabilities", pa.list_(pa.float32())),
+        ("greedy", pa.list_(pa.bool_())),
+    ]
+)
+_SHARD_SPANS = 256
+_NEAR_TIE = 0.02  # what float32 can lose at the largest logits seen, Pythia's
+
+
+class Read(NamedTuple):
+    """What one model made of each token of a span. Both are empty if it gives no logits."""
+
+    log_probabilities: NDArray[np.float32]  # NaN where the pass left a token out
+    greedy: NDArray[np.bool_]
+
+
+@dataclass
+class PassJob(SpanJob):
+    kind, title = "pass", "Reading records"
+
+    model: LanguageModel
+    is_dense: bool  # otherwise a block is scored only where it may hold a run
+
+    @property
+    def shards(self) -> Shards:
+        return Shards(len(self.spans), _SHARD_SPANS)
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        rows = self.rows(shard)
+        results: list[Row] = [{"log_probabilities": [], "greedy": []} for _ in rows]
+        undecided = list(range(len(rows)))
+        if isinstance(self.model, ScoringModel):
+            runs = np.array([0 if self.is_dense else row["run"] for row in rows])
+            scores = self.model.score(as_shown(self.split.prompts, rows), None, runs)
+            results = [self._result(self.model, row, each) for row, each in zip(rows, scores, strict=True)]
+            undecided = [at for at in undecided if results[at].get("is_near_tie")]
+        if undecided:
+            matched, margins, _ = self.model.match(as_shown(self.split.prompts, [rows[at] for at in undecided]))
+            for at, tokens, margin in zip(undecided, matched.tolist(), margins.tolist(), strict=True):
+                results[at] |= {"extracted": tokens == rows[at]["tokens"], "matched_tokens": tokens, "margin": margin}
+        advance(len(rows))
+        return pa.Table.from_pylist(results, _SCORES)
+
+    def _result(self, model: ScoringModel, row: Row, scores: TokenScores) -> Row:
+        """Rounding varies with the batch, so a near-tie that matters is decided by a pass over its span alone."""
+        result = {}
+        if row["target"] != NO_TARGET:
+            matched = int((scores.margin > 0).cumprod().sum())
+            seen = scores.margin[: matched + 1]
+            result = {"extracted": matched == row["tokens"], "matched_tokens": matched, "margin": seen.min()}
+            result["is_near_tie"] = abs(seen).min() <= _NEAR_TIE
+        elif _run_has_near_tie(scores.margin, row["run"]):
+            (scores,) = model.score(as_shown(self.split.prompts, [row]), None, np.array([0]))
+        return result | {"log_probabilities": scores.log_probability.astype(np.float32), "greedy": scores.margin > 0}
+
+
+def _run_has_near_tie(margins: NDArray[np.float64], tokens: int) -> bool:
+    runs = runs_of(margins > -_NEAR_TIE / 10)
+    return any(end - start >= tokens and margins[start:end].min() < _NEAR_TIE / 10 for start, end in runs)
+
+
+def is_dense(audit: Audit) -> bool:
+    """Whether a selected test needs the probability of every token, of the model and of its base."""
+    return _has_membership(audit) or (audit.base is not None and seeks_record_specific(audit))
+
+
+def seeks_record_specific(audit: Audit) -> bool:
+    is_selected = not {"secrets", "replies"}.isdisjoint(audit.tests)
+    return is_selected and audit.settings.seeks_record_specific and audit.tokenizer is not None and has_logits(audit)
+
+
+def has_logits(audit: Audit) -> bool:
+    return all(isinstance(model, ScoringModel) for model in (audit.model, audit.base) if model)
+
+
+def _has_membership(audit: Audit) -> bool:
+    return "membership" in audit.tests and audit.heldout is not None
+
+
+@shared
+def pass_jobs(audit: Audit, split: Split) -> dict[str, PassJob]:
+    """That of the "model", and that of the "base" if a test needs it. Both read the same spans."""
+    targets = choose_targets(audit, split).targets
+    zeros = np.zeros(len(targets), np.int64)
+    pieces = [pa.table([*targets.select(PLACES.names).columns, np.arange(len(targets)), zeros, zeros], schema=READ)]
+    if has_logits(audit) and ("scan" in audit.tests or is_dense(audit)):
+        blocks = blocks_of(audit, split).table
+        pieces.append(blocks.append_column("target", pa.repeat(NO_TARGET, len(blocks))).select(READ.names))
+    spans = pa.concat_tables(pieces).sort_by([("document", "ascending"), ("offset", "ascending")])
+    models = {"model": audit.model}
+    if audit.base and (split is audit.train or _has_membership(audit)):
+        models["base"] = audit.base
+    return {name: PassJob(split, spans, model, is_dense(audit)) for name, model in models.items()}
+
+
+def target_matches(audit: Audit, job: PassJob) -> pa.Table:
+    """`extracted`, `matched_tokens` and `margin`, in the order of the targets."""
+    numbers = job.spans["target"].to_numpy()
+    rows = np.flatnonzero(numbers != NO_TARGET)
+    return read_whole(audit.parts(job), _SCORES.names[:3]).take(rows[np.argsort(numbers[rows])])
+
+
+def read_part(path: Path) -> list[Read]:
+    table = read_whole([path], list(Read._fields))
+    columns: list[Any] = [table[name].to_numpy() for name in Read._fields]
+    return list(map(Read, *columns))
+
+
+def read_blocks(audit: Audit, split: Split) -> Iterator[tuple[Row, Read, Read | None]]:
+    """Each block in order of document, with what the model made of it, and the base if that read it."""
+    jobs = pass_jobs(audit, split)
+    parts = {name: audit.parts(job) for name, job in jobs.items()}
+    for shard, path in enumerate(parts["model"]):
+        before = read_part(parts["base"][shard]) if "base" in parts else None
+        for at, (row, read) in enumerate(zip(jobs["model"].rows(shard), read_part(path), strict=True)):
+            if row["target"] == NO_TARGET:
+                yield row, read, before[at] if before else None
