@@ -3,6 +3,7 @@
 from typing import Any
 
 from byheart.data.tokenizer import load_tokenizer
+from byheart.errors import InputError
 from byheart.lm.settings import AuditSettings
 from byheart.models.language_model import LanguageModel, Models
 from byheart.runs.executors import DeviceName
@@ -13,6 +14,9 @@ def open_models(
 ) -> Models:
     """The first three are as the user gave them. A back end is imported only once it is chosen."""
     if isinstance(model, LanguageModel):
+        if base == "auto":
+            raise InputError(f"{model.info.name} is no adapter, so its base is unknown. Pass the model as base.")
+        base = None if base == "none" else base
         origins = dict.fromkeys(["model", "revision", "adapter_base", "tokenizer", "base"])
         commits = dict.fromkeys(["model", "adapter_base", "base", "tokenizer"])
         return Models(

@@ -84,7 +84,8 @@ def audit(
     folders or globs, a list of texts or records, a Hugging Face dataset or a `Corpus`. The other settings
     are the flags of `byheart audit`.
 
-    `base` is the model before fine-tuning, and `heldout` a corpus that it never saw: the two controls. With
+    `base` is the model before fine-tuning, and `heldout` a corpus that it never saw: the two controls. An
+    adapter's own base is the default: "auto" insists on it, and "none" switches it off. With
     `fail_above`, `summary["fail_above"]["exceeded"]` lists the tests whose rate is above it. The gate fails if
     that list or `summary["doubts"]` is not empty. `summary["outcome"]` is the audit's conclusion.
 

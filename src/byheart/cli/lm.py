@@ -35,7 +35,8 @@ def audit(
         corpus: Files, folders or globs of JSONL, JSON, Parquet, CSV, TSV, plain text or token files.
         out: A new folder for the results. Repeat the command to resume.
         tokenizer: A hub name or folder, if the tokenizer is not saved with the model.
-        base: The model before fine-tuning, as a control; auto for an adapter's own.
+        base: The model before fine-tuning, as a control. An adapter's own is the default, which auto insists on
+            and none switches off.
         heldout: Similar records that were never trained on, as a control.
         checkpoints: Folders, globs or hub revisions of MODEL, to audit on the same windows and compare.
     """

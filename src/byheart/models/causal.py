@@ -1,5 +1,6 @@
 """Loading a Hugging Face causal language model, whole or not at all."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from byheart.models.loading.adapters import is_adapted, load_adapter, named_base
 from byheart.models.loading.fingerprints import weights_fingerprint
 from byheart.models.loading.hub import has_tokenizer
 from byheart.models.loading.live import converted, without_autocast
+from byheart.models.loading.live_base import base_of
 from byheart.models.loading.pretrained import Pretrained
 from byheart.models.memory import ran_out, too_large
 from byheart.runs.executors import DeviceName
@@ -30,6 +33,7 @@ _INCIDENTAL = {"_name_or_path", "architectures", "dtype", "torch_dtype", "transf
 _CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
 _MOST_RECEIVED = 2  # a model and its base
 _RECEIVED: dict[Any, "CausalModel"] = {}
+_HAS_TURN: WeakValueDictionary[int, "CausalModel"] = WeakValueDictionary()  # by id
 
 
 class _Adaptation(NamedTuple):
@@ -55,8 +59,10 @@ class CausalModel:
     pinned_commit: str | None = None  # loaded in place of the revision, which may have moved since
     pinned_base_commit: str | None = None  # the same for an adapter's base, if that is `spare_base`
     adapter_beside: bool | None = None  # whether to add an adapter that lies beside whole weights; None finds out
+    takes_turns: bool = False  # of the models that do, a process holds the weights of only one
 
     def __post_init__(self) -> None:
+        self.users: WeakSet[Any] = WeakSet()  # each has a method `forget`, which drops what it made of the weights
         if isinstance(self.given, str | os.PathLike):
             self.given = os.path.expanduser(self.given)
         elif not (isinstance(self.given, torch.nn.Module) and hasattr(self.given, "config")):
@@ -116,7 +122,9 @@ class CausalModel:
         return self._adaptation.base.commit if self._adaptation.base else None
 
     def base_model(self) -> "CausalModel | None":
-        """For an adapter given by name, its base at the adapter's revision of it."""
+        """An adapter's base: at the revision that it names, or for a live one its weights with the adapter off."""
+        if is_adapted(live := getattr(self.given, "_orig_mod", self.given)):
+            return self.other(base_of(live))
         return self._adaptation.base or self._adaptation.origin
 
     def other(self, given: Any, revision: str | None = None, commit: str | None = None) -> "CausalModel":
@@ -269,12 +277,33 @@ class CausalModel:
     def module(self) -> Any:
         """The model in its dtype on its device. A live one that is not already so is copied, never changed."""
         _ = self.notes
+        if self.takes_turns:
+            self.take_turn()
         try:
-            return self._module().to(self.device) if isinstance(self.given, str) else self._live_module()
+            module = self._module().to(self.device) if isinstance(self.given, str) else self._live_module()
         except RuntimeError as error:
             if ran_out(error):
                 raise too_large(f"the weights of {self.name}") from error
             raise
+        before = vars(self).get("fingerprint") if isinstance(self.given, str) else None
+        if before and before != (vars(self).get("_unmerged") or weights_fingerprint(module)):
+            raise InputError(f"The weights of {self.name} changed during the audit. Audit a copy that stays as it is.")
+        return module
+
+    def take_turn(self) -> None:
+        """Unload the other model that takes turns. It loads again when it is next used."""
+        self.takes_turns = True
+        for other in [each for each in _HAS_TURN.values() if each is not self]:
+            other.unload()
+        _HAS_TURN[id(self)] = self
+
+    def unload(self) -> None:
+        _HAS_TURN.pop(id(self), None)
+        vars(self).pop("module", None)
+        for user in self.users:
+            user.forget()
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def _module(self) -> Any:
         """Loaded anew, on the CPU."""
@@ -305,7 +334,7 @@ def _received(fields: list[Any], fingerprint: str | None) -> CausalModel:
     model = CausalModel(*fields)
     if fingerprint is None:
         return model
-    key = fingerprint, model.config_fingerprint(), model.device_name, model.dtype
+    key = fingerprint, model.config_fingerprint(), model.device_name, model.dtype, model.takes_turns
     if key not in _RECEIVED:
         while len(_RECEIVED) >= _MOST_RECEIVED:
             del _RECEIVED[next(iter(_RECEIVED))]

@@ -23,10 +23,6 @@ _LOCK = ".byheart.lock"
 _PREPARING = "preparing-"
 # Settings that may spell out a secret or name a person. A chat template and lists of values are stored as hashes.
 _WITHHELD = ["pattern", "kind", "subject"]
-    "pattern",
-    "kind",
-    "subject",
-]  # settings that may spell out a secret; a chat template is stored as its hash
 _LIBRARIES = ["numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 

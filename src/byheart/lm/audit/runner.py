@@ -17,6 +17,7 @@ from byheart.data.tokens.store import share_store
 from byheart.errors import InputError
 from byheart.files import share_files
 from byheart.lm.audit import results
+from byheart.lm.audit.added_base import admit_base
 from byheart.lm.audit.controls import heldout_split
 from byheart.lm.audit.corpus_cache import stored
 from byheart.lm.audit.rendering.decision import decided
@@ -153,6 +154,8 @@ def _work(models: Models, corpora: dict[str, Inputs], settings: AuditSettings, o
         }
     if before and configurations_agree(before["inputs"].get("configuration"), info.configuration):
         fingerprints["model_configuration"] = before["fingerprints"]["model_configuration"]
+    if before and models.base:
+        admit_base(out, fingerprints)
     inputs = {
         "model": info.name,
         "tokenizer": getattr(models.tokenizer, "name_or_path", None),

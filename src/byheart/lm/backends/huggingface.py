@@ -28,6 +28,12 @@ class HuggingFaceModel(Described):
     def __post_init__(self) -> None:
         self._window_scorer: WindowScorer | None = None  # only the last is kept, since each holds large buffers
         self._halving = Halving()
+        self.causal.users.add(self)
+
+    def forget(self) -> None:
+        """Drop all that holds on to the weights."""
+        self._window_scorer = None
+        vars(self).pop("_span_scorer", None)
 
     @cached_property
     def info(self) -> ModelInfo:

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from byheart.runs.executors import DeviceName
 _log = logging.getLogger(__name__)
 
 _ADDED_TOKENS = 1024  # the most that fine-tuning is taken to add to a vocabulary
+_LARGE_BYTES = 1 << 30  # a model with more weights than this is never in memory beside its default base
 
 
 def open_huggingface(
@@ -32,14 +34,38 @@ def open_huggingface(
         settings.allow_pickle,
         settings.trust_remote_code,
         settings.revision,
-        spare_base=None if base == "auto" else base,
+        spare_base=None if base in ("auto", "none") else base,
         dtype=settings.dtype,
     )
     _log.debug("Testing %s, a %s, on %s.", model.name, model.config.model_type, model.device)
     tokenizer = _open_tokenizer(model, tokenizer, needs_tokenizer)
-    base = None if base is None else _open_base(base, model, tokenizer)
-    control = HuggingFaceModel(base, settings.batch_size) if base else None
-    return Models(HuggingFaceModel(model, settings.batch_size), control, tokenizer, origins_of(model, tokenizer, base))
+    tested, control = HuggingFaceModel(model, settings.batch_size), None
+    if base is None:
+        control = _default_base(tested, tokenizer)
+    elif base != "none":
+        control = _control(model.base_model() if base == "auto" else model.other(base), tested, tokenizer)
+    return Models(tested, control, tokenizer, origins_of(model, tokenizer, control.causal if control else None))
+
+
+def _default_base(tested: HuggingFaceModel, tokenizer: Any) -> HuggingFaceModel | None:
+    """An adapter's own. If that cannot serve, the audit goes on without one, and the model's notes say why."""
+    model, info, base = tested.causal, tested.info, None
+    try:
+        if (base := model.base_model()) is None:
+            return None
+        if sum(weight.nbytes for weight in model.module.parameters()) > _LARGE_BYTES:
+            model.take_turn()
+            base.takes_turns = True
+        control = _control(base, tested, tokenizer)
+        _ = control.info
+        return control
+    except InputError as error:
+        note = f"The audit has no base model as a control, since the adapter's own cannot serve. {error}"
+    _log.warning("%s", note)
+    tested.info = replace(info, notes=(*info.notes, note))
+    if base:
+        base.unload()
+    return None
 
 
 def _open_tokenizer(model: CausalModel, given: Any, is_needed: bool) -> Any:
@@ -56,8 +82,8 @@ def _open_tokenizer(model: CausalModel, given: Any, is_needed: bool) -> Any:
         return None
 
 
-def _open_base(given: Any, model: CausalModel, tokenizer: Any) -> CausalModel:
-    base = model.base_model() if given == "auto" else model.other(given)
+def _control(base: CausalModel | None, tested: HuggingFaceModel, tokenizer: Any) -> HuggingFaceModel:
+    model = tested.causal
     if base is None:
         raise InputError(f"{model.name} is no adapter folder, so its base is unknown. Name it with --base.")
     theirs = None
@@ -73,7 +99,7 @@ def _open_base(given: Any, model: CausalModel, tokenizer: Any) -> CausalModel:
             f"The base model {base.name} has another tokenizer than {model.name}, so it would read other text. "
             "Give the model that training started from as --base."
         )
-    return base
+    return HuggingFaceModel(base, tested.batch_size)
 
 
 def origins_of(model: CausalModel, tokenizer: Any, base: CausalModel | None) -> dict[str, Any]:

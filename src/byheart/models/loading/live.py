@@ -45,11 +45,18 @@ def converted(module: Any, device: torch.device, dtype: torch.dtype, *, adapted:
             fresh = computed.get(name)
             source = fresh if fresh is not None and fresh.shape == tensor.shape else tensor.detach()
             copies[id(tensor)] = source.to(device, wanted, copy=True)
-    made = copy.deepcopy(module, copies)
+    made = bare_copy(module, copies)
     for each in made.modules():
-        _unwrap(each)
         if isinstance(each, transformers.PreTrainedModel):
             each.config.dtype = dtype
+    return made
+
+
+def bare_copy(module: Any, tensors: dict[int, Any]) -> Any:
+    """A copy with its classes' own methods. `tensors` has what stands in for each tensor, by the original's id."""
+    made = copy.deepcopy(module, tensors)
+    for each in made.modules():
+        _unwrap(each)
     return made
 
 
