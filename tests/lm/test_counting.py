@@ -13,6 +13,7 @@ from byheart import InputError
 from byheart.lm import copies, pii
 from byheart.lm.audit_tests.common import generation, secret_search
 from byheart.lm.backends.span_scorer import SpanScorer
+from byheart.lm.pii import built_in
 from byheart.models.language_model import Matches
 
 SMALL = {"prompt_tokens": 8, "continuation_tokens": 8}
@@ -168,8 +169,8 @@ def test_parts_that_tested_other_items_are_not_used(fine_tune, tmp_path, monkeyp
         return {each.name for each in (tmp_path / name / "parts").iterdir()}
 
     (audit("resumed").path / "summary.json").unlink()
-    before, rule = jobs("resumed"), pii.rules_for([], ["Bo's"])[0]._replace(kind="key")
-    monkeypatch.setattr(pii, "_BUILT_IN", [*pii._BUILT_IN, rule])
+    before, rule = jobs("resumed"), pii.rules_for([], ["Bo's"]).rules[0]._replace(kind="key")
+    monkeypatch.setattr(built_in, "BUILT_IN", [*built_in.BUILT_IN, rule])
     with caplog.at_level(logging.INFO, "byheart"):
         resumed = audit("resumed")
     assert "done again" in caplog.text and resumed.table("secrets").equals(audit("fresh").table("secrets"))

@@ -6,7 +6,6 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 import byheart
 from byheart import InputError
-from byheart.lm import pii
 from byheart.lm.audit_tests.common import secret_search
 from byheart.lm.pii import KINDS, Values, find_secrets, holds, rules_for
 from byheart.lm.text_offsets import TextOffsets
@@ -118,7 +117,7 @@ def test_many_values_are_found_as_each_alone_would_be():
 
 
 def test_a_pattern_that_runs_too_long_is_named(trained, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(pii, "_PATTERN_SECONDS", 0.05)
+    monkeypatch.setattr("byheart.lm.pii.own._PATTERN_SECONDS", 0.05)
     corpus = tiny.write_lines(tmp_path / "c.jsonl", [{"text": "a" * 80}])
     outcome = cli("audit", trained, corpus, "--pattern", "x", "--pattern", "(a|aa)+b", "--out", tmp_path / "run")
     assert outcome.status == 2 and "Pattern 2 ran for over" in outcome.err and "aaaa" not in outcome.err

@@ -1,12 +1,15 @@
 """The settings of the commands for language models, defined once for the library and the command line."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from byheart.data.chat.settings import Training, TrainOn, read_template
 from byheart.data.records import Format, Reading
 from byheart.errors import InputError
-from byheart.lm.pii import KINDS, RECORD_SPECIFIC, Rule, rules_for
+from byheart.lm.pii import KINDS, RECORD_SPECIFIC, Rules, rules_for
+from byheart.lm.pii.lists import check_apart, digest, read_list
+from byheart.lm.pii.own import kinds_from, own_rules
 from byheart.models.loading.settings import DeviceSettings, LoadingSettings
 from byheart.validation import Settings, one_of, setting
 
@@ -78,7 +81,7 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     tests: tuple[str, ...] = setting((), allow_empty=True, affects_results=False)
     """The tests to run, such as windows secrets. By default, all that apply."""
     secrets: tuple[str, ...] = setting(KINDS, allow_empty=True)
-    """The kinds of PII and credentials to test, of email, phone, card and key; or none."""
+    """Kinds to test, of email, phone, card, key, iban, national_id, ip_address and record_specific; all; or none."""
     pattern: tuple[str, ...] = setting((), allow_empty=True)
     """A regular expression for secrets of your own. Repeat the flag for more."""
     kind: tuple[str, ...] = setting((), allow_empty=True)
@@ -115,6 +118,8 @@ class AuditSettings(LoadingSettings, CorpusSettings):
     """Half precision is for a model that does not fit otherwise. It changes results, and the report says so."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.kind, Mapping):
+            self._set(kind=kinds_from(self.kind))
         super().__post_init__()
         for kind in self.secrets:
             one_of("secrets", kind, [*KINDS, "all", "none"])
@@ -132,15 +137,21 @@ class AuditSettings(LoadingSettings, CorpusSettings):
             raise InputError("--subject needs --subject-field, the field that says whose record this is.")
         self._set(subject=tuple(sorted(set(map(str, self.subject)))))
         self._set(secrets=() if self.preset else tuple(kind for kind in KINDS if kind in self.secrets))
-        rules_for(self.secrets, self.pattern)
+        self._set(values=read_list("--values", self.values), allow=read_list("--allow", self.allow))
+        check_apart(self.known, self.allowed)
+        own_rules(self.kind, self.pattern)  # which checks them
 
     @property
-    def rules(self) -> list[Rule]:
-        return rules_for(self.secrets, self.pattern)
+    def rules(self) -> Rules:
+        return rules_for(self.secrets, self.pattern, self.kind, self.known, self.allowed)
 
     @property
     def seeks_record_specific(self) -> bool:
         return RECORD_SPECIFIC in self.secrets
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return tuple(self.values or ())
 
     @property
     def allowed(self) -> tuple[str, ...]:
@@ -162,6 +173,8 @@ class AuditSettings(LoadingSettings, CorpusSettings):
         return super().result_affecting() | {
             "stride": None if self.preset else self.stride_tokens,
             "secrets": ["all"] if self.secrets == KINDS else list(self.secrets),  # whichever a release knows
+            "values": digest(self.known),
+            "allow": digest(self.allowed),
             "context_tokens": self.scan_tokens,
             "chat_template": self.training.result_affecting()["chat_template"],
         }

@@ -22,7 +22,7 @@ DRAFTS = f"{PARTS}/drafts"  # tables on their way into the run
 _LOCK = ".byheart.lock"
 _PREPARING = "preparing-"
 # Settings that may spell out a secret or name a person. A chat template and lists of values are stored as hashes.
-_WITHHELD = ["pattern", "kind", "subject"]
+_WITHHELD = ["pattern", "kind", "subject", "values", "allow"]
 _LIBRARIES = ["numpy", "pyarrow", "timm", "tokenizers", "torch", "transformers"]
 _NOT_CONTENT = {_LOCK, MANIFEST + UNFINISHED, ".DS_Store", "lost+found"}
 

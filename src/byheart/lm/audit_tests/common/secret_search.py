@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from byheart.lm.audit_tests.protocol import AuditJob
-from byheart.lm.pii import Rule, find_secrets
+from byheart.lm.pii import Rules, find_secrets
 from byheart.lm.prompts import branch_starts
 from byheart.lm.text_offsets import TextOffsets
 from byheart.progress import Advance
@@ -36,16 +36,16 @@ _LEAST_SEARCHED_TOKENS = 2_000_000
 class SearchJob(AuditJob):
     """Finds the secrets in each block. With --sample, a large corpus is searched in part: in that many or more."""
 
-    kind, title, version = "secrets", "Looking for secrets", 2
+    kind, title, version = "secrets", "Looking for secrets", 3
 
     @cached_property
-    def _rules(self) -> list[Rule]:
+    def _rules(self) -> Rules:
         return self.split.settings.rules
 
     @cached_property
     def name(self) -> str:
         """It runs before it is known that there is anything to test, so its parts must not commit the folder."""
-        rules, seed = [(rule.kind, rule.pattern.pattern) for rule in self._rules], self.split.settings.seed
+        rules, seed = self._rules.key, self.split.settings.seed
         return preparing(self.kind, self.version, self.split.corpus.key, rules, self.shards.items, seed)
 
     @cached_property
