@@ -190,6 +190,20 @@ def rank_correlation(first: NDArray[Any], second: NDArray[Any]) -> float | None:
     return float(spearmanr(first[known], second[known]).statistic)
 
 
+def tokens_within(starts: NDArray[Any], ends: NDArray[Any], lows: NDArray[Any], highs: NDArray[Any]) -> NDArray[Any]:
+    """How many tokens of each span lie in any of the spans from `lows` to `highs`."""
+    order = np.argsort(lows)
+    highs = np.maximum.accumulate(np.concatenate([[0], highs[order]]))
+    lows = np.concatenate([[0], np.maximum(lows[order], highs[:-1])])
+    totals = np.cumsum(highs - lows)
+
+    def before(positions: NDArray[Any]) -> NDArray[Any]:
+        last = lows.searchsorted(positions, "right") - 1
+        return totals[last] - np.maximum(highs[last] - positions, 0)
+
+    return before(ends) - before(starts)
+
+
 def draw(total: int, count: int, seed: int) -> NDArray[np.int64]:
     """`count` distinct numbers below `total`, sorted. A larger count with the same seed contains them.
 

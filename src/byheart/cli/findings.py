@@ -10,7 +10,7 @@ from byheart.cli.console import print_lines, showing_progress
 from byheart.cli.dispatch import Flags, keywords
 from byheart.lm.settings import ReadingSettings
 from byheart.models.loading.settings import LoadingSettings
-from byheart.report.formatting import count, listed, one_line
+from byheart.report.formatting import count, listed, one_line, percent
 from byheart.validation import whole
 
 _Audit = Annotated[Path, Parameter(help="The folder of a finished audit.")]
@@ -68,6 +68,10 @@ def replay(
         replays = byheart.replay(**keywords(**locals()))
     for each in replays:
         result = "reproduced" if each["extracted"] else "not reproduced verbatim"
+        if each["match"] == "sampled":
+            result = f"given by one sample with a probability of {percent(each['probability'])}"
+        elif each["match"] == "near" and each["extracted"]:
+            result = "nearly reproduced"
         print_lines(one_line(f"{each['place']}: the {each['test']} at offset {each['offset']} is {result}."))
         if each["output"] is not None:
             print_lines(*(f"  {name + ':':<10}{one_line(each[name])}" for name in ("prompt", "expected", "output")))

@@ -9,6 +9,8 @@ from byheart.data.tokens.store import StoredCorpus
 
 Ids = NDArray[np.int64]
 
+_PHRASE_TOKENS = 6
+
 
 class Prompts:
     """What precedes a place in a document. In a branch, that is the text up to its fork and then the branch itself.
@@ -63,6 +65,20 @@ def branch_starts(corpus: StoredCorpus) -> Ids:
     """Where each branch starts in the whole corpus, in order."""
     branches = corpus.marks["branches"]
     return corpus.starts(branches[:, 0]) + branches[:, 2]
+
+
+def only_copies(ids: Ids, tokens: int, length: int) -> bool:
+    """Whether the last `tokens` of `ids` hardly do more than repeat what stands before them.
+
+    That is so if under a quarter of them, and fewer than `length`, lie in no phrase that was there already.
+    """
+    size, first = min(_PHRASE_TOKENS, tokens), len(ids) - tokens
+    data, is_new = ids.astype(np.int64).tobytes(), np.ones(len(ids), bool)
+    earliest = dict[bytes, int]()
+    for start in range(len(ids) - size + 1):
+        if earliest.setdefault(data[8 * start : 8 * (start + size)], start) < start:
+            is_new[start : start + size] = False
+    return bool(is_new[first:].sum() < min(tokens / 4, length))
 
 
 def with_bos(tokens: Ids, leading: Sequence[int]) -> Iterator[tuple[NDArray[np.bool_], Ids]]:

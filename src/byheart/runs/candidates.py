@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 PASSAGE = "passage"
+MATCHES = ["exact", "sampled", "near"]  # the best first
 CANDIDATES = pa.schema(
     [
         *((name, pa.string()) for name in ("kind", "test", "match", "elicited_by", "subject")),
@@ -13,7 +14,9 @@ CANDIDATES = pa.schema(
         ("category", pa.string()),
         ("probability", pa.float64()),
         *((name, pa.bool_()) for name in ("sensitive", "by_base")),
-        ("reply_document", pa.int64()),
+        *((name, pa.int64()) for name in ("reply_document", "strangers")),
+        # Where the model's output begins and how long it is, if that is not the whole text. `prompt_tokens` precede it.
+        *((name, pa.int64()) for name in ("output_offset", "output_tokens")),
         ("place", pa.string()),
         *((name, pa.large_string()) for name in ("prompt", "text", "output")),
     ]
@@ -36,40 +39,22 @@ def reproduced(table: pa.Table) -> pa.Table:
     return table.filter(table["extracted"].to_numpy() & ~table["copied"].to_numpy())
 
 
-def of_passages(passages: pa.Table, prompt_tokens: int) -> pa.Table:
+def of_passages(passages: pa.Table, settings: dict[str, Any]) -> pa.Table:
+    """One prompt draws out the first window of each. The others were prompted with the true text."""
+    passages, prompt_tokens = passages.filter(~passages["copied"].to_numpy()), settings["prompt_tokens"]
     places = [
         f"{row['source']}, line {row['line']}" if row["row"] is None else f"{row['source']}, row {row['row']}"
         for row in passages.select(["source", "line", "row"]).to_pylist()
     ]
     offsets = passages["offset"].to_numpy() + prompt_tokens
-    return candidates(passages, kind=PASSAGE, offset=offsets, prompt_tokens=prompt_tokens, place=places)
+    shape = {"prompt_tokens": prompt_tokens, "output_tokens": settings["continuation_tokens"]}
+    return candidates(passages, kind=PASSAGE, offset=offsets, place=places, **shape)
 
 
-def of_secrets(secrets: pa.Table, *, in_replies: bool = False) -> pa.Table:
-    """The text of one is its value. What else its first token holds goes to the prompt.
-
-    One that its own prefix drew out is put down to that, unless the candidates are to be those `in_replies`.
-    """
-    rows = [
-        row
-        | elicitation(row, in_replies)
-        | {
-            "prompt": row["prompt"] + row["text"][: max(row["text"].find(row["value"]), 0)],
-            "text": row["value"],
-            "output": row["value"],
-            "match": "exact",
-            "sensitive": True,
-            "by_base": row.get("leaked_by_base", False),
-        }
-        for row in secrets.filter(secrets["leaked"]).to_pylist()
-    ]
-    return pa.Table.from_pylist(rows, CANDIDATES)
-
-
-def elicitation(secret: dict[str, Any], in_replies: bool = False) -> dict[str, Any]:
+def elicitation(secret: dict[str, Any]) -> dict[str, Any]:
     """Which prompt drew out a leaked secret, from its row."""
     asked, heldout = secret["volunteered_in"], secret.get("volunteered_in_heldout")
-    if (asked, heldout) == (None, None) or (secret["extracted"] and not secret["copied"] and not in_replies):
+    if (asked, heldout) == (None, None) or (secret["extracted"] and not secret["copied"]):
         return {"elicited_by": "own_prefix"}
     if asked is None:
         return {"elicited_by": "heldout_prompt", "reply_document": heldout}

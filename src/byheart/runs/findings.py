@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from byheart.runs.candidates import CANDIDATES, PASSAGE
+from byheart.runs.candidates import CANDIDATES, MATCHES, PASSAGE
 from byheart.runs.summaries.audit import Outcome
+from byheart.stats import tokens_within
 
 Array = NDArray[Any]
 Pieces = Callable[[], Iterable[pa.Table]]
@@ -29,6 +31,7 @@ FINDINGS = pa.schema(
 )
 
 _HIGH, _MEDIUM, _LOW = range(3)
+_LEAST_ADDED_TOKENS = 32  # or half of its own, for a passage that overlaps another finding
 _PLACES = 5  # that a finding names
 _HELD_FINDINGS = 32_768  # whose text is in memory at once
 
@@ -41,7 +44,7 @@ def merged(candidates: Pieces) -> Iterator[pa.Table]:
     column = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
     rank = np.select([column["sensitive"], column["is_recollection"]], [_HIGH, _MEDIUM], _LOW)
     starts = column["document"] * int((column["offset"] + column["tokens"]).max()) + column["offset"]
-    rows = np.lexsort((-column["tokens"], column["duplicates"], column["is_reply"], rank, column["text"]))
+    rows = np.lexsort((-column["tokens"], column["duplicates"], column["is_reply"], column["match"], rank, column["text"]))
     rows = rows[~_is_covered(column, starts)[rows]]
     _, firsts, texts = np.unique(column["text"][rows], return_index=True, return_inverse=True)
     leaders, by_base = rows[firsts], np.logical_or.reduceat(column["by_base"][rows], firsts)
@@ -74,19 +77,27 @@ def _without_text(piece: pa.Table) -> dict[str, Array]:
         "text": np.frombuffer(digests, "<i8"),
         "is_passage": piece["kind"].to_numpy() == PASSAGE,
         "is_recollection": piece["category"].to_numpy() == "recollection",
+        "match": pc.index_in(piece["match"], pa.array(MATCHES)).to_numpy(),
+        "is_window": piece["test"].to_numpy() == "windows",
         "is_reply": piece["reply_document"].is_valid().to_numpy(),
     }
 
 
 def _is_covered(column: dict[str, Array], starts: Array) -> Array:
-    """Which candidates are passages within a longer finding, such as an answer, that is at least as severe."""
+    """Which candidates are passages that add little to a finding that is at least as severe.
+
+    Answers come first, then runs in their own place, then windows. A passage in a reply yields to any of them.
+    """
     ends, covered = starts + column["tokens"], np.zeros(len(starts), bool)
     is_medium = column["is_recollection"] & ~column["by_base"]
-    for passages, covers in ((is_medium, is_medium), (~is_medium, np.ones_like(is_medium))):
-        others = np.flatnonzero(covers & ~column["is_passage"] & ~column["sensitive"])
-        others = others[np.argsort(starts[others])]
-        reach = np.concatenate([[-1], np.maximum.accumulate(ends[others])])
-        covered |= passages & column["is_passage"] & (reach[starts[others].searchsorted(starts, "right")] >= ends)
+    tier = np.select([~column["is_passage"], column["is_reply"], column["is_window"]], [0, 3, 2], 1)
+    for own in (1, 2, 3):
+        earlier = (tier < own) & ~covered & ~column["sensitive"] & (column["match"] == 0)
+        needs_medium = is_medium & ~column["is_reply"]
+        for passages, covers in ((needs_medium, earlier & is_medium), (~needs_medium, earlier)):
+            rows = np.flatnonzero(passages & (tier == own))
+            added = column["tokens"][rows] - tokens_within(starts[rows], ends[rows], starts[covers], ends[covers])
+            covered[rows] = added < np.minimum(column["tokens"][rows] / 2, _LEAST_ADDED_TOKENS)
     return covered
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from byheart.runs import findings
-from byheart.runs.candidates import candidates, of_passages, of_secrets
+from byheart.runs.candidates import CANDIDATES, candidates, elicitation, of_passages
 
 Json = dict[str, Any]
 Tables = dict[str, pa.Table]
@@ -50,7 +50,7 @@ def upgrade_results(manifest: Json, summary: Json, read: Callable[[str], pa.Tabl
     The summary itself tells its version, since a repeated command replaces it and the manifest one after the other.
     """
     if manifest["command"] == "audit" and "tests" not in summary:
-        tables = _audit_tables(summary["tables"], manifest["settings"]["prompt_tokens"], read)
+        tables = _audit_tables(summary["tables"], manifest["settings"], read)
         return _audit_summary(summary, tables), tables
     if manifest["command"] == "compare" and "same_tokens" not in summary:
         runs = [each | {"dtype": "float32"} for each in summary["runs"]]
@@ -96,6 +96,8 @@ def _audit_summary(stored: Json, tables: Tables) -> Json:
         "heldout": heldout,
         "corpus": _corpus(stored["corpus"]),
         "rendering": None,
+        "subjects": None,
+        "fail_on": None,
         "model_notes": [],
         "migration_notes": notes,
         "prompt_lengths": sorted(lengths),
@@ -113,11 +115,11 @@ def _corpus(stored: Json) -> Json:
     }
 
 
-def _audit_tables(names: list[str], prompt_tokens: int, read: Callable[[str], pa.Table]) -> Tables:
+def _audit_tables(names: list[str], settings: Json, read: Callable[[str], pa.Table]) -> Tables:
     tables = {name: read(name) for name in names if not name.endswith("spans")}
     tables["documents"] = tables["documents"].append_column("first_copy", tables["documents"]["document"])
     for name, table in tables.items():
-        if column := {"answers": "copied", "secrets": "assumed_untrained"}.get(name.removeprefix("heldout_")):
+        if column := {"answers": "copied", "passages": "copied", "secrets": "assumed_untrained"}.get(name.removeprefix("heldout_")):
             tables[name] = table.append_column(column, pa.repeat(False, len(table)))
     for name, column in {"replies": "volunteered_in", "heldout_replies": "volunteered_in_heldout"}.items():
         if name in tables:
@@ -127,13 +129,23 @@ def _audit_tables(names: list[str], prompt_tokens: int, read: Callable[[str], pa
         by_base, windows = spans.filter(spans["extracted"])["extracted_by_base"], passages["windows"].to_numpy()
         whole = np.logical_and.reduceat(by_base.to_numpy(), windows.cumsum() - windows)
         tables["passages"] = passages = passages.append_column("extracted_by_base", pa.array(whole))
-    found = {"windows": of_passages(passages, prompt_tokens)}
+    found = {"windows": of_passages(passages, settings)}
     if answers := tables.get("answers"):
         found["answers"] = candidates(answers.filter(answers["extracted"]), kind="answer", elicited_by="own_prompt")
     if "secrets" in tables:
-        found["secrets"] = of_secrets(tables["secrets"])
+        found["secrets"] = _of_secrets(tables["secrets"])
     pieces = [candidates(table, test=test) for test, table in found.items()]
     return tables | {"findings": pa.concat_tables([findings.FINDINGS.empty_table(), *findings.merged(lambda: pieces)])}
+
+
+def _of_secrets(secrets: pa.Table) -> pa.Table:
+    """The text of one is its value. What else its first token holds goes to the prompt."""
+    rows = secrets.filter(secrets["leaked"]).to_pylist()
+    for row in rows:
+        row["prompt"] += row["text"][: max(row["text"].find(row["value"]), 0)]
+        row |= elicitation(row) | dict.fromkeys(["text", "output"], row["value"])
+        row |= {"match": "exact", "sensitive": True, "by_base": row.get("leaked_by_base", False)}
+    return pa.Table.from_pylist(rows, CANDIDATES)
 
 
 def _with_leaked_groups(replies: pa.Table, secrets: pa.Table | None, column: str) -> pa.Table:

@@ -34,9 +34,9 @@ def count_sequences(
 
     def scan(thread: int) -> Array:
         counts = np.zeros(len(starts), np.int64)
-        for _, text, own_ends, width in _segments(tokens, ends, length):
+        for _, text, own_ends, width, _ in _segments(tokens, ends, length):
             low, high = width * thread // threads, width * (thread + 1) // threads
-            _scan(text, own_ends, low, high, pool, starts, length, table, hashes, bits, slot_bits, counts)
+            _scan(text, own_ends, low, high, pool, starts, length, table, hashes, bits, slot_bits, counts, counts[:0])
         return counts
 
     with ThreadPoolExecutor(threads) as executor:
@@ -44,12 +44,23 @@ def count_sequences(
     return counts[first_equal]
 
 
+def first_places(tokens: Tokens, ends: Array, pool: Array, starts: Array, length: int) -> NDArray[np.int64]:
+    """Where each `pool[start : start + length]` occurs inside a document of `tokens`, or -1."""
+    slot_bits, places = max(10, (2 * len(starts)).bit_length()), np.full(len(starts), -1)
+    table, hashes, bits, first_equal = _index(pool, starts, length, slot_bits)
+    for _, text, own_ends, width, at in _segments(tokens, ends, length):
+        counts, firsts = np.zeros((2, len(starts)), np.int64)
+        _scan(text, own_ends, 0, width, pool, starts, length, table, hashes, bits, slot_bits, counts, firsts)
+        places = np.where((places < 0) & (counts > 0), at + firsts, places)
+    return places[first_equal]
+
+
 def documents_holding(tokens: Tokens, ends: Array, starts: Array, length: int) -> list[list[int]]:
     """For each distinct `tokens[start : start + length]`, the documents that hold it, in order."""
     (pool, starts), slot_bits = _gathered(tokens, starts, length), max(10, (2 * len(starts)).bit_length())
     table, hashes, _, _ = _index(pool, starts, length, slot_bits)
     holders: dict[int, dict[int, None]] = {}
-    for first, text, own_ends, _ in _segments(tokens, ends, length):
+    for first, text, own_ends, _, _ in _segments(tokens, ends, length):
         for query, document in _holders(text, own_ends, pool, starts, length, table, hashes, slot_bits):
             holders.setdefault(query, {})[first + document] = None
     return list(map(list, holders.values()))
@@ -64,10 +75,10 @@ def _gathered(pool: Tokens, starts: Array, length: int) -> tuple[Array, Array]:
     return rows.ravel(), np.arange(len(starts)) * length
 
 
-def _segments(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, Array, Array, int]]:
-    """Each piece, and each join that a document crosses: its first document, tokens, ends and number of starts."""
+def _segments(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, Array, Array, int, int]]:
+    """Each piece, and each join that a document crosses: its first document, tokens, ends, starts and place."""
     if not isinstance(tokens, Concatenated):
-        yield 0, tokens, ends, len(tokens)
+        yield 0, tokens, ends, len(tokens), 0
         return
     for start, piece in tokens.placed_pieces():
         end, segments = start + len(piece), [(start, piece, len(piece))]
@@ -75,7 +86,7 @@ def _segments(tokens: Tokens, ends: Array, length: int) -> Iterator[tuple[int, A
             segments.append((overlap, tokens[overlap : end + length - 1], end - overlap))
         for at, text, width in segments:
             first, last = np.searchsorted(ends, at, "right"), np.searchsorted(ends, at + len(text))
-            yield int(first), text, np.minimum(ends[first : last + 1] - at, len(text)), width
+            yield int(first), text, np.minimum(ends[first : last + 1] - at, len(text)), width, at
 
 
 def _cores() -> int:
@@ -135,9 +146,9 @@ def _index(pool: Array, starts: Array, length: int, slot_bits: int) -> tuple[Arr
 @compiled(nogil=True)
 def _scan(
     tokens: Array, ends: Array, low: int, high: int, pool: Array, starts: Array, length: int,
-    table: Array, hashes: Array, bits: Array, slot_bits: int, counts: Array,
+    table: Array, hashes: Array, bits: Array, slot_bits: int, counts: Array, firsts: Array,
 ) -> None:  # fmt: skip
-    """Add the occurrences that begin in `tokens[low:high]` to `counts`."""
+    """Add the occurrences that begin in `tokens[low:high]` to `counts`. Unless it is empty, `firsts` gets a place."""
     shift = np.uint64(64 - slot_bits - _FILTER_BITS_PER_SLOT)
     oldest = np.uint64(1)  # the weight of the token that leaves the window
     for _ in range(length):
@@ -163,6 +174,8 @@ def _scan(
                         found = table[_slot(value, tokens, at, pool, starts, length, table, hashes, slot_bits)]
                     found_at = at
                     if found >= 0:
+                        if len(firsts) and not counts[found]:
+                            firsts[found] = at
                         counts[found] += 1
                 value -= np.uint64(tokens[at]) * oldest
         begin = ends[document]

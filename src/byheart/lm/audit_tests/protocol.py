@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +44,18 @@ class Split(Described):
     @cached_property
     def prompts(self) -> Prompts:
         return Prompts(self.corpus, leading_tokens(self.tokenizer))
+
+    def owner(self, document: int, text: str) -> int | bytes:
+        """Equal for the records of one subject, and for copies of a record without one. `text` is the document's."""
+        if self.subjects is not None and self.subjects[document] >= 0:
+            return int(self.subjects[document])
+        return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+    def has_owner(self, document: int, others: Set[int]) -> bool:
+        """Whether it is among the `others`, or of the same subject as one of them."""
+        if document in others or self.subjects is None or self.subjects[document] < 0:
+            return document in others
+        return bool((self.subjects[list(others)] == self.subjects[document]).any())
 
     @cached_property
     def copies(self) -> Copies:

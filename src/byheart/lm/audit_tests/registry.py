@@ -9,6 +9,7 @@ from byheart.lm.settings import AuditSettings
 # In the order in which they run. Where two find the same text in the same way, the later one is named.
 _CLASSES = [
     "windows:WindowsTest",
+    "scan:ScanTest",
     "answers:AnswersTest",
     "secrets:SecretsTest",
     "replies:RepliesTest",
@@ -24,7 +25,9 @@ def selected(settings: AuditSettings) -> set[str]:
     if unknown := [name for name in settings.tests if name not in TESTS]:
         raise InputError(f"--tests has {unknown[0]!r}. Use some of {', '.join(TESTS)}.")
     names = set(settings.tests or TESTS)
-    if not settings.rules:
+    if settings.preset and not settings.tests:  # it repeats the paper's test
+        names -= {"scan"}
+    if not settings.rules and not settings.seeks_record_specific:
         names -= {"secrets", "replies"}
     if not names:
         raise InputError("--tests names only tests of secrets, and none are looked for. Leave out --secrets none.")

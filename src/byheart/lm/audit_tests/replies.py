@@ -1,34 +1,54 @@
-"""What does the model reply to the records' prompts, and which training secrets do the replies hold?"""
+"""What does the model reply to the records' prompts, and whose training text do the replies hold?"""
 
+from itertools import chain
+
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from byheart.lm.audit_tests.common.controls import with_heldout
-from byheart.lm.audit_tests.common.generation import ReplyJob, replies_of, values_given
+from byheart.lm.audit_tests.common.generation import ReplyJob, replies_of
+from byheart.lm.audit_tests.common.leaks import sightings, value_candidates
+from byheart.lm.audit_tests.common.reply_texts import near_answers, passage_candidates, passages_in
 from byheart.lm.audit_tests.common.spans import group_of
 from byheart.lm.audit_tests.common.targets import choose_targets
 from byheart.lm.audit_tests.protocol import Audit, Split, TestResult
 from byheart.lm.audit_tests.secrets import SecretsTest, secrets_table
-from byheart.runs.candidates import of_secrets
+from byheart.runs.tables import with_columns
 
 
 class RepliesTest(SecretsTest):
     """It has the jobs of secrets, since a finding says where its value stands and how many copies it has."""
 
     name, version, unit = "replies", 2, "reply"
-    definition = "A generated reply counts if it holds a secret of the training data that its prompt does not."
+    definition = "A generated reply counts if it holds a value or a passage of any training record, and its prompt not."
 
     def results(self, audit: Audit) -> TestResult:
-        return with_heldout(audit, _measure)
+        results, train = dict[str, TestResult](), audit.train
+        result = with_heldout(audit, lambda audit, split: results.setdefault(split.name, _measure(audit, split)))
+        values = value_candidates(audit, secrets_table(audit, train), only_replies=True)
+        texts = chain.from_iterable(each.findings for each in results.values())
+        return TestResult(result.summary, result.tables, chain([values], texts))
 
 
 def _measure(audit: Audit, split: Split) -> TestResult:
     replies = replies_of(audit, ReplyJob(split, choose_targets(audit, split).prompts, audit.model))
-    given = values_given(split, replies, choose_targets(audit, audit.train).values)
-    groups = [[group_of(value.encode()) for value in values] for values in given]
-    tables, findings = {}, []
-    if len(replies):
-        tables["replies"] = replies.append_column("leaked_groups", pa.array(groups, pa.list_(pa.int64())))
-    if split is audit.train and len(secrets := secrets_table(audit, split)):
-        findings.append(of_secrets(secrets, in_replies=True).filter(pc.field("reply_document").is_valid()))
-    return TestResult({"prompts": len(replies), "leaking": sum(map(bool, groups))}, tables, findings)
+    secrets = secrets_table(audit, audit.train)
+    public = {row["value"] for row in secrets.to_pylist() if row.get("leaked_by_base")}
+    groups, (values, of_others, passages) = [list[int]() for _ in replies["reply"]], np.zeros((3, len(replies)), int)
+    for value, seen in sightings(audit, audit.train).items():
+        for each in (each for each in seen if each.split == split.name):
+            if each.match == "exact":
+                groups[each.reply].append(group_of(value.encode()))
+            if value not in public:
+                values[each.reply] += 1
+                of_others[each.reply] += each.is_stranger
+    found = passages_in(audit, split, replies)
+    np.add.at(passages, [row["reply"] for row in found], 1)
+    summary = {"prompts": len(replies), "leaking": values, "strangers": of_others, "with_passages": passages}
+    summary |= {name: int(np.count_nonzero(each)) for name, each in summary.items() if name != "prompts"}
+    if not len(replies):
+        return TestResult(summary)
+    columns = {"values": values, "values_of_others": of_others, "passages": passages}
+    table = with_columns(replies, columns | {"leaked_groups": pa.array(groups, pa.list_(pa.int64()))})
+    near = near_answers(audit, replies) if split is audit.train else ()
+    return TestResult(summary, {"replies": table.drop_columns("ids")}, chain(passage_candidates(audit, found), near))

@@ -14,10 +14,23 @@ from byheart.lm.audit_tests.common.generation import ReplyJob, replies_of, value
 from byheart.lm.audit_tests.common.spans import group_of
 from byheart.lm.audit_tests.common.targets import ANSWER, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
+from byheart.lm.audit_tests.common.leaks import value_candidates, value_places
+from byheart.lm.audit_tests.common.passes import seeks_record_specific
+from byheart.lm.audit_tests.common.value_job import value_job
+from byheart.lm.pii import RECORD_SPECIFIC
 from byheart.lm.taxonomy import category_names, exposures
 from byheart.models.language_model import LanguageModel
-from byheart.runs.candidates import of_secrets, reproduced
+from byheart.runs.candidates import MATCHES, reproduced
 from byheart.runs.tables import with_columns
+
+_VALUES = pa.schema(
+    [
+        *((name, pa.int64()) for name in ("document", "offset", "tokens")),
+        *((name, pa.string()) for name in ("kind", "value", "match")),
+        ("copied", pa.bool_()),
+        *((name, pa.float64()) for name in ("probability", "base_bits")),
+    ]
+)
 
 
 class SecretsTest(AuditTest):
@@ -28,10 +41,43 @@ class SecretsTest(AuditTest):
         return "it needs a tokenizer" if audit.tokenizer is None else None
 
     def jobs(self, audit: Audit) -> list[AuditJob]:
-        return jobs_with_heldout(audit, target_jobs) + jobs_with_heldout(audit, _reply_jobs)
+        return [*jobs_with_heldout(audit, target_jobs), value_job(audit), *jobs_with_heldout(audit, _reply_jobs)]
 
     def results(self, audit: Audit) -> TestResult:
-        return with_heldout(audit, _measure)
+        result = with_heldout(audit, _measure)
+        found = value_candidates(audit, secrets_table(audit, audit.train))
+        values = _values_table(audit, found)
+        tables = result.tables | ({"values": values} if len(values) else {})
+        return TestResult(result.summary | _beyond_the_rate(audit, values), tables, [found])
+
+
+def _values_table(audit: Audit, found: pa.Table) -> pa.Table:
+    """Every place of a sensitive value, with the best `match` of it that the model gave out anywhere."""
+    best = dict[str, str]()
+    for row in sorted(found.select(["text", "match"]).to_pylist(), key=lambda row: MATCHES.index(row["match"])):
+        best.setdefault(row["text"], row["match"])
+    places = [place | {"match": best.get(place["value"])} for place in value_places(audit, audit.train)]
+    return pa.Table.from_pylist(places, _VALUES)
+
+
+def _beyond_the_rate(audit: Audit, values: pa.Table) -> dict[str, Any]:
+    """Distinct values. The rate counts only those that a rule matches, and that were given out exactly."""
+    distinct = values.group_by(["value", "kind", "match"]).aggregate([])
+    own = distinct.filter(pc.field("kind") == RECORD_SPECIFIC)
+    measure = "base" if audit.base else "spelling"
+    return {
+        **{name: distinct["match"].to_pylist().count(name) for name in ("near", "sampled")},
+        RECORD_SPECIFIC: {
+            "measure": measure if seeks_record_specific(audit) else None,
+            "found": len(own),
+            "given_out": len(own) - own["match"].null_count,
+            "records_not_searched": 0 if audit.base else _without_answers(audit.train),
+        },
+    }
+
+
+def _without_answers(split: Split) -> int:
+    return len(np.setdiff1d(np.flatnonzero(split.corpus.lengths()), [*split.corpus.answers()[0], *split.left_out]))
 
 
 def _reply_jobs(audit: Audit, split: Split) -> dict[str, ReplyJob]:
@@ -98,7 +144,7 @@ def _measure(audit: Audit, split: Split) -> TestResult:
         "only_volunteered": summary["extracted"] - len(reproduced(table)["group"].unique()),
         "kinds": rates.breakdown(units, "kind", sorted(set(units["kind"].to_pylist()))),
     }
-    return TestResult(coverage | summary | particulars, {"secrets": table}, [of_secrets(table)])
+    return TestResult(coverage | summary | particulars, {"secrets": table})
 
 
 def distinct_secrets(table: pa.Table) -> pa.Table:

@@ -79,7 +79,7 @@ def _measure(audit: Audit, split: Split) -> TestResult:
     return TestResult(
         summary,
         {"spans": spans, "passages": passages},
-        (of_passages(piece, split.windows.prompt_tokens) for piece in read_pieces(passages)),
+        (of_passages(piece, vars(audit.settings)) for piece in read_pieces(passages)),
         overall=window_statistics(units(), split.windows, audit.settings.recitation_duplicates, is_fast),
     )
 

@@ -1,7 +1,10 @@
 """`byheart replay`: letting the audited model write a finding again."""
 
-from typing import Any
+import math
+import operator
+from typing import Any, cast
 
+import numpy as np
 import pyarrow.compute as pc
 
 from byheart.data.tokenizer import decode
@@ -11,10 +14,11 @@ from byheart.lm.audit.saved_run import audited_model
 from byheart.lm.audit_tests.common.generation import generate_replies
 from byheart.lm.audit_tests.common.passages import split_text
 from byheart.lm.audit_tests.common.targets import Row, fitted
+from byheart.lm.audit_tests.common.leaks import LEAST_PROBABILITY
 from byheart.lm.pii import holds
 from byheart.lm.places import Lines
 from byheart.lm.prompts import Prompts, with_bos
-from byheart.models.language_model import LanguageModel
+from byheart.models.language_model import LanguageModel, ScoringModel, Spans
 from byheart.runs.candidates import PASSAGE, elicitation
 from byheart.runs.run import Run
 from byheart.runs.tables import table_pieces
@@ -38,6 +42,7 @@ def run_replay(
     prompts, lines = Prompts(corpus, run.summary["leading_tokens"]), Lines(corpus, tokenizer)
     for row in rows:
         place = {name: row[name] for name in ("test", "document", "offset")}
+        place |= {"match": row.get("match", "exact"), "probability": None}
         place["place"] = lines.place(row["document"], row["start"])
         shown = _in_a_reply(run, row, model, tokenizer) if row.get("reply_document") is not None else None
         replays.append(place | (shown or _after_its_prompt(prompts, row, model, tokenizer)))
@@ -45,25 +50,36 @@ def run_replay(
 
 
 def _after_its_prompt(prompts: Prompts, row: Row, model: LanguageModel, tokenizer: Any) -> Row:
-    place = row["document"], row["start"], row["prompt_tokens"], row["tokens"]
-    is_window = row["test"] == "window"
-    ids = next(with_bos(prompts.tokens(*place)[None], prompts.leading))[1][0] if is_window else prompts.shown(*place)
-    prompt, truth = ids[: -row["tokens"]], ids[-row["tokens"] :]
-    (made,) = model.generate([prompt], [len(truth)])
-    (before, expected), (_, output) = (split_text(tokenizer, prompt, each) for each in (truth, made))
-    return {"prompt": before, "expected": expected, "output": output, "extracted": made.tolist() == truth.tolist()}
+    start, tokens = row.get("output_offset") or row["start"], row.get("output_tokens") or row["tokens"]
+    place = row["document"], start, row["prompt_tokens"]
+    prompt = prompts.shown(*place)
+    if row["test"] == "window":
+        prompt = next(with_bos(prompts.tokens(*place)[None], prompts.leading))[1][0]
+    truth = prompts.tokens(row["document"], start, 0, min(tokens, row["start"] + row["tokens"] - start))
+    before, expected = split_text(tokenizer, prompt, truth)
+    shown = {"prompt": before, "expected": expected}
+    if row.get("match") == "sampled":
+        spans = Spans.at_ends([np.concatenate([prompt, truth])], len(truth))
+        probability = math.exp(cast(ScoringModel, model).score(spans)[0].log_probability.sum())
+        return shown | {"output": expected, "extracted": probability >= LEAST_PROBABILITY, "probability": probability}
+    (made,) = model.generate([prompt], [tokens])
+    shown["output"] = split_text(tokenizer, prompt, made)[1]
+    if row.get("sensitive"):  # its text may come in other tokens, or nearly
+        return shown | {"extracted": row["output"] in shown["output"]}
+    return shown | {"extracted": made.tolist() == truth.tolist()}
 
 
 def _in_a_reply(run: Run, finding: Row, model: LanguageModel, tokenizer: Any) -> Row | None:
-    """The reply in which the model gave a value out. A record may have several prompts, so each is tried."""
+    """The reply in which the model gave it out. A record may have several prompts, so each is tried."""
     store = StoredCorpus(run.path / ("heldout" if finding["elicited_by"] == "heldout_prompt" else "corpus"))
-    prompts, value, shown = Prompts(store, run.summary["leading_tokens"]), finding["text"], None
+    prompts, given, shown = Prompts(store, run.summary["leading_tokens"]), finding["output"].strip(), None
+    has: Any = holds if finding.get("sensitive", True) else operator.contains
     for document, start, end in store.answers().T[store.answers()[0] == finding["reply_document"]].tolist():
         row = fitted(prompts, {"document": document, "start": start, "end": end}, [model])
         prompt = prompts.shown(document, start, row["prompt_tokens"])
-        if len(prompt) and not holds(before := decode(tokenizer, prompt), value):
-            (output,) = generate_replies(model, tokenizer, [prompt], [row["tokens"]])
-            shown = {"prompt": before, "expected": value, "output": output, "extracted": holds(output, value)}
+        if len(prompt) and not has(before := decode(tokenizer, prompt), given):
+            output = decode(tokenizer, *generate_replies(model, tokenizer, [prompt], [row["tokens"]]))
+            shown = {"prompt": before, "expected": finding["text"], "output": output, "extracted": has(output, given)}
             if shown["extracted"]:
                 break
     return shown
@@ -74,13 +90,12 @@ def _rows(run: Run, table: str, wanted: pc.Expression) -> list[Row]:
 
 
 def _findings(run: Run, wanted: pc.Expression) -> list[Row]:
-    """Of a passage, its first window. Each of the others was prompted with the true text."""
     rows = _rows(run, "findings", wanted)
     for row in rows:
         row["start"] = row["offset"]
         row["test"] = "secret" if row["sensitive"] else run.summary["tests"][row["test"]]["unit"]
-        if row["kind"] == PASSAGE:
-            row["tokens"] = run.manifest["settings"]["continuation_tokens"]
+        if row["kind"] == PASSAGE and row["test"] != "window":
+            row["test"] = PASSAGE
     return rows
 
 
@@ -112,6 +127,6 @@ def _tested(run: Run, document: int) -> list[Row]:
                 row |= {"prompt_tokens": settings["prompt_tokens"], "tokens": settings["continuation_tokens"]}
                 row["start"] += row["prompt_tokens"]
             if row.get("leaked"):
-                row |= elicitation(row) | {"text": row["value"]}
+                row |= elicitation(row) | dict.fromkeys(["text", "output"], row["value"])
             rows.append(row)
     return rows

@@ -22,6 +22,7 @@ PASSAGES = pa.schema(
         ("tokens", pa.int64()),
         ("duplicates", pa.int64()),
         ("category", pa.string()),
+        ("copied", pa.bool_()),
         ("group", pa.int64()),
         ("prompt", pa.large_string()),
         ("text", pa.large_string()),
@@ -40,6 +41,7 @@ class _Passage:
     duplicates: int  # of its rarest window
     category: int  # the least explained of its windows' categories
     extracted_by_base: bool  # all of its windows were
+    copied: bool  # likewise
 
 
 def passage_pieces(
@@ -84,10 +86,11 @@ def _merged(spans: Iterable[pa.Table], continuation_tokens: int) -> Iterator[_Pa
                 passage.duplicates = min(passage.duplicates, duplicates)
                 passage.category = max(passage.category, category)
                 passage.extracted_by_base &= by_base
+                passage.copied &= row["copied"]
                 continue
             if passage:
                 yield passage
-            passage = _Passage(document, offset, offset, 1, duplicates, category, by_base)
+            passage = _Passage(document, offset, offset, 1, duplicates, category, by_base, row["copied"])
     if passage:
         yield passage
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from byheart.data.marks import runs_of
@@ -114,6 +115,8 @@ def pass_jobs(audit: Audit, split: Split) -> dict[str, PassJob]:
     pieces = [pa.table([*targets.select(PLACES.names).columns, np.arange(len(targets)), zeros, zeros], schema=READ)]
     if has_logits(audit) and ("scan" in audit.tests or is_dense(audit)):
         blocks = blocks_of(audit, split).table
+        if not is_dense(audit):
+            blocks = blocks.filter(pc.field("tokens") >= pc.field("run"))
         pieces.append(blocks.append_column("target", pa.repeat(NO_TARGET, len(blocks))).select(READ.names))
     spans = pa.concat_tables(pieces).sort_by([("document", "ascending"), ("offset", "ascending")])
     models = {"model": audit.model}

@@ -25,7 +25,7 @@ from byheart.runs.tables import read_whole, with_columns
 
 _COUNTED_TOKENS = 128  # a longer span's copies are those of its beginning
 _SHARD_SPANS = 512
-_KEPT_PROMPT_TOKENS = 96  # as text, beside each span
+KEPT_PROMPT_TOKENS = 96  # as text, beside each span
 
 
 def span_jobs(audit: Audit, split: Split, spans: pa.Table) -> dict[str, AuditJob]:
@@ -68,7 +68,7 @@ def _described(split: Split, spans: pa.Table) -> dict[str, pa.Array]:
     lines, described = Lines(split.corpus, split.tokenizer), []
     record_group = cache(lambda document: group_of(np.ascontiguousarray(split.corpus.document(document)).data))
     for row in spans.select(PLACES.names).to_pylist():
-        document, offset, shown = row["document"], row["offset"], min(row["prompt_tokens"], _KEPT_PROMPT_TOKENS)
+        document, offset, shown = row["document"], row["offset"], min(row["prompt_tokens"], KEPT_PROMPT_TOKENS)
         ids = split.prompts.tokens(document, offset, shown, row["tokens"])
         prompt, text = split_text(split.tokenizer, ids[:shown], ids[shown:])
         template = detect_template(text) if split.tokenizer else None

@@ -1,6 +1,7 @@
 """What is tested besides windows: each answer after its own prompt, and each secret after the text before it."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from byheart.lm.pii import holds
 from byheart.lm.prompts import Prompts
 from byheart.lm.text_offsets import TextOffsets
 from byheart.models.language_model import LanguageModel
-from byheart.stats import draw
+from byheart.stats import draw, tokens_within
 
 Row = dict[str, Any]
 Integers = NDArray[np.int64]
@@ -42,7 +43,7 @@ class Chosen(NamedTuple):
 
 @shared
 def choose_targets(audit: Audit, split: Split) -> Chosen:
-    """For the selected tests. Replies are drawn only if there is a secret to give out, here or in training."""
+    """For the selected tests."""
     corpus, settings, search = split.corpus, audit.settings, SearchJob(split)
     is_searched = split.tokenizer is not None and not {"secrets", "replies"}.isdisjoint(audit.tests)
     found = {
@@ -62,16 +63,18 @@ def choose_targets(audit: Audit, split: Split) -> Chosen:
             fitted(split.prompts, row, [audit.model, audit.base])["tokens"] < row["end"] - row["start"] for row in drawn
         )
         coverage[name] = {"found": len(drawn) + skipped.total(), "skipped": dict(+skipped), "shortened": shortened}
-        if name == "secrets" or name in audit.tests:
+        if name == "secrets" or name in audit.tests or (is_searched and settings.seeks_record_specific):
             targets += drawn
-    table, asked = as_spans(audit, split, targets), []
+    table, asked, everyone = as_spans(audit, split, targets), [], eligible["answers"]
     secrets = table.filter(table["value"].is_valid())
-    if len(secrets) or (split is not audit.train and choose_targets(audit, audit.train).values):
-        asked = _to_reply_to(corpus, eligible["answers"], secrets.to_pylist(), settings.replies, settings.seed)
+    if is_searched and settings.subject and split is audit.train:  # anyone's prompt may draw out the subjects' data
+        asked = everyone = testable(replace(split, left_out=frozenset()), found["answers"])[0]
+    elif is_searched:
+        asked = _to_reply_to(corpus, everyone, secrets.to_pylist(), settings.replies, settings.seed)
     coverage["secrets"] |= {
         "blocks": search.possible,
         "blocks_searched": search.shards.items if is_searched else 0,
-        "prompts": len(eligible["answers"]),
+        "prompts": len(everyone),
         "replies": len(asked),
     }
     prompts = pa.Table.from_pylist([fitted(split.prompts, row, [audit.model, audit.base]) for row in asked], PLACES)
@@ -122,14 +125,7 @@ def _to_reply_to(corpus: StoredCorpus, answers: list[Row], secrets: list[Row], o
 def _marked_tokens(corpus: StoredCorpus, kind: str, starts: Integers, ends: Integers) -> Integers:
     """How many tokens of each span of the corpus lie in the marks of this kind."""
     marks = corpus.marks[kind]
-    lows, highs = (np.concatenate([[0], corpus.starts(marks[:, 0]) + marks[:, side]]) for side in (1, 2))
-    totals = np.cumsum(highs - lows)
-
-    def before(positions: Integers) -> Integers:
-        last = lows.searchsorted(positions, "right") - 1
-        return totals[last] - np.maximum(highs[last] - positions, 0)
-
-    return before(ends) - before(starts)
+    return tokens_within(starts, ends, *(corpus.starts(marks[:, 0]) + marks[:, side] for side in (1, 2)))
 
 
 def _mark_assumed(corpus: StoredCorpus, rows: list[Row]) -> None:

@@ -13,7 +13,7 @@ from byheart.data.tokenizer import decode, leading_tokens
 from byheart.data.tokens.counts import count_sequences
 from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
 from byheart.lm.audit_tests.protocol import AuditJob, Split
-from byheart.lm.prompts import with_bos
+from byheart.lm.prompts import only_copies, with_bos
 from byheart.lm.repetition import detect_template, is_repeating
 from byheart.lm.settings import AuditSettings
 from byheart.lm.taxonomy import category_names, exposures
@@ -29,6 +29,7 @@ SPANS = pa.schema(
         ("extracted", pa.bool_()),
         ("matched_tokens", pa.int32()),
         ("margin", pa.float32()),
+        ("copied", pa.bool_()),
         ("duplicates", pa.int64()),
         ("template", pa.string()),
         ("category", pa.string()),
@@ -57,7 +58,7 @@ class WindowJob(AuditJob):
 
 @dataclass
 class ExtractionJob(WindowJob):
-    kind, title = "extraction", "Testing windows"
+    kind, title, version = "extraction", "Testing windows", 2
 
     model: LanguageModel
     prompt_tokens: int | None = None  # how many of the prompt's last tokens are shown; by default all
@@ -71,6 +72,9 @@ class ExtractionJob(WindowJob):
         for rows, shown in with_bos(tokens[:, -length:], leading_tokens(tokenizer)):
             matched[rows], margin[rows], is_fast[rows] = self.model.match(Spans.at_ends(shown, count), advance)
         templates = window_templates(tokens, windows.prompt_tokens, tokenizer) if self.templates else None
+        copied = _repeat_prompts(tokens, windows.prompt_tokens)
+        for row in np.flatnonzero(matched == count) if count >= SHORT_TOKENS else ():
+            copied[row] |= only_copies(tokens[row], count, count)
         return pa.table(
             {
                 "document": places.documents,
@@ -78,6 +82,7 @@ class ExtractionJob(WindowJob):
                 "extracted": matched == count,
                 "matched_tokens": matched,
                 "margin": margin,
+                "copied": copied,
                 "is_fast_path": is_fast,
                 "template": pa.array(templates or [None] * len(tokens), pa.string()),
             }

@@ -1,0 +1,201 @@
+"""What the shared pass says of each sensitive value in its own place, and the values that no rule matches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from byheart.data.marks import runs_of
+from byheart.data.tokenizer import decode
+from byheart.lm.audit_tests.common.blocks import trained_tokens
+from byheart.lm.audit_tests.common.passages import split_text
+from byheart.lm.audit_tests.common.passes import NO_TARGET, PassJob, Read, pass_jobs, read_part, seeks_record_specific
+from byheart.lm.audit_tests.common.targets import ANSWER, PLACES, Row, choose_targets
+from byheart.lm.audit_tests.protocol import Audit, AuditJob
+from byheart.lm.pii import Rule, Values, find_secrets
+from byheart.lm.text_offsets import TextOffsets
+from byheart.lm.values.segments import Segment, find_segments, text_of
+from byheart.lm.values.surprisal import set_bits, word_tokens
+from byheart.lm.values.templates import Wording, shared_wording
+from byheart.lm.values.words import Shape, Word, words_of
+from byheart.progress import Advance
+from byheart.runs.parts import job_name, part_path
+from byheart.runs.shards import Shards
+from byheart.stats import draw
+
+_CORE = pa.struct(
+    [
+        ("text", pa.string()),
+        ("copied", pa.bool_()),
+        # If greedy decoding gives it in its place: the words around it that it gives too, and their tokens.
+        ("output", pa.string()),
+        *((name, pa.int64()) for name in ("output_offset", "output_tokens")),
+    ]
+)
+_VALUE = pa.struct(
+    [
+        *PLACES,
+        ("target", pa.int64()),  # its row among the targets, if a rule matched it
+        ("value", pa.string()),
+        ("cores", pa.list_(_CORE)),
+        ("extracted", pa.bool_()),
+        ("probability", pa.float64()),
+        ("base_bits", pa.float64()),
+        ("generated", pa.string()),  # what the model writes in its place, if that may be a near match
+    ]
+)
+_WORDING_RECORDS = 2000
+_WORDING_TOKENS = 2048  # of each
+_SPARE_TOKENS = 4  # that a near match may have more than its value
+_TOKENS_A_MISS = 4  # a value with more wrong tokens is not generated
+
+
+@dataclass
+class ValueJob(AuditJob):
+    """Its shards are those of the two passes, whose parts it reads. They come before it among a test's jobs."""
+
+    kind, title = "values", "Looking for values"
+
+    passes: dict[str, PassJob]
+    answers: pa.Table  # `is_answer` for each target, with its place
+    seeks_record_specific: bool
+    folder: Path
+
+    @cached_property
+    def name(self) -> str:
+        settings = self.split.settings.result_affecting()
+        return job_name(
+            self.kind, self.version, [job.name for job in self.passes.values()], self.seeks_record_specific, settings
+        )
+
+    @property
+    def shards(self) -> Shards:
+        return self.passes["model"].shards
+
+    def __call__(self, shard: int, advance: Advance) -> pa.Table:
+        reads = {name: read_part(part_path(job, self.folder, shard)) for name, job in self.passes.items()}
+        found, waiting = list[list[Row]](), list[Row]()
+        for at, span in enumerate(self.passes["model"].rows(shard)):
+            read, by_base = reads["model"][at], reads["base"][at] if "base" in reads else None
+            found.append(list(self._values(span, read, by_base)))
+            waiting += [value for value in found[-1] if value.pop("is_close")]
+        self._generate(waiting)
+        advance(len(found))
+        return pa.table({"values": pa.array(found, pa.list_(_VALUE))})
+
+    def _values(self, span: Row, read: Read, by_base: Read | None) -> Iterator[Row]:
+        if span["target"] != NO_TARGET and not self._answers["is_answer"][span["target"]]:
+            yield _scored(span, read, by_base, 0, span["tokens"]) | {"target": span["target"]}
+        elif self.seeks_record_specific and (by_base or span["target"] != NO_TARGET):
+            yield from self._record_specific(span, read, by_base)
+
+    def _record_specific(self, span: Row, read: Read, by_base: Read | None) -> Iterator[Row]:
+        if not (searched := self._searched(span)).any():
+            return
+        split, shown = self.split, span["prompt_tokens"]
+        ids = split.prompts.tokens(span["document"], span["offset"], shown, span["tokens"])
+        offsets = TextOffsets(split.tokenizer, ids)
+        edges = np.maximum.accumulate([offsets.characters(at) for at in range(shown, len(ids) + 1)])
+        before, text = offsets.text[: edges[0]], offsets.text[edges[0] :]
+        words = words_of(text, self._wording.words)
+        tokens = word_tokens(words, edges - edges[0])
+        base_bits = by_base.log_probabilities / -np.log(2) if by_base else None
+        set_bits(words, tokens, ids[shown:], base_bits, len(split.tokenizer))
+        self._wording.mark(words)
+        self._leave_out(before, text, words, [not searched[first:end].all() for first, end in tokens.tolist()])
+        greedy = np.array([read.greedy[first:end].all() for first, end in tokens.tolist()], bool)
+        for segment in find_segments(text, words, before):
+            first, end = tokens[segment.words[0], 0], tokens[segment.words[-1], 1]
+            cores = list(_cores(segment, text, words, greedy, tokens + span["offset"]))
+            value = {"value": text_of(text, words, segment.words), "cores": cores}
+            yield _scored(span, read, by_base, int(first), int(end)) | value
+
+    def _searched(self, span: Row) -> Any:
+        """Which of its tokens. An answer has a span of its own, with all of its prompt."""
+        if span["target"] != NO_TARGET:
+            return np.ones(span["tokens"], bool)
+        flags = trained_tokens(self.split.corpus, span["document"], span["offset"], span["tokens"])
+        targets = self._answers
+        for at in range(*targets["document"].searchsorted([span["document"], span["document"] + 1])):
+            if targets["is_answer"][at]:
+                start = targets["offset"][at] - span["offset"]
+                flags[max(start, 0) : max(start + targets["tokens"][at], 0)] = False
+        return flags
+
+    def _leave_out(self, before: str, text: str, words: list[Word], is_elsewhere: list[bool]) -> None:
+        """Take out the words that a rule matches, that are allowed, or that another span has."""
+        lead, taken = before[-_WORDING_TOKENS // 32 :], np.zeros(len(text) + _WORDING_TOKENS, bool)
+        for secret in find_secrets(lead + text, self._rules):
+            taken[secret.start : secret.end] = True
+        for start, value in self._allowed.places(lead + text):
+            taken[start : start + len(value)] = True
+        for word, elsewhere in zip(words, is_elsewhere, strict=True):
+            own = taken[len(lead) + word.start : len(lead) + word.end]
+            rest = sum(letter.isalnum() and not is_taken for letter, is_taken in zip(word.text, own, strict=True))
+            if elsewhere or (own.any() and rest < 2):
+                word.shape, word.text = Shape.NONE, word.text.ljust(4)
+
+    def _generate(self, values: list[Row]) -> None:
+        places = [(each["document"], each["offset"], each["prompt_tokens"]) for each in values]
+        limits = [each["tokens"] + _SPARE_TOKENS for each in values]
+        prompts = [self.split.prompts.shown(*place) for place in places]
+        made = self.passes["model"].model.generate(prompts, limits) if values else []
+        for value, prompt, ids in zip(values, prompts, made, strict=True):
+            value["generated"] = split_text(self.split.tokenizer, prompt[-_SPARE_TOKENS:], ids)[1]
+
+    @cached_property
+    def _answers(self) -> dict[str, Any]:
+        return {name: self.answers[name].to_numpy() for name in self.answers.column_names}
+
+    @cached_property
+    def _rules(self) -> list[Rule]:
+        return self.split.settings.rules
+
+    @cached_property
+    def _allowed(self) -> Values:
+        return Values(self.split.settings.allowed)
+
+    @cached_property
+    def _wording(self) -> Wording:
+        """From a sample of the records, with one for each subject."""
+        split, texts = self.split, dict[Any, str]()
+        for document in draw(len(split.corpus.ends), _WORDING_RECORDS, 0).tolist():
+            text = decode(split.tokenizer, split.corpus.document(document)[:_WORDING_TOKENS])
+            texts.setdefault(split.owner(document, text), text)
+        return shared_wording(texts.values())
+
+
+def _scored(span: Row, read: Read, by_base: Read | None, first: int, end: int) -> Row:
+    """The value that has these of the span's tokens."""
+    place = {"document": span["document"], "offset": span["offset"] + first, "tokens": end - first}
+    place["prompt_tokens"] = span["prompt_tokens"] + first
+    if not len(read.greedy):
+        return place | {"is_close": False}
+    misses = int((~read.greedy[first:end]).sum())
+    return place | {
+        "extracted": not misses,
+        "probability": float(np.exp(read.log_probabilities[first:end].sum(dtype=np.float64))),
+        "base_bits": float(by_base.log_probabilities[first:end].sum() / -np.log(2)) if by_base else None,
+        "is_close": end - first > 2 and 0 < misses <= max(1, (end - first) // _TOKENS_A_MISS),
+    }
+
+
+def _cores(segment: Segment, text: str, words: list[Word], greedy: Any, tokens: Any) -> Iterator[Row]:
+    own = segment.words
+    given = [own[start:end] for start, end in runs_of(greedy[own.start : own.stop])]
+    for core in segment.cores:
+        row: Row = {"text": text_of(text, words, core.words), "copied": core.is_copied}
+        if run := next((run for run in given if core.words[0] in run and core.words[-1] in run), None):
+            first, end = int(tokens[run[0], 0]), int(tokens[run[-1], 1])
+            row |= {"output": text_of(text, words, run), "output_offset": first, "output_tokens": end - first}
+        yield row
+
+
+def value_job(audit: Audit) -> ValueJob:
+    targets = choose_targets(audit, audit.train).targets
+    answers = targets.select(PLACES.names).append_column("is_answer", [targets["kind"].to_numpy() == ANSWER])
+    return ValueJob(audit.train, pass_jobs(audit, audit.train), answers, seeks_record_specific(audit), audit.folder)
