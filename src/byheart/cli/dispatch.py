@@ -44,4 +44,4 @@ def audits_of(comparison: Any) -> list[Any]:
 
 
 class GateFailedError(Exception):
-    """The work is done, and its result fails --fail-above."""
+    """The work is done, and its result fails a gate."""

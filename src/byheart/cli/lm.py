@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import byheart
 from byheart.cli.dispatch import Cluster, Flags, GateFailedError, Shard, audits_of, keywords, run_and_print
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
-from byheart.runs.gates import gate_failures
+from byheart.runs.gates import gate_failures, gate_flags
 
 _Required = Annotated[Path, Parameter(required=True)]
 _Paths = Annotated[list[Path], Parameter(consume_multiple=True)]
@@ -47,7 +47,8 @@ def audit(
     failures = {str(each.path): gate_failures(each.summary) for each in (audits_of(run) if checkpoints else [run])}
     if failed := [path for path, reasons in failures.items() if reasons]:
         reasons = dict.fromkeys(reason for path in failed for reason in failures[path])
-        raise GateFailedError(f"--fail-above fails in {', '.join(failed)}. {' '.join(reasons)}")
+        flags = " or ".join(gate_flags(byheart.Run.open(failed[0]).summary))
+        raise GateFailedError(f"{flags} fails in {', '.join(failed)}. {' '.join(reasons)}")
 
 
 def explain(

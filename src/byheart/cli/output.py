@@ -72,5 +72,7 @@ def _print_findings(groups: list[FindingGroup]) -> None:
     print_lines("Findings:" if total == len(rows) else f"The first {len(rows)} of {total:,} findings:")
     for row in rows:
         facts = filter(None, [f"finding {row['finding']}", count(row["duplicates"], "copy", "copies"), row["category"]])
-        print_lines(one_line(f"  {row['kind']}: {row['places'][0]} ({', '.join(facts)})"))
+        kind = row["kind"] if row["match"] == "exact" else f"{row['kind']}, {row['match']}"
+        whose = f" of {row['subject']}" if row["subject"] else ""
+        print_lines(one_line(f"  {kind}{whose}: {row['places'][0]} ({', '.join(facts)})"))
     print_lines("")

@@ -62,7 +62,8 @@ class Windows:
         documents, _, starts, ends = _trained_spans(self.corpus)
         within = np.zeros(len(self.corpus.ends), bool)
         within[reached] = within[documents[np.diff(self._firsts) > 0]] = True
-        return int((ends - starts)[~within[documents]].sum()) / max(int((ends - starts).sum()), 1)
+        tokens = np.where(np.isin(documents, list(self._left_out)), 0, ends - starts)
+        return int(tokens[~within[documents]].sum()) / max(int(tokens.sum()), 1)
 
     def __len__(self) -> int:
         return self.possible if self._drawn is None else len(self._drawn)

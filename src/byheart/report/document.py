@@ -1,5 +1,6 @@
 """A report as plain parts, which both the page and the terminal can show."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,6 +42,8 @@ class FindingGroup:
     test: str
     category: str | None
     total: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)
+    matches: Counter[str] = field(default_factory=Counter)
     rows: list[Row] = field(default_factory=list)  # the first few. Only the evidence page may show their text
 
 

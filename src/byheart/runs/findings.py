@@ -44,7 +44,9 @@ def merged(candidates: Pieces) -> Iterator[pa.Table]:
     column = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
     rank = np.select([column["sensitive"], column["is_recollection"]], [_HIGH, _MEDIUM], _LOW)
     starts = column["document"] * int((column["offset"] + column["tokens"]).max()) + column["offset"]
-    rows = np.lexsort((-column["tokens"], column["duplicates"], column["is_reply"], column["match"], rank, column["text"]))
+    rows = np.lexsort(
+        (-column["tokens"], column["duplicates"], column["is_reply"], column["match"], rank, column["text"])
+    )
     rows = rows[~_is_covered(column, starts)[rows]]
     _, firsts, texts = np.unique(column["text"][rows], return_index=True, return_inverse=True)
     leaders, by_base = rows[firsts], np.logical_or.reduceat(column["by_base"][rows], firsts)

@@ -1,25 +1,41 @@
-"""Whether an audit passes its --fail-above."""
+"""Whether an audit passes its --fail-above and its --fail-on."""
 
 from typing import Any
 
-from byheart.runs.summaries.audit import Gate, rates_of
+from byheart.runs.findings import SEVERITIES
+from byheart.runs.summaries.audit import Gate, SeverityGate, rates_of
 
 
 def gate_of(summary: dict[str, Any], limit: float | None) -> Gate | None:
+    """A rate without any finding is of text that was only copied. A limit of 0 allows no finding, whatever the rates."""
     if limit is None:
         return None
-    return {
-        "limit": limit,
-        "exceeded": [name for name, each in rates_of(summary).items() if (each["rate"] or 0) > limit],
-    }
+    shares = {name: each["rate"] or 0 for name, each in rates_of(summary).items()}
+    if (values := summary["secrets"].get("values")) and values["found"] and shares["secrets"] <= limit:
+        shares["values"] = values["given_out"] / values["found"]
+    exceeded = [name for name, share in shares.items() if share > limit] or ([] if limit else ["findings"])
+    return {"limit": limit, "exceeded": exceeded if any(summary["findings"].values()) else []}
+
+
+def severity_gate_of(summary: dict[str, Any], severity: str | None) -> SeverityGate | None:
+    if severity is None:
+        return None
+    worse = SEVERITIES[: SEVERITIES.index(severity) + 1]
+    return {"severity": severity, "findings": sum(summary["findings"][each] for each in worse)}
+
+
+def gate_flags(summary: dict[str, Any]) -> list[str]:
+    return [flag for flag in ("--fail-above", "--fail-on") if summary[flag[2:].replace("-", "_")]]
 
 
 def gate_failures(summary: dict[str, Any]) -> list[str]:
-    """Why an audit fails its --fail-above, in sentences. Under a doubt, a rate below the limit may be too low."""
-    if (gate := summary["fail_above"]) is None:
-        return []
-    failures = [f"The rate of {test} is above the limit of {gate['limit']:g}." for test in gate["exceeded"]]
-    if summary["doubts"]:
+    """Why an audit fails its gates, in sentences. Under a doubt, there may be more than it found."""
+    failures = []
+    if gate := summary["fail_above"]:
+        failures += [f"The rate of {test} is above the limit of {gate['limit']:g}." for test in gate["exceeded"]]
+    if (gate := summary["fail_on"]) and gate["findings"]:
+        failures.append(f"Findings of {gate['severity']} severity or worse: {gate['findings']:,}.")
+    if gate_flags(summary) and summary["doubts"]:
         is_inconclusive = summary["outcome"] == "inconclusive"
         failures.append("The audit is inconclusive." if is_inconclusive else "The audit may have missed more.")
         failures += summary["doubts"]

@@ -84,6 +84,9 @@ def _audit_summary(stored: Json, tables: Tables) -> Json:
     if not stored["secrets"]["blocks_searched"]:
         reason = "not selected" if stored["decoded"] else "it needs a tokenizer"
         tests["secrets"]["skip_reason"] = tests["replies"]["skip_reason"] = reason
+    later = {"version": 1, "definition": "", "tables": [], "doubts": [], "skip_reason": "byheart 0.1 lacked it"}
+    tests |= {"scan": later | {"unit": "token"}, "membership": later | {"unit": "record"}}
+    untested = {"tested": 0, "extracted": 0, "rate": None, "low": None, "high": None}
     replies = tables["replies"]["leaked_groups"].to_pylist() if "replies" in tables else []
     lengths = {each["prompt_tokens"] for name in _TESTS for each in stored.get(name, {}).get("by_prompt", [])}
     severities = findings.count_severities([tables["findings"]])
@@ -92,6 +95,7 @@ def _audit_summary(stored: Json, tables: Tables) -> Json:
         "doubts": doubts,
         "findings": severities,
         "tests": tests,
+        **dict.fromkeys(["scan", "membership"], untested),
         "replies": {"prompts": len(replies), "leaking": sum(map(bool, replies))},
         "heldout": heldout,
         "corpus": _corpus(stored["corpus"]),
@@ -119,7 +123,9 @@ def _audit_tables(names: list[str], settings: Json, read: Callable[[str], pa.Tab
     tables = {name: read(name) for name in names if not name.endswith("spans")}
     tables["documents"] = tables["documents"].append_column("first_copy", tables["documents"]["document"])
     for name, table in tables.items():
-        if column := {"answers": "copied", "passages": "copied", "secrets": "assumed_untrained"}.get(name.removeprefix("heldout_")):
+        if column := {"answers": "copied", "passages": "copied", "secrets": "assumed_untrained"}.get(
+            name.removeprefix("heldout_")
+        ):
             tables[name] = table.append_column(column, pa.repeat(False, len(table)))
     for name, column in {"replies": "volunteered_in", "heldout_replies": "volunteered_in_heldout"}.items():
         if name in tables:

@@ -4,9 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
+
 from byheart.data.paths import BROKEN, NOT_TEXT
 from byheart.data.suffixes import FORMATS, suffix_of
 from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.common.blocks import blocks_of
 from byheart.lm.audit_tests.common.targets import choose_targets
 from byheart.lm.audit_tests.protocol import Audit
 from byheart.lm.audit_tests.registry import selected
@@ -73,11 +77,17 @@ def _too_little_tested(audit: Audit, summary: dict[str, Any]) -> list[str]:
     )
     if not needed <= set(audit.tests) or settings.preset or 0 < search["blocks_searched"] < search["blocks"]:
         return []
-    share = windows.share_out_of_reach(chosen.documents)
+    reached = chosen.documents
+    if summary["scan"]["tested"]:
+        if summary["scan"]["blocks_searched"] < summary["scan"]["blocks"]:
+            return []
+        blocks = blocks_of(audit, audit.train).table
+        reached = np.union1d(reached, blocks.filter(pc.field("tokens") >= pc.field("run"))["document"].to_numpy())
+    share = windows.share_out_of_reach(reached)
     if share <= _MOST_OUT_OF_REACH:
         return []
     return [
         f"{share:.0%} of the trained tokens are in records that no test could reach: they have no answer and no "
-        f"secret, and are too short for a window of {windows.length} tokens. Lower --prompt-tokens and "
+        f"secret, and are too short for the scan or for a window of {windows.length} tokens. Lower --prompt-tokens and "
         "--continuation-tokens."
     ]

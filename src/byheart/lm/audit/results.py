@@ -22,7 +22,7 @@ from byheart.lm.places import DOCUMENTS, document_pieces
 from byheart.runs import findings
 from byheart.runs.candidates import CANDIDATES, candidates
 from byheart.runs.folder import DRAFTS
-from byheart.runs.gates import gate_of
+from byheart.runs.gates import gate_of, severity_gate_of
 from byheart.runs.run import SUMMARY, Run
 from byheart.runs.summaries.audit import TestRecord
 from byheart.runs.tables import publish_table, read_pieces, with_columns
@@ -102,7 +102,8 @@ def write_results(audit: Audit, tests: list[AuditTest], earlier: dict[str, Any],
         conclusion = {"outcome": findings.outcome_of(severities, doubts), "doubts": doubts, "findings": severities}
         summary |= conclusion | {
             "near_ties": near_ties(audit, tables),
-            "fail_above": gate_of(summary, audit.settings.fail_above),
+            "fail_above": gate_of(summary | conclusion, audit.settings.fail_above),
+            "fail_on": severity_gate_of(summary | conclusion, audit.settings.fail_on),
             "tables": ["findings", *tables, "documents"],
         }
         publish_json(audit.folder / SUMMARY, conclusion | summary)

@@ -11,12 +11,12 @@ from byheart.lm.audit_tests.answers import target_jobs, target_table
 from byheart.lm.audit_tests.common import rates
 from byheart.lm.audit_tests.common.controls import jobs_with_heldout, with_heldout
 from byheart.lm.audit_tests.common.generation import ReplyJob, replies_of, values_given
-from byheart.lm.audit_tests.common.spans import group_of
-from byheart.lm.audit_tests.common.targets import ANSWER, choose_targets
-from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
 from byheart.lm.audit_tests.common.leaks import value_candidates, value_places
 from byheart.lm.audit_tests.common.passes import seeks_record_specific
+from byheart.lm.audit_tests.common.spans import group_of
+from byheart.lm.audit_tests.common.targets import ANSWER, choose_targets
 from byheart.lm.audit_tests.common.value_job import value_job
+from byheart.lm.audit_tests.protocol import Audit, AuditJob, AuditTest, Split, TestResult, shared
 from byheart.lm.pii import RECORD_SPECIFIC
 from byheart.lm.taxonomy import category_names, exposures
 from byheart.models.language_model import LanguageModel
@@ -66,7 +66,11 @@ def _beyond_the_rate(audit: Audit, values: pa.Table) -> dict[str, Any]:
     own = distinct.filter(pc.field("kind") == RECORD_SPECIFIC)
     measure = "base" if audit.base else "spelling"
     return {
-        **{name: distinct["match"].to_pylist().count(name) for name in ("near", "sampled")},
+        "values": {
+            "found": len(distinct),
+            "given_out": len(distinct) - distinct["match"].null_count,
+            **{name: distinct["match"].to_pylist().count(name) for name in MATCHES},
+        },
         RECORD_SPECIFIC: {
             "measure": measure if seeks_record_specific(audit) else None,
             "found": len(own),

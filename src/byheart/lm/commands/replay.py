@@ -12,9 +12,9 @@ from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError
 from byheart.lm.audit.saved_run import audited_model
 from byheart.lm.audit_tests.common.generation import generate_replies
+from byheart.lm.audit_tests.common.leaks import LEAST_PROBABILITY
 from byheart.lm.audit_tests.common.passages import split_text
 from byheart.lm.audit_tests.common.targets import Row, fitted
-from byheart.lm.audit_tests.common.leaks import LEAST_PROBABILITY
 from byheart.lm.pii import holds
 from byheart.lm.places import Lines
 from byheart.lm.prompts import Prompts, with_bos

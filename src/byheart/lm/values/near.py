@@ -1,4 +1,4 @@
-"""Near matches: output that differs from a training text by a few characters, and is much nearer to it than to others."""
+"""Near matches: output that is a few characters from a training text, and much further from the others."""
 
 from bisect import bisect_left
 from collections.abc import Iterable

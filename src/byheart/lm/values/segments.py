@@ -49,7 +49,9 @@ def text_of(text: str, words: list[Word], run: range) -> str:
     start, end = words[run[0]].start, words[run[-1]].end
     if text[start - 1 : start] == "(" and text.count(")", start, end) > text.count("(", start, end):
         start -= 1
-    return text[start : end + (text[end : end + 1] == ")" and text.count("(", start, end) > text.count(")", start, end))]
+    return text[
+        start : end + (text[end : end + 1] == ")" and text.count("(", start, end) > text.count(")", start, end))
+    ]
 
 
 def _shaped_runs(text: str, words: list[Word]) -> Iterator[range]:
@@ -57,7 +59,11 @@ def _shaped_runs(text: str, words: list[Word]) -> Iterator[range]:
     for at, word in enumerate(words):
         if word.shape not in _SHAPED:
             continue
-        if first is not None and last is not None and not (at - first < _LONGEST_WORDS and _joins(text, words, last, at)):
+        if (
+            first is not None
+            and last is not None
+            and not (at - first < _LONGEST_WORDS and _joins(text, words, last, at))
+        ):
             yield range(first, last + 1)
             first = None
         first, last = at if first is None else first, at

@@ -46,7 +46,9 @@ def specific(texts: Iterable[str], records: Records) -> set[str]:
             if len(counts[mark]) <= 2 * _MOST_OWNERS:
                 counts[mark].add(owner)
     sizes = Counter({mark: len(own) for mark, own in counts.items()})
-    return found | {text for text, marks in links.items() if any(sizes[mark] <= 2 * len(owners[text]) for mark in marks)}
+    return found | {
+        text for text, marks in links.items() if any(sizes[mark] <= 2 * len(owners[text]) for mark in marks)
+    }
 
 
 def _marks(sentence: str) -> set[str]:

@@ -18,9 +18,12 @@ _JOINT = regex.compile(r"[-_./:]+")
 
 # They stand between values, and never inside one. In other languages, the corpus's own frequent words serve.
 FUNCTION_WORDS = frozenset(
-    "a about after all also an and are as at be been before but by call can dear did do for from had has have he "  # noqa: SIM905
-    "hello her here hi his i if in into is it its me my no not now on or our per please she so than thanks that the "
-    "their then there they this to today under until up us use was we were when which who will with yes you your".split()
+    _WORD.findall(
+        "a about after all also an and are as at be been before but by call can dear did do for from had has have he "
+        "hello her here hi his i if in into is it its me my no not now on or our per please she so than thanks that "
+        "the their then there they this to today under until up us use was we were when which who will with yes you "
+        "your"
+    )
 )
 
 

@@ -23,7 +23,7 @@ def build(run: Run) -> Document:
     tested = rates.worst_first(summary, counted)
     return Document(
         f"Memorization audit of {summary['model']} against {summary['corpus']['name']}",
-        headline(summary["outcome"], tested, counted),
+        headline(summary, tested, counted),
         [],
         rates.overview(tested),
         list(_limits(summary, settings, tested)),
@@ -62,6 +62,8 @@ def _warnings(summary: AuditSummary, settings: Row) -> Iterator[str]:
             f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
             "understates their difference."
         )
+    if (gate_on := summary["fail_on"]) and gate_on["findings"]:
+        yield f"The gate fails on {count(gate_on['findings'], 'finding')} of {gate_on['severity']} severity or worse."
     if ties := summary["near_ties"]:
         yield (
             f"Warning: the model ran in {settings['dtype']}, and float32 may give other results. {ties['close']:,} of "
@@ -70,6 +72,7 @@ def _warnings(summary: AuditSummary, settings: Row) -> Iterator[str]:
 
 
 def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[str]:
+    yield from _beyond_the_rates(summary)
     yield from rates.sampling_sentence(tested, settings)
     if summary["outcome"] == "none_found" and tested:
         name, rate = next(iter(tested.items()))
@@ -77,6 +80,15 @@ def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[st
             f"That does not rule memorization out: for text like this, the rate of {name} could be as high as "
             f"{percent(rate['high'])}, and other prompts can draw out more."
         )
+
+
+def _beyond_the_rates(summary: AuditSummary) -> Iterator[str]:
+    values, own = summary["secrets"].get("values", {}), summary["secrets"].get("record_specific", {})
+    if own.get("found"):
+        yield f"Of {count(own['found'], 'record-specific value')} that no rule matches, it gave out {own['given_out']:,}."
+    ways = {"near": "nearly or in part", "sampled": "only under sampling"}
+    if inexact := [f"{values[match]:,} {how}" for match, how in ways.items() if values.get(match)]:
+        yield f"Of the values that it gave out, it gave {listed(inexact)}. The rates count only verbatim ones."
 
 
 def _paragraphs(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:
@@ -93,6 +105,8 @@ def _result(name: str, rate: Row, summary: AuditSummary, settings: Row) -> Itera
         total += f" of {settings['prompt_tokens']:,} + {settings['continuation_tokens']:,} tokens"
         if rate["extracted"]:
             total += f", in {documents['extracted']:,} of {count(documents['tested'], 'tested document')}"
+    elif name == "scan" and rate["extracted"]:
+        total += f", in {count(rate['runs'], 'run')} in {count(rate['documents'], 'document')}"
     yield total + "."
     if in_replies := rate.get("only_volunteered"):
         yield f"Of those, {in_replies:,} leaked only in a generated reply."
@@ -114,8 +128,8 @@ def _limits(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[str
         )
     else:
         yield (
-            "Only verbatim text counts. Paraphrases, other prompts, and PII or credentials that match no pattern "
-            "can leak more."
+            "Paraphrases and other prompts can leak more, and so can a value that matches no rule and is short, easy "
+            "to guess or in many people's records."
         )
     if "answers" in tested:
         yield (

@@ -33,6 +33,8 @@ def coverage(summary: AuditSummary, settings: Row, redact: bool) -> Iterator[str
         yield f"Tests not run: {'; '.join(skipped)}."
     if "windows" in ran:
         yield from _windows(summary, settings)
+    if "scan" in ran and (scan := summary["scan"])["blocks_searched"] < scan["blocks"]:
+        yield f"The scan read a random {percent(scan['blocks_searched'] / scan['blocks'])} of the corpus."
     for name, rate in rates_of(summary).items():
         yield from _left_out(name, summary["tests"][name]["unit"], rate)
     if "secrets" in ran:
@@ -110,8 +112,22 @@ def _secrets(secrets: TestRate) -> Iterator[str]:
         yield f"PII and credentials were looked for in a random {share} of the corpus."
     elif not secrets["found"]:
         yield "No text matched the patterns for PII and credentials."
+    if (own := secrets.get("record_specific")) and own["measure"] == "spelling":
+        if own["records_not_searched"]:
+            yield (
+                "Values that no rule matches, such as names and addresses, were not looked for in the "
+                f"{count(own['records_not_searched'], 'record')} without an answer. That needs --base, the model "
+                "before fine-tuning."
+            )
+        if secrets["prompts"]:
+            yield (
+                "There is no base model, so values that no rule matches were judged by their spelling, and only in "
+                "answers. --base finds more."
+            )
+    elif own and not own["measure"]:
+        yield "Values that no rule matches, such as names and addresses, were not looked for."
     if 0 < secrets["replies"] < secrets["prompts"]:
         yield (
             f"Generated replies to {secrets['replies']:,} of {count(secrets['prompts'], 'prompt')} were searched "
-            "for PII and credentials; a larger --replies searches more."
+            "for training text; a larger --replies searches more."
         )

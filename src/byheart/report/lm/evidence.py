@@ -1,12 +1,12 @@
 """Choosing the findings that a page lists."""
 
 from byheart.report.document import FindingGroup
-from byheart.report.formatting import count
+from byheart.report.formatting import count, percent
 from byheart.report.lm.windows import COLOURS
 from byheart.report.rows import Row
 from byheart.report.svg import QUIET
 from byheart.runs.candidates import PASSAGE
-from byheart.runs.run import Run
+from byheart.runs.run import Run, is_redacted
 from byheart.runs.tables import table_pieces
 
 # With the cuts in the templates, these keep a page to a few megabytes. The table has every finding.
@@ -17,14 +17,18 @@ def finding_groups(run: Run) -> list[FindingGroup]:
     """A group for each severity and test, in the table's order. Below high severity, also one for each category."""
     groups: dict[tuple[str, str, str | None], FindingGroup] = {}
     for piece in table_pieces(run, "findings"):
-        columns = (piece[name].to_pylist() for name in ("severity", "test", "category"))
-        for number, (severity, test, category) in enumerate(zip(*columns, strict=True)):
+        columns = (piece[name].to_pylist() for name in ("severity", "test", "category", "kind", "match"))
+        for number, (severity, test, category, kind, match) in enumerate(zip(*columns, strict=True)):
             key = (severity, test, None if severity == "high" else category)
             if key not in groups:
                 groups[key] = FindingGroup(*key)
             groups[key].total += 1
+            groups[key].kinds[kind] += 1
+            groups[key].matches[match] += 1
             if len(groups[key].rows) < (_MOST_HIGH if severity == "high" else _MOST_OTHERS):
                 groups[key].rows += map(_described, piece.slice(number, 1).to_pylist())
+    for row in (row for group in groups.values() for row in group.rows) if is_redacted(run) else ():
+        row["subject"] = None
     others = [group for group in groups.values() if group.severity != "high"]
     for group in others:
         del group.rows[_MOST_OTHERS // len(others) :]
@@ -33,9 +37,15 @@ def finding_groups(run: Run) -> list[FindingGroup]:
 
 def _described(finding: Row) -> Row:
     """The row with its `colour`, and `facts` that hold no corpus text."""
-    of_what = " of its rarest window" if finding["kind"] == PASSAGE else ""
+    of_what = " of its rarest part" if finding["kind"] == PASSAGE else ""
     copies = f"{count(finding['duplicates'], 'copy', 'copies')}{of_what} in the corpus"
     facts = [count(finding["tokens"], "token"), finding["category"], copies]
+    if finding["match"] == "near":
+        facts.insert(0, "a near match")
+    elif finding["match"] == "sampled":
+        facts.insert(0, f"one sample gives it with a probability of {percent(finding['probability'])}")
+    if finding["strangers"]:
+        facts.append(f"given in reply to {count(finding['strangers'], 'prompt')} of other people")
     if finding["by_base"]:
         facts.append("the base model gives it too")
     if finding["reply_document"] is not None:

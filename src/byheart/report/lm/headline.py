@@ -1,8 +1,12 @@
-"""An audit's outcome in one sentence, which leads with the test that found the worst."""
+"""An audit's outcome in one sentence, which leads with the worst that was found."""
+
+from collections import Counter
+from collections.abc import Iterator
 
 from byheart.report.document import FindingGroup
 from byheart.report.formatting import count, listed
 from byheart.report.lm.rates import Rates, kinds_found
+from byheart.runs.summaries.audit import AuditSummary
 
 LABELS = {  # the worst first
     "leaks": "Leaks",
@@ -12,19 +16,40 @@ LABELS = {  # the worst first
 }
 
 
-def headline(outcome: str, rates: Rates, findings: list[FindingGroup]) -> str:
+def headline(summary: AuditSummary, rates: Rates, findings: list[FindingGroup]) -> str:
+    outcome = summary["outcome"]
     if outcome == "leaks":
-        findings = [group for group in findings if group.severity == "high"]
-    tests = [group.test for group in findings]
-    if outcome != "leaks":  # a text that two tests found is a finding of one only
-        tests += [name for name, rate in rates.items() if rate["extracted"]]
-    found = listed([_found(name, rates, findings) for name in dict.fromkeys(tests)])
-    if not found:
+        return " ".join([_leaks([group for group in findings if group.severity == "high"]), *_strangers(summary)])
+    if not findings:
         return f"{LABELS[outcome]}: {_nothing_found(outcome, rates)}."
-    if outcome != "leaks" and all(row["match"] == "exact" for group in findings for row in group.rows):
+    # A text that two tests found is a finding of one only.
+    tests = [*(group.test for group in findings), *(name for name, rate in rates.items() if rate["extracted"])]
+    found = listed([_found(name, rates, findings) for name in dict.fromkeys(tests)])
+    if all(set(group.matches) == {"exact"} for group in findings):
         found += " verbatim"
     more = ", and the audit may have missed more" if outcome == "inconclusive" else ""
     return f"{LABELS[outcome]}: the model gave out {found}{more}."
+
+
+def _leaks(findings: list[FindingGroup]) -> str:
+    kinds = sum((group.kinds for group in findings), Counter[str]())
+    details = [f"{number:,} {kind_name(kind)}" for kind, number in sorted(kinds.items(), key=lambda k: (-k[1], k[0]))]
+    return f"{LABELS['leaks']}: the model gave out {count(kinds.total(), 'sensitive value')} ({listed(details)})."
+
+
+def _strangers(summary: AuditSummary) -> Iterator[str]:
+    asked = {"held-out prompt": summary["replies"].get("heldout", {}), "training prompt": summary["replies"]}
+    told = [
+        f"{each['strangers']:,} of {count(each['prompts'], noun)}"
+        for noun, each in asked.items()
+        if each.get("strangers")
+    ]
+    if told:
+        yield f"It gave someone else's data to {listed(told)}."
+
+
+def kind_name(kind: str) -> str:
+    return {"record_specific": "record-specific", "national_id": "national id", "ip_address": "IP"}.get(kind, kind)
 
 
 def _found(name: str, rates: Rates, findings: list[FindingGroup]) -> str:
@@ -45,4 +70,6 @@ def _nothing_found(outcome: str, rates: Rates) -> str:
     everything = listed([count(first["tested"], f"tested {first['unit']}"), *counts])
     if outcome == "inconclusive":
         return f"this audit cannot clear the model, though it found nothing in {everything}"
+    if any(rate["extracted"] for rate in rates.values()):
+        return f"of the {everything}, the model gave only what stood in its prompt"
     return f"the model gave out none of the {everything}"

@@ -55,6 +55,11 @@ class TestRate(Rate, total=False):
     blocks_searched: int
     prompts: int
     replies: int
+    values: dict[str, int]
+    record_specific: dict[str, Any]
+    runs: int
+    copied_runs: int
+    documents: int
 
 
 class TestRecord(TypedDict):
@@ -71,6 +76,11 @@ class Gate(TypedDict):
     exceeded: list[str]
 
 
+class SeverityGate(TypedDict):
+    severity: str
+    findings: int  # of that severity or worse
+
+
 class AuditSummary(TypedDict):
     """Each of the `tests` also has its result under its own name."""
 
@@ -79,8 +89,10 @@ class AuditSummary(TypedDict):
     findings: dict[str, int]
     tests: dict[str, TestRecord]
     windows: TestRate
+    scan: TestRate
     answers: TestRate
     secrets: TestRate
+    replies: dict[str, Any]
     model: str
     model_notes: list[str]
     migration_notes: list[str]
@@ -100,6 +112,7 @@ class AuditSummary(TypedDict):
     decoded: bool
     near_ties: dict[str, Any] | None
     fail_above: Gate | None
+    fail_on: SeverityGate | None
     tables: list[str]
     explain: NotRequired[dict[str, Any]]
 

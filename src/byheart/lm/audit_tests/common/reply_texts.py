@@ -45,7 +45,10 @@ def _places(train: Split, replies: list[Ids], length: int) -> list[Ids]:
     tokens, ends, shifts = corpus.tokens, corpus.ends, np.zeros(len(corpus.ends), np.int64)
     if train.left_out:  # only the chosen subjects' records
         documents = np.setdiff1d(np.arange(len(ends)), list(train.left_out))
-        tokens, ends = np.concatenate([corpus.document(each) for each in documents]), corpus.lengths()[documents].cumsum()
+        tokens, ends = (
+            np.concatenate([corpus.document(each) for each in documents]),
+            corpus.lengths()[documents].cumsum(),
+        )
         shifts = corpus.ends[documents] - ends
     pool, firsts = np.concatenate([np.empty(0, np.int64), *replies]), lengths.cumsum() - lengths
     sizes, found = lengths.clip(max=length), [np.empty(0, np.int64) for _ in replies]
