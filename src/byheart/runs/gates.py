@@ -7,7 +7,7 @@ from byheart.runs.summaries.audit import Gate, SeverityGate, rates_of
 
 
 def gate_of(summary: dict[str, Any], limit: float | None) -> Gate | None:
-    """A rate without any finding is of text that was only copied. A limit of 0 allows no finding, whatever the rates."""
+    """A rate without any finding is of text that was only copied. A limit of 0 allows no finding at all."""
     if limit is None:
         return None
     shares = {name: each["rate"] or 0 for name, each in rates_of(summary).items()}

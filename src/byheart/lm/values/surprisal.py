@@ -10,6 +10,7 @@ from byheart.lm.values.words import Shape, Word
 _DIGIT_BITS = 3.3
 _LETTER_BITS = 3.0  # of a name; a word of the language has about 2, and a random letter 4.7
 _CODE_LETTER_BITS = 4.0
+_FOREIGN_BITS = 3.5  # for each character. A base that pays more does not know the language, and finds every word odd
 _RANKED_VOCABULARY = 4096  # a smaller one is mostly single characters, whose ids say nothing about a word
 
 
@@ -31,15 +32,14 @@ def set_bits(words: list[Word], spans: Any, ids: Any, base_bits: Any | None, voc
     its id. That is all there is without a base model, and for a word that the base can copy from its prompt.
     """
     ranks, seen, used = np.log2(ids + 2.0), set[str](), 0
+    is_foreign = base_bits is not None and bool(words) and base_bits.sum() > _FOREIGN_BITS * words[-1].end
     for word, (first, end) in zip(words, spans.tolist(), strict=True):
         first, used = max(first, used), end  # a token that holds two words counts for the first
         word.bits_alone = spelling_bits(word.text)
         if vocabulary >= _RANKED_VOCABULARY and word.shape is not Shape.CODED:
             word.bits_alone = min(word.bits_alone, float(ranks[first:end].sum()))
-        elif word.shape is Shape.PLAIN:
-            word.bits_alone = 0
         if base_bits is not None:
-            word.bits = float(base_bits[first:end].sum())
+            word.bits = min(float(base_bits[first:end].sum()), word.bits_alone if is_foreign else np.inf)
         elif word.text not in seen:
             word.bits = word.bits_alone
         seen.add(word.text)
