@@ -70,7 +70,7 @@ class LargestLogits(TorchFunctionMode):
 
 
 def model_of(kind):
-    net = tiny.model("soft-capped" if kind == "own head" else "llama")
+    net = tiny.model({"own head": "soft-capped", "rebuilt head": "scaled-logits"}.get(kind, "llama"))
     if kind == "own head":
         net.get_output_embeddings().register_forward_hook(lambda module, inputs, logits: -logits)
     if kind == "no output layer":

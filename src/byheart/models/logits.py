@@ -1,6 +1,6 @@
 """Running a causal model on given tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
@@ -14,6 +14,8 @@ from byheart.models.loading.adapters import is_adapted
 from byheart.models.own_pass import OwnPass
 
 _PROBE_TOKENS = 4
+
+Pieces = Iterator[tuple[Tensor, Tensor]]  # of logits and their true tokens, in reading order
 
 
 class TeacherForcing:
@@ -30,28 +32,36 @@ class TeacherForcing:
             with suppress(InputError, AttributeError, IndexError, TypeError):
                 self._head = Head(model, read_states(model, probe, probe >= 0)[0][0, -1])
 
-    def __call__(self, tokens: Tensor, real: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pieces of (logits, true tokens) for the `wanted` tokens, in reading order. Each mask is shaped as `tokens`.
+    @property
+    def keeps_states(self) -> bool:
+        """If not, each request for logits takes another pass."""
+        return self._head is not None
+
+    def read(self, tokens: Tensor, real: Tensor, wanted: Tensor) -> Callable[[Tensor], Pieces]:
+        """A function from a mask of some of the `wanted` tokens to their logits. Each mask is shaped as `tokens`.
 
         Padding is on the right, and a sequence's first token cannot be wanted. Logits may be shifted by a constant.
         """
-        if self._head is None:
-            for row, keep in zip(tokens, wanted, strict=True):
-                yield from self.alone(row, keep)
-            return
-        before, truth = wanted[:, 1:], tokens[wanted].to(self._model.device)
-        keys = self._head.centre.new_empty(len(truth), len(self._head.centre))
+        head, device = self._head, self._model.device
+        if head is None:
+            return lambda mask: (piece for row in zip(tokens, mask, strict=True) for piece in self.alone(*row))
+        before, keys = wanted[:, 1:], head.centre.new_empty(int(wanted.sum()), len(head.centre))
         for part, end in self._passes(before):
             rows = part.any(1)
             states = read_states(self._model, tokens[rows, :end], real[rows, :end])[0]
-            keys[part[before]] = states[part[rows, :end]] - self._head.centre
-        for some, true in zip(keys.split(self._own.rows), truth.split(self._own.rows), strict=True):
-            with full_precision(self._model.device):
-                logits = self._head.logits(some)
-            yield logits, true
+            keys[part[before]] = states[part[rows, :end]] - head.centre
 
-    def alone(self, tokens: Tensor, wanted: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The same for one sequence, from the model's own pass on it."""
+        def pieces(mask: Tensor) -> Pieces:
+            places, truth = mask[wanted].nonzero()[:, 0].to(device), tokens[mask].to(device)
+            for some, true in zip(places.split(self._own.rows), truth.split(self._own.rows), strict=True):
+                with full_precision(device):
+                    logits = head.logits(keys[some])
+                yield logits, true
+
+        return pieces
+
+    def alone(self, tokens: Tensor, wanted: Tensor) -> Pieces:
+        """The logits of the `wanted` tokens of one sequence, from the model's own pass on it."""
         truth = tokens[wanted].to(self._model.device)
         for part, end in self._passes(wanted[None, 1:]):
             for logits in self._own(tokens[:end], part[0, :end]):

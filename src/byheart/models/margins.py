@@ -45,6 +45,12 @@ def not_finite() -> InputError:
     )
 
 
+def differ(found: Tensor, expected: Tensor) -> bool:
+    """Whether two float32 passes gave logits that are further apart than rounding explains."""
+    error, allowed = (found - expected).abs(), rounding(expected.abs().max())
+    return bool(error.mean() > allowed / 2 or error.max() > 8 * allowed)
+
+
 def rounding(logits: Tensor) -> Tensor:
     """How far float32 passes that add in different orders may disagree about a gap between such logits."""
     return 1e-3 + 1.2e-5 * logits.abs()

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from byheart.lm.backends.families import HEAD_SLICE_TOKENS, Block, Parts
+from byheart.lm.backends.families import Block, Parts, Rotation
+from byheart.lm.backends.sliced_head import reduce_logits
 
 _CPU_PROMPT_ROWS = 768  # tokens in one prompt pass, few enough for the activations to stay in cache
 
@@ -50,7 +51,7 @@ class Decoder:
         shape = len(parts.blocks), 2, capacity, parts.key_heads, length, parts.head_width
         self._whole_cache = self._cache = torch.empty(shape, dtype=torch.float32, device=device)
         self._visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
-        self._position = 0
+        self._rotation, self._position = parts.rotation(length) if parts.rotation else None, 0
 
     def start(self, prompts: Tensor, parked: int = 0, known: Enter | None = None) -> Tensor:
         """The final states (batch, 1, width) after each prompt. The first `parked` rows are left alone."""
@@ -89,23 +90,11 @@ class Decoder:
 
     def logits(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For each state, the logit of its entry in `tokens` and the best logit of any other token."""
-        states, wanted = states.flatten(0, 1), tokens.reshape(-1, 1)
-        own = states.new_zeros(len(states), 1)
-        rival = torch.full_like(own, -torch.inf)
-        for number, head in enumerate(self._parts.head):
-            first, logits = number * HEAD_SLICE_TOKENS, head(states)
-            column = (wanted - first).clamp(0, logits.shape[1] - 1)
-            here, found = column == wanted - first, logits.gather(1, column)
-            own = torch.where(here, found, own)
-            logits.scatter_(1, column, found.masked_fill(here, -torch.inf))
-            rival = torch.maximum(rival, logits.amax(1, keepdim=True))
+        own, rival, _ = reduce_logits(self._parts, states.flatten(0, 1), tokens.flatten())
         return own.view_as(tokens), rival.view_as(tokens)
 
     def _entry(self, tokens: Tensor) -> Entry:
-        stream = self._parts.embed(tokens)
-        if self._parts.positions is not None:
-            stream = stream + self._parts.positions[self._position : self._position + tokens.shape[1]]
-        return _enter(self._parts.blocks[0], stream)
+        return first_entry(self._parts, tokens, self._position)
 
     def _run(self, entry: Entry, rows: slice, wanted: int) -> Tensor:
         """The final states of the last `wanted` positions, given the first block's entry for all new ones."""
@@ -140,14 +129,26 @@ class Decoder:
         return attended.transpose(1, 2).flatten(2)
 
     def _rotate(self, heads: Tensor, end: int) -> Tensor:
-        """Apply rotary embeddings in place to (batch, tokens, heads, width) whose last token is `end` - 1."""
-        if self._parts.rotation is not None:
-            cos, sin = (each[end - heads.shape[1] : end, None] for each in self._parts.rotation)
-            turning = heads[..., : cos.shape[-1]]
-            low, high = turning.chunk(2, -1)
-            crossed = torch.cat((-high, low), -1).mul_(sin)
-            turning.mul_(cos).add_(crossed)
-        return heads
+        return rotate(heads, self._rotation, end)
+
+
+def rotate(heads: Tensor, rotation: Rotation | None, end: int) -> Tensor:
+    """Apply rotary embeddings in place to (batch, tokens, heads, width) whose last token is `end` - 1."""
+    if rotation is not None:
+        cos, sin = (each[end - heads.shape[1] : end, None] for each in rotation)
+        turning = heads[..., : cos.shape[-1]]
+        low, high = turning.chunk(2, -1)
+        crossed = torch.cat((-high, low), -1).mul_(sin)
+        turning.mul_(cos).add_(crossed)
+    return heads
+
+
+def first_entry(parts: Parts, tokens: Tensor, position: int) -> Entry:
+    """The first block's entry for `tokens` (batch, tokens) that begin at `position`."""
+    stream = parts.embed(tokens)
+    if parts.positions is not None:
+        stream = stream + parts.positions[position : position + tokens.shape[1]]
+    return _enter(parts.blocks[0], stream)
 
 
 def _enter(block: Block, stream: Tensor) -> Entry:

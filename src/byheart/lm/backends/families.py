@@ -1,16 +1,19 @@
-"""The GPT-NeoX, GPT-2 and Llama families, described in the common terms that `Decoder` runs."""
+"""The GPT-NeoX, GPT-2 and Llama families, described in the common terms that `Decoder` and `Reader` run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from byheart.models.causal import CausalModel
 from byheart.models.linear import linear
 
 Map = Callable[[Tensor], Tensor]
+Rotation = tuple[Tensor, ...]  # cosines and sines, each (positions, rotated width)
 
 _PACK_BELOW_PARAMETERS = 500_000_000  # packing doubles the weights' memory for about a tenth more speed
 HEAD_SLICE_TOKENS = 4096  # a slice of logits stays in the processor's cache
@@ -33,18 +36,35 @@ class Parts:
     blocks: list[Block]
     final_norm: Map
     head: list[Map]  # each gives the logits of the next `HEAD_SLICE_TOKENS` ids
+    head_rows: Tensor  # the same weights, (vocabulary, width)
     key_heads: int
     head_width: int
-    positions: Tensor | None = None  # learned embeddings, (length, width)
-    rotation: tuple[Tensor, Tensor] | None = None  # cosines and sines, each (length, rotated width)
+    positions: Tensor | None = None  # learned embeddings, (context, width)
+    rotation: Callable[[int], Rotation] | None = None  # of that many positions
+    sliding_window: int | None = None  # the parts serve no longer sequence
+
+
+class SharedParts:
+    """A model's parts, made on first use and then kept, so that its scorers hold one set of packed weights."""
+
+    def __init__(self, model: CausalModel) -> None:
+        self._model = model
+
+    @cached_property
+    def _parts(self) -> Parts | None:
+        return parts_of(self._model.module) if self._model.dtype == "float32" else None
+
+    def serving(self, length: int) -> Parts | None:
+        """The parts, if they give the model's output on sequences of this length."""
+        return self._parts if self._parts and length <= (self._parts.sliding_window or length) else None
 
 
 class _UnsupportedError(Exception):
     pass
 
 
-def parts_of(model: Any, length: int) -> Parts | None:
-    """The model taken apart for sequences of up to `length` tokens, or None if that may change its output."""
+def parts_of(model: Any) -> Parts | None:
+    """The model taken apart, or None if that may change its output."""
     describe = _FAMILIES.get(type(model).__name__)
     is_stock = type(model).__module__.startswith("transformers.models.")
     if describe is None or not is_stock or any(map(_is_customized, model.modules())):
@@ -57,7 +77,7 @@ def parts_of(model: Any, length: int) -> Parts | None:
         return linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, pack=pack)
 
     try:
-        return describe(model, length, fast, _head(model.get_output_embeddings(), pack))
+        return describe(model, fast, _head(model.get_output_embeddings(), pack))
     except (_UnsupportedError, AttributeError):  # another release of transformers may name parts differently
         return None
 
@@ -78,14 +98,13 @@ def _head(layer: nn.Module, pack: bool) -> list[Map]:
     return [linear(rows, None, pack=pack) for rows in layer.weight.split(HEAD_SLICE_TOKENS)]
 
 
-def _rotation(rotary: Any, length: int, like: Tensor) -> tuple[Tensor, Tensor]:
+def _rotation(rotary: Any, like: Tensor) -> Callable[[int], Rotation]:
     if rotary.rope_type not in ("default", "linear", "llama3", "yarn"):
         raise _UnsupportedError  # the other kinds change with the length of the sequence
-    cos, sin = rotary(like, torch.arange(length, device=like.device)[None])
-    return cos[0], sin[0]
+    return lambda length: tuple(each[0] for each in rotary(like, torch.arange(length, device=like.device)[None]))
 
 
-def _gpt_neox(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
+def _gpt_neox(model: Any, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
     body, heads = model.gpt_neox, model.config.num_attention_heads
 
     def block(layer: Any) -> Block:
@@ -101,16 +120,17 @@ def _gpt_neox(model: Any, length: int, fast: Callable[[nn.Module], Map], head: l
 
     return Parts(
         embed=body.embed_in,
-        rotation=_rotation(body.rotary_emb, length, body.embed_in.weight),
+        rotation=_rotation(body.rotary_emb, body.embed_in.weight),
         blocks=[block(layer) for layer in body.layers],
         final_norm=body.final_layer_norm,
         head=head,
+        head_rows=model.get_output_embeddings().weight,
         key_heads=heads,
         head_width=model.config.hidden_size // heads,
     )
 
 
-def _gpt2(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
+def _gpt2(model: Any, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
     body, heads = model.transformer, model.config.num_attention_heads
 
     def block(layer: Any) -> Block:
@@ -127,19 +147,18 @@ def _gpt2(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[
 
     return Parts(
         embed=body.wte,
-        positions=body.wpe.weight[:length],
+        positions=body.wpe.weight,
         blocks=[block(layer) for layer in body.h],
         final_norm=body.ln_f,
         head=head,
+        head_rows=model.get_output_embeddings().weight,
         key_heads=heads,
         head_width=model.config.hidden_size // heads,
     )
 
 
-def _llama(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
+def _llama(model: Any, fast: Callable[[nn.Module], Map], head: list[Map]) -> Parts:
     body, head_width = model.model, model.model.layers[0].self_attn.head_dim
-    if (getattr(model.config, "sliding_window", None) or length) < length:
-        raise _UnsupportedError
 
     def block(layer: Any) -> Block:
         attention, mlp = layer.self_attn, layer.mlp
@@ -158,12 +177,14 @@ def _llama(model: Any, length: int, fast: Callable[[nn.Module], Map], head: list
 
     return Parts(
         embed=body.embed_tokens,
-        rotation=_rotation(body.rotary_emb, length, body.embed_tokens.weight),
+        rotation=_rotation(body.rotary_emb, body.embed_tokens.weight),
         blocks=[block(layer) for layer in body.layers],
         final_norm=body.norm,
         head=head,
+        head_rows=model.get_output_embeddings().weight,
         key_heads=model.config.num_key_value_heads,
         head_width=head_width,
+        sliding_window=getattr(model.config, "sliding_window", None),
     )
 
 

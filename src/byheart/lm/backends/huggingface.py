@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from byheart.lm.backends.families import SharedParts
 from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models.batching import by_length
@@ -27,12 +28,12 @@ class HuggingFaceModel(Described):
 
     def __post_init__(self) -> None:
         self._window_scorer: WindowScorer | None = None  # only the last is kept, since each holds large buffers
-        self._halving = Halving()
+        self._parts, self._halving = SharedParts(self.causal), Halving()
         self.causal.users.add(self)
 
     def forget(self) -> None:
         """Drop all that holds on to the weights."""
-        self._window_scorer = None
+        self._window_scorer, self._parts = None, SharedParts(self.causal)
         vars(self).pop("_span_scorer", None)
 
     @cached_property
@@ -55,7 +56,7 @@ class HuggingFaceModel(Described):
 
     @cached_property
     def _span_scorer(self) -> SpanScorer:
-        return SpanScorer(self.causal, self.batch_size)
+        return SpanScorer(self.causal, self.batch_size, self._parts)
 
     def match(self, spans: Spans, advance: Advance = ignore) -> Matches:
         if not _are_windows(spans):
@@ -64,11 +65,13 @@ class HuggingFaceModel(Described):
             return matches
         windows, continuation = np.asarray(spans.sequences), int(spans.ends[0] - spans.starts[0])
         if not (self._window_scorer and self._window_scorer.takes(windows.shape[1], continuation)):
-            self._window_scorer = WindowScorer(self.causal, windows.shape[1], continuation, self.batch_size)
+            self._window_scorer = WindowScorer(
+                self.causal, windows.shape[1], continuation, self.batch_size, self._parts
+            )
         return self._window_scorer(self.causal.readable(windows), advance)
 
     def score(self, spans: Spans, sampling: Sampling | None = None, runs: Ids | None = None) -> list[TokenScores]:
-        return self._span_scorer.score(spans, sampling or Sampling())
+        return self._span_scorer.score(spans, sampling or Sampling(), runs)
 
     def near_tie(self, tokens: Ids) -> float:
         return near_tie(self.causal, tokens)

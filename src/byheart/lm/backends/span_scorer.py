@@ -1,26 +1,56 @@
 """Teacher-forced matches and scores for spans of sequences that differ in length."""
 
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from byheart.lm.backends.sampling import log_probabilities
+from byheart.lm.backends.decoder import first_block_lookup
+from byheart.lm.backends.families import Parts, SharedParts
+from byheart.lm.backends.reader import Reader
+from byheart.lm.backends.readings import Reading, fast_reading, margins_of, reference_reading
+from byheart.lm.backends.run_search import Mask, RunSearch, Sought
+from byheart.lm.backends.sliced_head import reduce_logits
 from byheart.models.batching import by_length, padded
 from byheart.models.causal import CausalModel
+from byheart.models.devices import evaluating
 from byheart.models.language_model import Ids, Matches, Sampling, Spans, TokenScores
 from byheart.models.logits import TeacherForcing
-from byheart.models.margins import not_finite, own_and_best_other
+from byheart.models.margins import differ, own_and_best_other
 from byheart.models.memory import Halving
+from byheart.models.own_pass import own_logits
+from byheart.models.threads import run_threads, threads_up_to
+from byheart.progress import ignore
+
+_log = logging.getLogger(__name__)
 
 _CPU_BATCH_TOKENS = 2048
 _ACCELERATOR_BATCH_TOKENS = 16_384
 _NEAR_TIE = 0.02  # what float32 can lose at the largest logits seen, Pythia's
+_PROBE_TOKENS = 24
+_MOST_THREADS = 4
+_AFTER_BOUNDS = range(2, 3)  # most gaps that the bounds leave are runs, so one round of probes is enough
+
+
+@dataclass
+class _Sequence:
+    ids: Ids
+    spans: list[tuple[int, int, int]] = field(default_factory=list)  # start, end and run of each that has tokens
+    scores: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 2)))  # log-probability and margin
+
+    @property
+    def needed(self) -> Ids:
+        return self.ids[: max(end for _, end, _ in self.spans)]
 
 
 class SpanScorer:
-    def __init__(self, model: CausalModel, batch_size: int | None) -> None:
-        self._model, self._batch_size, self._forcing = model, batch_size, TeacherForcing(model)
+    def __init__(self, model: CausalModel, batch_size: int | None, shared: SharedParts | None = None) -> None:
+        self._model, self._batch_size, self._shared = model, batch_size, shared or SharedParts(model)
         self._halving = Halving()
 
     def match(self, spans: Spans) -> Matches:
@@ -31,32 +61,80 @@ class SpanScorer:
         matched, margin = np.array(matches).reshape(-1, 2).T
         return Matches(matched.astype(np.int32), margin.astype(np.float32))
 
-    def score(self, spans: Spans, sampling: Sampling | None) -> list[TokenScores]:
+    def score(self, spans: Spans, sampling: Sampling | None, runs: Ids | None = None) -> list[TokenScores]:
         """Without `sampling`, only the margins are computed. Copies of a sequence are read once."""
-        numbers: dict[bytes, int] = {}
-        sequences = [self._model.readable(each) for each in spans.sequences]
-        first = [numbers.setdefault(each.tobytes(), number) for number, each in enumerate(sequences)]
-        places = [(first[number], slice(start, end)) for number, start, end in zip(*spans[1:], strict=True)]
-        wanted = {number: np.zeros(len(sequences[number]), bool) for number in numbers.values()}
-        for number, tokens in places:
-            wanted[number][tokens] = True
-        results = {number: np.zeros((len(mask), 2)) for number, mask in wanted.items()}  # log-probability and margin
+        distinct: dict[bytes, _Sequence] = {}
+        readable = map(self._model.readable, spans.sequences)
+        sequences = [distinct.setdefault(ids.tobytes(), _Sequence(ids)) for ids in readable]
+        runs = np.zeros_like(spans.numbers) if runs is None else runs
+        for number, start, end, run in np.stack([*spans[1:], runs], 1).tolist():
+            if end - start >= max(run, 1):
+                sequences[number].spans.append((start, end, run))
+        for each in distinct.values():
+            each.scores = np.full((len(each.ids), 2), np.nan)
+        waiting = [each for each in distinct.values() if each.spans]
+        is_fast = [self._parts is not None and bool(self._shared.serving(len(each.needed) - 1)) for each in waiting]
+        if self._parts and any(is_fast):
+            self._score_fast(self._parts, list(compress(waiting, is_fast)), sampling)
+        self._score_reference([each for each, fast in zip(waiting, is_fast, strict=True) if not fast], sampling)
+        places = zip(*spans[1:], strict=True)
+        return [TokenScores(*sequences[number].scores[start:end].T) for number, start, end in places]
 
-        def score(batch: Ids) -> None:
-            tokens, real = padded([sequences[each] for each in batch])
-            mask = padded([wanted[each] for each in batch])[0].bool()
-            if not mask.any():
-                return
-            pieces = [_of_logits(*piece, sampling) for piece in self._forcing(tokens, real, mask)]
-            found = torch.cat(pieces).cpu().numpy()
-            for number, some in zip(batch, np.split(found, mask.sum(1).cumsum(0)[:-1].tolist()), strict=True):
-                results[number][wanted[number]] = some
+    @cached_property
+    def _forcing(self) -> TeacherForcing:
+        return TeacherForcing(self._model)
 
-        distinct, lengths = np.array(list(wanted)), np.array([len(mask) for mask in wanted.values()])
+    @cached_property
+    def _parts(self) -> Parts | None:
+        """Those of the fast path, if it gives this very model's logits on random tokens."""
+        model, parts = self._model, self._shared.serving(1)
+        if parts is None:
+            return None
+        length = min(each for each in (_PROBE_TOKENS, model.context_tokens, parts.sliding_window) if each)
+        probe = torch.randint(model.vocabulary, (2, length + 1), generator=torch.Generator().manual_seed(0))
+        shown, truth = probe[:, :-1].to(model.device), probe[:, 1:].flatten().to(model.device)
+        with evaluating(model.module, model.device):
+            fast = reduce_logits(parts, Reader(parts, shown).states(probe[:, 1:] >= 0), truth)[:2]
+            reference = torch.stack(own_and_best_other(own_logits(model, shown, 0).flatten(0, 1), truth))
+        if not reference.isfinite().all():
+            return None  # the bounds see only part of the output layer, and could hide its damage
+        if differ(torch.stack(fast), reference):
+            _log.warning("The fast path does not match %s, so its own slower pass is used.", model.name)
+            return None
+        return parts
+
+    def _batches(self, sequences: list[_Sequence]) -> list[list[_Sequence]]:
         budget = _CPU_BATCH_TOKENS if self._model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
-        for batch in by_length(lengths, budget, self._batch_size):
-            self._halving(distinct[batch], score, lengths[batch[0]])
-        return [TokenScores(*results[number][tokens].T) for number, tokens in places]
+        lengths = np.array([len(each.needed) for each in sequences])
+        return [[sequences[each] for each in batch] for batch in by_length(lengths, budget, self._batch_size)]
+
+    def _score_fast(self, parts: Parts, sequences: list[_Sequence], sampling: Sampling | None) -> None:
+        def score(batch: list[_Sequence]) -> None:
+            tokens = padded([each.needed for each in batch])[0]
+            _fill(batch, fast_reading(parts, tokens, sampling, known))
+
+        def thread() -> Iterator[int]:
+            for batch in waiting:
+                self._halving(batch, score, len(batch[0].needed))
+                yield 0
+
+        batches, device = self._batches(sequences), self._model.device
+        sizes, waiting = [len(batch) * len(batch[0].needed) for batch in batches], iter(batches)
+        may_split = device.type == "cpu" and not self._batch_size
+        count = threads_up_to(min(_MOST_THREADS, sum(sizes) // (2 * max(sizes)))) if may_split else 1
+        with evaluating(self._model.module, device):
+            ids = np.concatenate([[0], *(each.needed for each in sequences)])  # 0 is the padding
+            known = first_block_lookup(parts, torch.from_numpy(ids).to(device))
+            run_threads([thread() for _ in range(count)], ignore)
+
+    def _score_reference(self, sequences: list[_Sequence], sampling: Sampling | None) -> None:
+        def score(batch: list[_Sequence]) -> None:
+            wanted = torch.from_numpy(_mask(batch, _sought(batch)))
+            reading = reference_reading(self._forcing, *padded([each.needed for each in batch]), wanted, sampling)
+            _fill(batch, reading, is_dense=not self._forcing.keeps_states)
+
+        for batch in self._batches(sequences):
+            self._halving(batch, score, len(batch[0].needed))
 
     def _match(self, sequence: Ids, margins: NDArray[np.float64]) -> tuple[int, float]:
         """The matched tokens and the margin. A near-tie goes to the model's own pass on this sequence alone."""
@@ -66,21 +144,41 @@ class SpanScorer:
             for logits, truth in self._forcing.alone(tokens, torch.arange(len(tokens)) >= len(tokens) - len(margins)):
                 right = logits.argmax(1) == truth  # an exact tie goes to the lower id, as in `generate`
                 matched += int(right.cumprod(0).sum())
-                pieces.append(_margins(logits, truth).cpu().numpy())
+                pieces.append(margins_of(logits, truth).cpu().numpy())
                 if not right.all():
                     break
             margins = np.concatenate(pieces)
         return matched, float(margins[: matched + 1].min())
 
 
-def _margins(logits: Tensor, truth: Tensor) -> Tensor:
-    own, best_other = own_and_best_other(logits, truth)
-    return own - best_other
+def _sought(batch: list[_Sequence]) -> list[Sought]:
+    return [Sought(row, *span) for row, each in enumerate(batch) for span in each.spans]
 
 
-def _of_logits(logits: Tensor, truth: Tensor, sampling: Sampling | None) -> Tensor:
-    margin = _margins(logits, truth)
-    log_probability = log_probabilities(logits, truth, sampling) if sampling else torch.zeros_like(margin)
-    if not margin.isfinite().all() or log_probability.isnan().any():
-        raise not_finite()
-    return torch.stack([log_probability, margin], 1)
+def _mask(batch: list[_Sequence], spans: list[Sought]) -> Mask:
+    mask = np.zeros((len(batch), max(len(each.needed) for each in batch)), bool)
+    for span in spans:
+        mask[span.row, span.start : span.end] = True
+    return mask
+
+
+def _fill(batch: list[_Sequence], reading: Reading, is_dense: bool = False) -> None:
+    """Give the sequences their scores. A near-tie ends no run, since another batch may round it the other way."""
+    spans = _sought(batch)
+    whole = _mask(batch, [span for span in spans if is_dense or not span.run])
+    scores = np.full((*whole.shape, 2), np.nan)
+
+    def score(mask: Mask) -> NDArray[np.float64]:
+        if (new := mask & np.isnan(scores[..., 1])).any():
+            scores[new] = reading.scores(torch.from_numpy(new)).numpy()
+        return scores[mask, 1]
+
+    score(whole)
+    if sparse := [span for span in spans if span.run and not is_dense]:
+        search, bounds = RunSearch(sparse, whole, scores[..., 1] < -_NEAR_TIE), reading.bounds
+        if bounds:
+            search.narrow(lambda mask: bounds(torch.from_numpy(mask)).numpy() < -_NEAR_TIE)
+        search.narrow(lambda mask: score(mask) < -_NEAR_TIE, _AFTER_BOUNDS if bounds else None)
+        score(search.candidates())
+    for each, found in zip(batch, scores, strict=True):
+        each.scores[: len(each.needed)] = found[: len(each.needed)]

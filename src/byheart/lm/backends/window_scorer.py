@@ -15,11 +15,11 @@ from torch import Tensor
 
 from byheart.lm.backends.decoder import Decoder, cache_bytes, first_block_lookup
 from byheart.lm.backends.early_exit import score_in_stages
-from byheart.lm.backends.families import Parts, parts_of
+from byheart.lm.backends.families import Parts, SharedParts
 from byheart.models.causal import CausalModel
 from byheart.models.devices import evaluating
 from byheart.models.language_model import Matches
-from byheart.models.margins import Scores, own_and_best_other, rounding
+from byheart.models.margins import Scores, differ, own_and_best_other
 from byheart.models.memory import batch_bytes, halved, ran_out
 from byheart.models.own_pass import keeps_logits, own_logits
 from byheart.models.threads import run_threads, threads_up_to
@@ -39,7 +39,12 @@ class WindowScorer:
     """Tests windows of one shape against one model."""
 
     def __init__(
-        self, model: CausalModel, window_tokens: int, continuation_tokens: int, batch_size: int | None = None
+        self,
+        model: CausalModel,
+        window_tokens: int,
+        continuation_tokens: int,
+        batch_size: int | None = None,
+        shared: SharedParts | None = None,
     ) -> None:
         """`window_tokens` is the longest window, BOS included."""
         self._model, self._device, self._batch_size = model, model.device, batch_size
@@ -47,7 +52,7 @@ class WindowScorer:
         generator = torch.Generator().manual_seed(0)
         probe = torch.randint(model.vocabulary, (2, window_tokens), generator=generator).to(self._device)
         with evaluating(model.module, self._device):
-            self._parts = parts_of(model.module, self._length) if model.dtype == "float32" else None
+            self._parts = (shared or SharedParts(model)).serving(self._length)
             if self._parts and not self._agrees(self._parts, probe):
                 _log.warning("The fast path does not match %s, so its own slower pass is used.", model.name)
                 self._parts = None
@@ -145,6 +150,4 @@ class WindowScorer:
             states = torch.cat([states, decoder.extend(truth[:, :-1])], 1)
         fast = torch.stack(decoder.logits(states, truth))
         reference = torch.stack(own_and_best_other(own_logits(self._model, probe[:, :-1], self._continuation), truth))
-        error, allowed = (fast - reference).abs(), rounding(reference.abs().max())
-        # Non-finite logits pass here, to be reported by the test itself.
-        return not (error.mean() > allowed / 2 or error.max() > 8 * allowed)
+        return not differ(fast, reference)  # non-finite logits pass here, to be reported by the test itself
