@@ -25,7 +25,7 @@ PAIRS = [{"prompt": f"Where is number {number}?", "completion": f"At {number} Oa
 
 def records(corpus, **reading):
     found = Inputs(corpus, Reading(**reading))
-    return [record.value for number in range(len(found.sources)) for record in found._records(number)]
+    return [record.value for number in range(len(found.sources)) for record in found.records(number)]
 
 
 @pytest.fixture

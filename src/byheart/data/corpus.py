@@ -18,6 +18,7 @@ from byheart.data.readers.inputs import CorpusInput, Document, Inputs, paths_in
 from byheart.data.readers.token_rows import token_ids
 from byheart.data.records import Format, Reading
 from byheart.data.splits import Split
+from byheart.data.subjects import no_fields
 from byheart.data.text_search import Places, occurrences
 from byheart.data.tokenizer import load_tokenizer, tokenizer_fingerprint
 from byheart.data.tokens.copying import is_padded
@@ -154,6 +155,33 @@ def inputs_of(
     if corpus._inputs and (made is None or made.answers().size or made.cut):  # the audit says how to render them
         return corpus._inputs
     return _Tokenized(corpus._stored)
+
+
+def inputs_with_subjects(
+    corpus: Corpus | CorpusInput,
+    reading: Reading,
+    field: str | None,
+    exclude: Exclude = None,
+    *,
+    split: Split = "train",
+) -> Inputs:
+    """As `inputs_of`, with `field` as the subject field. Held-out data need not have fields."""
+    inputs = inputs_of(corpus, reading, exclude, split=split)
+    if not field or inputs.subject_field == field:
+        return inputs
+    if isinstance(corpus, Corpus) and corpus._inputs:  # its tokens do not say whose they are
+        inputs = corpus._inputs
+    if not isinstance(inputs, TokenInputs | _Tokenized):
+        return inputs.with_subjects(field)
+    if split != "train":
+        return inputs
+    if not isinstance(inputs, TokenInputs) or any(each.format != "arrow" for each in inputs.token_files):
+        raise no_fields(field)
+    if inputs.reading.separator is not None or inputs.reading.row_tokens:
+        raise InputError("--subject-field takes each row for one person's. Leave out --separator and --row-tokens.")
+    records = Inputs([each.path for each in inputs.token_files], inputs.reading)
+    records.skipped = inputs.skipped
+    return records.with_subjects(field)
 
 
 def own_reading(corpora: Iterable[Inputs], reading: Reading) -> str | None:

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from byheart.data.chat.dialogues import Dialogue
 from byheart.data.chat.messages import as_turns, other_fields
 from byheart.data.chat.shapes import ANSWER_FIELDS, REJECTED_FIELDS, is_blank, lowercase_keys, read_dialogue
 from byheart.data.marks import Marked
+from byheart.data.readers.subjects import take_field
 from byheart.data.readers.token_rows import TOKEN_FIELDS, Ids, parse_ids, split_examples, token_ids
 from byheart.data.readers.unused import IDENTIFIER, FallbackFields, doubt_unused, report_unused, strings
 from byheart.data.records import MAX_RECORD_CHARACTERS, Record, Source, same_name, too_large
@@ -22,12 +23,18 @@ _LABEL = re.compile(r"[!-~]{0,128}|[\d\s\W]{0,40}")  # an id, a tag, an address,
 _ABSENT = object()
 
 
-def contents(records: Iterator[Record], source: Source, field: str | None) -> Iterator[tuple[int, Content]]:
-    """The line and content of each record, or of each example in a packed one. Null content is the empty string."""
-    sample = list(islice(records, 1))
-    if sample and isinstance(sample[0].value, Mapping | None):
-        sample += islice(records, _SAMPLE_RECORDS - 1)
-    rows = [record for record in sample if isinstance(record.value, Mapping)]
+class Parsed(NamedTuple):
+    line: int
+    contents: Sequence[Content]  # one, or each example of a packed row. Null content is the empty string
+    subject: Any  # the subject field's value as it was read
+
+
+def parse(records: Iterator[Record], source: Source, field: str | None, subject_field: str | None) -> Iterator[Parsed]:
+    owned = (_apart(record, field, subject_field) for record in records)
+    sample = list(islice(owned, 1))
+    if sample and isinstance(sample[0][0].value, Mapping | None):
+        sample += islice(owned, _SAMPLE_RECORDS - 1)
+    rows = [record for record, _ in sample if isinstance(record.value, Mapping)]
     if rows and field and all(_lookup(row, field) is _ABSENT for _, row in rows):
         raise InputError(
             f"{source.name} has no field {field!r}. Its fields are {_names(rows)}. Pass one of them as --field."
@@ -36,21 +43,29 @@ def contents(records: Iterator[Record], source: Source, field: str | None) -> It
         source.field = field or _choose_field(rows, source)
     tried = [field] if field else list(dict.fromkeys(["input_ids", source.field or "text", "text"]))
     fallbacks = FallbackFields()
-    for line, value in chain(sample, records):
+    for (line, value), subject in chain(sample, owned):
         where = source.at(line)
         if not field and isinstance(value, list) and as_turns(value, where, any_role=True):
             value = {"messages": value}
         if not isinstance(value, Mapping):
-            yield line, _content(value, where, "the record")
+            yield Parsed(line, [_content(value, where, "the record")], subject)
         elif (dialogue := _dialogue(value, field, source, where)) is not None:
             fallbacks.see(value, is_empty=False)
-            yield line, dialogue
+            yield Parsed(line, [dialogue], subject)
         else:
             found = _from_fields(value, tried, source, where)
             fallbacks.see(value, is_empty=not len(found[0]))
-            yield from ((line, content) for content in found)
+            yield Parsed(line, found, subject)
     if not field:
         fallbacks.doubt(source)
+
+
+def _apart(record: Record, field: str | None, subject_field: str | None) -> tuple[Record, Any]:
+    """A record without its subject, so that nothing takes that for text, and the subject."""
+    if not subject_field:
+        return record, None
+    rest, subject = take_field(record.value, subject_field)
+    return record if same_name(field, subject_field) else Record(record.line, rest), subject
 
 
 def _dialogue(row: Mapping[Any, Any], field: str | None, source: Source, where: str) -> Dialogue | None:
@@ -117,11 +132,11 @@ def _choose_field(records: list[Record], source: Source) -> str:
         return candidates[0]
     if any("[]" in name for name in candidates):
         raise InputError(
-            f"{source.name} keeps text inside lists ({_listed(candidates)}). Name a list of messages with --field, "
+            f"{source.name} keeps text inside lists ({listed(candidates)}). Name a list of messages with --field, "
             "or write one record a document, with the text that the model was trained on under 'text'."
         )
     raise InputError(
-        f"{source.name} has more than one field that could be the text: {_listed(candidates)}. Choose one with "
+        f"{source.name} has more than one field that could be the text: {listed(candidates)}. Choose one with "
         "--field, or name a question and its answer prompt and completion."
     )
 
@@ -144,7 +159,7 @@ def _from_fields(row: Mapping[Any, Any], tried: list[str], source: Source, where
         if others:
             raise InputError(
                 f"{where}: the other records are read from {field_name(source.field or 'text')}, but this one only has "
-                f"text in {_listed(others)}. Give all records one shape, or name the field to test with --field."
+                f"text in {listed(others)}. Give all records one shape, or name the field to test with --field."
             )
     report_unused(row, (), "", source)
     return [""]
@@ -181,9 +196,9 @@ def _kind(value: Any) -> str:
 
 
 def _names(records: list[Record]) -> str:
-    return _listed(list(dict.fromkeys(str(name) for _, row in records for name in row)))
+    return listed(list(dict.fromkeys(str(name) for _, row in records for name in row)))
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     shown = ", ".join(field_name(name) for name in names[:12])
     return f"{shown} and {len(names) - 12} more" if len(names) > 12 else shown or "none"

@@ -12,11 +12,12 @@ from byheart.data.chat.dialogues import Dialogue
 from byheart.data.paths import NOT_TEXT, Exclude, find_files, printable, stamp
 from byheart.data.readers import streams
 from byheart.data.readers.arrow_files import read_arrow
-from byheart.data.readers.fields import Content, contents
+from byheart.data.readers.fields import Content, Parsed, parse
 from byheart.data.readers.json_files import read_json, read_json_lines
 from byheart.data.readers.objects import parts_of, read_objects
 from byheart.data.readers.parquet_files import read_parquet
 from byheart.data.readers.sniffing import format_of
+from byheart.data.readers.subjects import subject_name
 from byheart.data.readers.tables.csv_files import read_csv
 from byheart.data.readers.tables.spreadsheets import NO_RECORDS, choose_sheets, read_sheet
 from byheart.data.records import MAX_RECORD_CHARACTERS, FileText, Reading, Record, Source, too_large
@@ -42,6 +43,7 @@ class Inputs:
         self, corpus: CorpusInput, reading: Reading, exclude: Exclude = None, *, split: Split = "train"
     ) -> None:
         self.reading = reading
+        self.subject_field: str | None = None  # it says whose record this is, and is not read as text
         self.sources: list[Source] = []
         self.skipped: dict[str, str] = {}  # file name -> why it is not read
         self.tokenizer: str | None = None  # the fingerprint of the one that made the ids, if known
@@ -56,6 +58,7 @@ class Inputs:
             self._objects, self.skipped = parts_of(items, split)
             self.sources.append(Source("the corpus given in Python", "memory"))
         self._stamps = [stamp(path)[:2] for path in self._paths]
+        self._unread = copy.deepcopy(self.sources)  # without what reading notes on them
 
     @property
     def files(self) -> list[str]:
@@ -65,9 +68,16 @@ class Inputs:
         """One of the files, which must still be as it was when they were listed."""
         one = copy.copy(self)
         one.sources = [copy.deepcopy(self.sources[number])]
+        one._unread = self._unread[number : number + 1]
         one._paths, one._stamps = [self._paths[number]], [self._stamps[number]]
         one._sheets = self._sheets[number : number + 1]
         return one
+
+    def with_subjects(self, field: str) -> "Inputs":
+        """The same records, to be read with this subject field."""
+        other = copy.copy(self)
+        other.subject_field, other.sources = field, copy.deepcopy(self._unread)
+        return other
 
     def check_start(self) -> None:
         """Read the first document, which shows most mistakes before any slow work."""
@@ -86,12 +96,21 @@ class Inputs:
             for _, _, content in self:
                 body = b"t" + content.encode() if isinstance(content, str) else b"i" + content.tobytes()
                 digest.update(b"%d:" % len(body) + body)
+        if self._objects is not None and self.subject_field and self._split == "train":
+            for _, record in self.parsed():
+                digest.update(ascii(subject_name(record.subject, self.sources[0].at(record.line))).encode())
         return digest.hexdigest()
 
     def __iter__(self) -> Iterator[Document]:
+        for number, record in self.parsed():
+            for content in record.contents:
+                yield Document(number, record.line, content)
+
+    def parsed(self) -> Iterator[tuple[int, Parsed]]:
+        """Each record, with the number of its source."""
         for number, source in enumerate(self.sources):
-            for line, content in contents(self._records(number), source, self.reading.field):
-                yield Document(number, line, content)
+            for record in parse(self.records(number), source, self.reading.field, self.subject_field):
+                yield number, record
             if self._paths and stamp(self._paths[number])[:2] != self._stamps[number]:
                 raise InputError(f"{source.name} changed while it was read. Run again once it is complete.")
 
@@ -135,7 +154,8 @@ class Inputs:
                 self._sheets.append(sheet)
                 self.sources.append(Source(name, kind, unused=list(unused)))
 
-    def _records(self, number: int) -> Iterator[Record]:
+    def records(self, number: int) -> Iterator[Record]:
+        """Those of one source, as they are stored."""
         source, field = self.sources[number], self.reading.field
         if self._objects is not None:
             return read_objects(self._objects, source)
@@ -143,7 +163,7 @@ class Inputs:
         if read := {"arrow": read_arrow, "parquet": read_parquet}.get(source.format):
             return read(path, source)
         if source.format in SPREADSHEETS:
-            return read_sheet(path, self._sheets[number], source, field)
+            return read_sheet(path, self._sheets[number], source, field, self.subject_field)
         return self._text_records(path, source)
 
     def _text_records(self, path: Path, source: Source) -> Iterator[Record]:
@@ -157,7 +177,7 @@ class Inputs:
                     raise too_large(source.at(1))
                 yield Record(1, FileText(whole))
             else:
-                yield from read_csv(text, source, self.reading.field)
+                yield from read_csv(text, source, self.reading.field, self.subject_field)
 
 
 def paths_in(corpus: Any) -> Sequence[Any]:

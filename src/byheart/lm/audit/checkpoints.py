@@ -46,7 +46,7 @@ def audit_checkpoints(request: Request, checkpoints: Sequence[str | os.PathLike[
         raise InputError(f"{out} holds a run. Choose another --out, which will get a folder for each checkpoint.")
     if tokenizer is None and all(map(_is_bare, found)):  # Trainer often saves the tokenizer only at the top
         tokenizer = model if not _is_bare(Checkpoint(os.fspath(model), None)) else None
-    corpora, runs = open_corpora(request.corpus, request.heldout, settings.reading, out), list[Run]()
+    corpora, runs = open_corpora(request.corpus, request.heldout, settings, out), list[Run]()
     private_folder(out)
     request = replace(request, tokenizer=tokenizer, corpus=corpora["corpus"], heldout=corpora.get("heldout"))
     for number, each in enumerate([found[-1], *found[:-1]], 1):

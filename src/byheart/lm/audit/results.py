@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from byheart import progress
 from byheart.errors import InputError
 from byheart.files import private_folder, publish_json
 from byheart.lm.audit.doubts import doubts_of
+from byheart.lm.audit.subjects import SUBJECTS, People
 from byheart.lm.audit.summary import describe_inputs, names_digest, near_ties
 from byheart.lm.audit_tests.common.controls import with_heldout
 from byheart.lm.audit_tests.common.rates import rate_of
@@ -24,7 +26,7 @@ from byheart.runs.candidates import CANDIDATES, candidates
 from byheart.runs.folder import DRAFTS
 from byheart.runs.gates import gate_of, severity_gate_of
 from byheart.runs.run import SUMMARY, Run
-from byheart.runs.summaries.audit import TestRecord
+from byheart.runs.summaries.audit import SubjectsSummary, TestRecord
 from byheart.runs.tables import publish_table, read_pieces, with_columns
 
 _log = logging.getLogger(__name__)
@@ -78,7 +80,9 @@ def _why_again(audit: Audit, test: AuditTest, record: TestRecord, earlier: dict[
     return None
 
 
-def write_results(audit: Audit, tests: list[AuditTest], earlier: dict[str, Any], rendering: Any) -> None:
+def write_results(
+    audit: Audit, tests: list[AuditTest], earlier: dict[str, Any], rendering: Any, people: People | None = None
+) -> None:
     """No stored table is replaced before all the `tests` have their results."""
     results = {test.name: test.results(audit) for test in tests}
     summary = window_statistics([], audit.train.windows, audit.settings.recitation_duplicates) | earlier
@@ -96,15 +100,17 @@ def write_results(audit: Audit, tests: list[AuditTest], earlier: dict[str, Any],
                 summary[name] = with_heldout(audit, lambda *_: TestResult(_untested())).summary
         summary["tests"] = {name: records[name] for name in TESTS}
         tables = [name for record in summary["tests"].values() for name in record["tables"]]
-        _publish_documents(audit)
-        severities = _publish_findings(audit.folder, list(finished_tests(summary)))
-        doubts = doubts_of(audit, summary)
+        _publish_documents(audit, people)
+        found = partial(_stored_candidates, audit.folder, list(finished_tests(summary)))
+        severities = _publish_findings(audit.folder, found, people)
+        doubts = doubts_of(audit, summary) + (people.doubts(audit) if people else [])
         conclusion = {"outcome": findings.outcome_of(severities, doubts), "doubts": doubts, "findings": severities}
         summary |= conclusion | {
             "near_ties": near_ties(audit, tables),
             "fail_above": gate_of(summary | conclusion, audit.settings.fail_above),
             "fail_on": severity_gate_of(summary | conclusion, audit.settings.fail_on),
-            "tables": ["findings", *tables, "documents"],
+            "subjects": _publish_subjects(audit.folder, found, people) if people else None,
+            "tables": ["findings", *(["subjects"] if people else []), *tables, "documents"],
         }
         publish_json(audit.folder / SUMMARY, conclusion | summary)
     shutil.rmtree(audit.folder / DRAFTS, ignore_errors=True)
@@ -136,18 +142,30 @@ def _publish(folder: Path, test: AuditTest, result: TestResult) -> TestRecord:
     return _record(test, result)
 
 
-def _publish_documents(audit: Audit) -> None:
+def _publish_documents(audit: Audit, people: People | None) -> None:
     pieces = (
         with_columns(piece, {"first_copy": audit.train.copies.first(piece["document"].to_numpy())})
         for piece in document_pieces(audit.train.corpus)
     )
-    publish_table(audit.folder / "documents.parquet", DOCUMENTS.append(pa.field("first_copy", pa.int64())), pieces)
+    path, schema = audit.folder / "documents.parquet", DOCUMENTS.append(pa.field("first_copy", pa.int64()))
+    if people:
+        publish_table(path, schema.append(SUBJECTS.field("subject")), map(people.with_subject, pieces))
+    else:
+        publish_table(path, schema, pieces)
 
 
-def _publish_findings(folder: Path, tests: list[str]) -> dict[str, int]:
-    def stored() -> Iterator[pa.Table]:
-        for name in reversed(tests):
-            yield from read_pieces(folder / _CANDIDATES / f"{name}.parquet")
+def _stored_candidates(folder: Path, tests: list[str]) -> Iterator[pa.Table]:
+    for name in reversed(tests):
+        yield from read_pieces(folder / _CANDIDATES / f"{name}.parquet")
 
-    publish_table(path := folder / "findings.parquet", findings.FINDINGS, findings.merged(stored))
+
+def _publish_findings(folder: Path, found: findings.Pieces, people: People | None) -> dict[str, int]:
+    pieces, path = findings.merged(found), folder / "findings.parquet"
+    publish_table(path, findings.FINDINGS, map(people.with_subject, pieces) if people else pieces)
     return findings.count_severities(read_pieces(path, ["severity"]))
+
+
+def _publish_subjects(folder: Path, found: findings.Pieces, people: People) -> SubjectsSummary:
+    table = people.table(found, read_pieces(folder / "findings.parquet", ["sensitive", "text", "severity"]))
+    publish_table(folder / "subjects.parquet", SUBJECTS, [table])
+    return people.summary(table)

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from byheart import progress
-from byheart.data.corpus import inputs_of, own_reading
+from byheart.data.corpus import inputs_with_subjects, own_reading
 from byheart.data.readers.inputs import Inputs
-from byheart.data.records import Reading
 from byheart.data.tokenizer import leading_tokens, template_fingerprint, tokenizer_fingerprint
 from byheart.data.tokens.index import known_fingerprint
 from byheart.data.tokens.store import share_store
@@ -21,6 +20,7 @@ from byheart.lm.audit.added_base import admit_base
 from byheart.lm.audit.controls import heldout_split
 from byheart.lm.audit.corpus_cache import stored
 from byheart.lm.audit.rendering.decision import decided
+from byheart.lm.audit.subjects import People, find_people
 from byheart.lm.audit_tests.common.secret_search import SearchJob
 from byheart.lm.audit_tests.protocol import Audit, Split
 from byheart.lm.audit_tests.registry import TESTS, selected
@@ -56,7 +56,8 @@ def run_audit(request: Request, out: Path, like: Run | None = None) -> Run | Non
     """
     settings, executor, wanted = request.settings, request.executor, selected(request.settings)
     check_folder(out, "audit", settings.result_affecting())
-    corpora = open_corpora(request.corpus, request.heldout, settings.reading, out)
+    corpora = open_corpora(request.corpus, request.heldout, settings, out)
+    people = find_people(corpora["corpus"], settings)
     for inputs in corpora.values():
         inputs.check_start()
     with progress.step("Loading the model"):
@@ -70,38 +71,46 @@ def run_audit(request: Request, out: Path, like: Run | None = None) -> Run | Non
             if settings.redact:
                 redact(out)
             key = work.fingerprints | settings.training.result_affecting() | vars(settings.reading)
+            key |= _subject_key(settings)
             corpus, lender = corpora["corpus"], like.path if like else None
             decision = decided(out, models.model, models.tokenizer, corpus, settings.training, key=key, like=lender)
         training, stores = replace(settings.training, rendering=decision.rendering), {}
         for name, inputs in corpora.items():
             key = {"corpus": work.fingerprints[name]} | vars(inputs.reading) | {"training": training.store_key()}
-            key |= {each: work.fingerprints[each] for each in ("tokenizer", "chat_template")}
+            key |= {each: work.fingerprints[each] for each in ("tokenizer", "chat_template")} | _subject_key(settings)
             options: Any = {"key": key, "vocabulary": models.model.info.vocabulary}
             if like and share_store(like.path / name, out / name, **options) and name == "corpus":
                 for counts in (like.path / PARTS).glob("duplicates-*"):
                     share_files(counts.glob("*.parquet"), out / PARTS / counts.name)
             stores[name] = stored(out, name, inputs, models.tokenizer, training, executor, **options)
         train, earlier = Split("train", stores["corpus"], models.tokenizer, settings), results.earlier_summary(out)
+        if people:
+            train = people.applied_to(train)
         heldout = heldout_split(train, stores["heldout"]) if "heldout" in stores else None
         names = tuple(name for name in TESTS if name in wanted or name in results.finished_tests(earlier))
         audit = Audit(train, heldout, models.model, models.base, models.tokenizer, settings, names, out, executor)
-        return _run_tests(audit, work, earlier, decision.summary)
+        return _run_tests(audit, work, earlier, decision.summary, people)
 
 
-def _run_tests(audit: Audit, work: Work, earlier: dict[str, Any], rendering: Any) -> Run | None:
+def _subject_key(settings: AuditSettings) -> dict[str, str]:
+    """The subject field changes how records are read. Without one, keys are those of earlier releases."""
+    return {"subject_field": settings.subject_field} if settings.subject_field else {}
+
+
+def _run_tests(audit: Audit, work: Work, earlier: dict[str, Any], rendering: Any, people: People | None) -> Run | None:
     jobs = {name: TESTS[name].jobs(audit) for name in audit.tests if not TESTS[name].skip_reason(audit)}
     names = [job.name for own in jobs.values() for job in own]
     for split, what in ((audit.train, "the corpus"), (audit.heldout, "the held-out corpus")):
         if split:
             names.append(SearchJob(split).name)
             if not any(job.split is split and job.shards.items for own in jobs.values() for job in own):
-                check_testable(split.windows, what)
+                _check_testable(split, what)
     if not earlier and stale_jobs(audit.folder, names):
         _log.info("Some earlier parts are of another release or of other items, so their work is done again.")
     tests = results.tests_to_run(audit, earlier)
     if audit.executor.stops_at_share(((job.title, job) for test in tests for job in jobs[test.name]), audit.folder):
         return None
-    results.write_results(audit, tests, earlier, rendering)
+    results.write_results(audit, tests, earlier, rendering, people)
     if tests:
         record(audit.folder, work)
     for stale in stale_jobs(audit.folder, names):  # array tasks that still run have the same inputs, and read none
@@ -109,12 +118,23 @@ def _run_tests(audit: Audit, work: Work, earlier: dict[str, Any], rendering: Any
     return Run.open(audit.folder)
 
 
-def open_corpora(corpus: Any, heldout: Any, reading: Reading, out: Path) -> dict[str, Inputs]:
+def _check_testable(split: Split, what: str) -> None:
+    if split.name == "train" and split.left_out and not len(split.windows):
+        raise InputError(
+            "There is nothing to test in the records of the chosen subjects: they have no answer, no secret and no "
+            f"window of {split.windows.length} trained tokens. Lower --prompt-tokens and --continuation-tokens."
+        )
+    check_testable(split.windows, what)
+
+
+def open_corpora(corpus: Any, heldout: Any, settings: AuditSettings, out: Path) -> dict[str, Inputs]:
     """By the names of their stores. A held-out file is never read as training data too."""
+    reading, field = settings.reading, settings.subject_field
     if heldout is None:
-        return {"corpus": inputs_of(corpus, reading, exclude=out)}
-    unseen = inputs_of(heldout, reading, exclude=out, split="heldout")
-    return {"corpus": inputs_of(corpus, reading, exclude=[out, *map(Path, unseen.files)]), "heldout": unseen}
+        return {"corpus": inputs_with_subjects(corpus, reading, field, exclude=out)}
+    unseen = inputs_with_subjects(heldout, reading, field, exclude=out, split="heldout")
+    trained = inputs_with_subjects(corpus, reading, field, exclude=[out, *map(Path, unseen.files)])
+    return {"corpus": trained, "heldout": unseen}
 
 
 def _check_models(models: Models, corpora: dict[str, Inputs], settings: AuditSettings, like: Run | None) -> None:

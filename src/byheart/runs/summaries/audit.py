@@ -81,6 +81,17 @@ class SeverityGate(TypedDict):
     findings: int  # of that severity or worse
 
 
+class SubjectsSummary(TypedDict):
+    """Counts alone, since a name may be personal."""
+
+    field: str
+    total: int
+    selected: int | None  # by --subject
+    similar: int  # others, whose names differ from a selected one only in case or spaces
+    without: int  # records with no subject
+    worst: dict[str, int]  # by severity, the subjects whose worst finding has it
+
+
 class AuditSummary(TypedDict):
     """Each of the `tests` also has its result under its own name."""
 
@@ -113,6 +124,7 @@ class AuditSummary(TypedDict):
     near_ties: dict[str, Any] | None
     fail_above: Gate | None
     fail_on: SeverityGate | None
+    subjects: NotRequired[SubjectsSummary | None]
     tables: list[str]
     explain: NotRequired[dict[str, Any]]
 

@@ -19,7 +19,7 @@ _BLANK_ROW = re.compile(r"[\s,;|]*")
 _Dialect = dict[str, Any]  # keywords of csv.reader
 
 
-def read_csv(text: TextIO, source: Source, field: str | None) -> Iterator[Record]:
+def read_csv(text: TextIO, source: Source, field: str | None, subject_field: str | None = None) -> Iterator[Record]:
     """One record a row. `text` must be opened with newline="", and blank rows are skipped."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = bounded_lines(text, source)
@@ -31,7 +31,8 @@ def read_csv(text: TextIO, source: Source, field: str | None) -> Iterator[Record
             sample = _take(chain([line], lines))
             if layouts := [_layout(*each, field) for each in _trials(sample, delimiters, source)]:
                 _, dialect, header = max(layouts, key=lambda layout: layout[0])
-                yield from table_records(_rows(chain(sample, lines), dialect, source, first), header, source, field)
+                rows = _rows(chain(sample, lines), dialect, source, first)
+                yield from table_records(rows, header, source, [field, subject_field])
                 return
             # With no row to judge, either the first one is malformed or the sample is blank.
             if next(_rows(chain(sample, lines), {"delimiter": delimiters[0]}, source, first), None):

@@ -74,8 +74,8 @@ def find_header(rows: list[Row], field: str | None) -> Header:
     return judged(first)
 
 
-def table_records(rows: Iterator[Row], header: Header, source: Source, field: str | None) -> Iterator[Record]:
-    """One record for each of the `rows` under the header. Cells stay as they were written."""
+def table_records(rows: Iterator[Row], header: Header, source: Source, named: list[str | None]) -> Iterator[Record]:
+    """One record for each of the `rows` under the header, with its cells as written. The user has `named` some."""
     line, titles = next(islice(rows, header.number, None))
     if header.certainty < Certainty.LIKELY:
         cause = "looks like data" if header.certainty == Certainty.DATA else "could be data"
@@ -88,7 +88,7 @@ def table_records(rows: Iterator[Row], header: Header, source: Source, field: st
     if header.hides_rows:
         source.doubt(f"The text above the header at {source.at(line)} was taken for a title, and may be records.")
     names = [  # a cell that does not look like a name is never used as one
-        name if name and (_NAME.fullmatch(name) or same_name(name, field)) else f"column {number}"
+        name if name and (_NAME.fullmatch(name) or any(same_name(name, each) for each in named)) else f"column {number}"
         for number, name in enumerate(map(str.strip, titles), 1)
     ]
     name, count = Counter(names).most_common(1)[0]

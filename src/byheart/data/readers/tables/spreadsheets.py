@@ -38,10 +38,12 @@ def choose_sheets(path: Path, field: str | None, split: Split, *, needed: bool) 
     return {number: reasons.get(number, reason_against(split)) for number in sheets}
 
 
-def read_sheet(path: Path, number: int, source: Source, field: str | None) -> Iterator[Record]:
+def read_sheet(
+    path: Path, number: int, source: Source, field: str | None, subject_field: str | None = None
+) -> Iterator[Record]:
     sheets = _sheets(path, *stamp(path))
     if number <= len(sheets) and (rows := sheets[number - 1][1]):
-        yield from table_records(iter(rows), find_header(rows, field), source, field)
+        yield from table_records(iter(rows), find_header(rows, field), source, [field, subject_field])
 
 
 @functools.lru_cache(maxsize=1)  # a corpus is read several times, and each of its sheets separately
