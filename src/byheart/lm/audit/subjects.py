@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from byheart import progress
@@ -14,8 +15,10 @@ from byheart.data.readers.inputs import Inputs
 from byheart.data.readers.subjects import subject_name
 from byheart.data.subjects import Subjects, read_subjects
 from byheart.errors import InputError
+from byheart.lm.audit_tests.common.blocks import blocks_of
 from byheart.lm.audit_tests.common.targets import choose_targets
 from byheart.lm.audit_tests.protocol import Audit, Split
+from byheart.lm.audit_tests.registry import TESTS
 from byheart.lm.settings import AuditSettings
 from byheart.runs.findings import SEVERITIES, Pieces, merged
 from byheart.runs.summaries.audit import SubjectsSummary
@@ -89,10 +92,13 @@ class People:
         if self.chosen is None:
             return []
         reached = np.union1d(audit.train.windows.tested_documents(), choose_targets(audit, audit.train).documents)
+        if "scan" in audit.tests and not TESTS["scan"].skip_reason(audit):
+            blocks = blocks_of(audit, audit.train).table
+            reached = np.union1d(reached, blocks.filter(pc.field("tokens") >= pc.field("run"))["document"].to_numpy())
         if not len(missed := np.setdiff1d(self.chosen, self.subjects.of_documents[reached])):
             return []
         return [
-            f"For {len(missed):,} of the {len(self.chosen):,} chosen subjects, no window, answer or secret was tested. "
+            f"For {len(missed):,} of the {len(self.chosen):,} chosen subjects, no record could be tested. "
             "Leave out any --sample, or lower --prompt-tokens and --continuation-tokens."
         ]
 
