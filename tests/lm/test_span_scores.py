@@ -118,6 +118,19 @@ def test_the_search_leaves_exactly_the_runs_and_their_neighbours(run):
     assert probes.max() == 1 and probes[0].sum() == 287 // run
 
 
+@pytest.mark.parametrize("family", tiny.FAST)
+@pytest.mark.parametrize("room", [0, 1 << 20])
+def test_the_end_of_a_sequence_is_read_only_if_a_run_may_reach_it(family, room, monkeypatch):
+    monkeypatch.setattr(reader, "_CPU_CACHE_BYTES", room)
+    net, readers = tiny.model(family, num_hidden_layers=3), []
+    monkeypatch.setattr(readings, "Reader", lambda *given: readers.append(reader.Reader(*given)) or readers[-1])
+    ends = ["....######", "....#####.", "..........", "#####.####", "..######..", "######...."]
+    spans = whole(planted(net, ["#.##.#...." + each for each in ends]))
+    found = HuggingFaceModel(CausalModel(net, "cpu")).score(spans, None, np.full(6, RUN))
+    assert_scores(net, spans, [RUN] * 6, found)
+    assert readers[0]._is_whole[0] and bool(readers[0]._is_whole[2]) == (not room)
+
+
 def test_a_near_tie_ends_no_run():
     net = tiny.model()
     ids = planted(net, ["#" * RUN])[0]
@@ -143,10 +156,10 @@ def test_batches_side_by_side_give_the_same_scores(monkeypatch):
 
 
 def test_a_batch_that_does_not_fit_is_halved(monkeypatch, caplog):
-    def cramped(parts, tokens, known):
+    def cramped(parts, tokens, *rest):
         if len(tokens) > 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return reader.Reader(parts, tokens, known)
+        return reader.Reader(parts, tokens, *rest)
 
     monkeypatch.setattr(readings, "Reader", cramped)
     net = tiny.model("llama")

@@ -28,9 +28,10 @@ class Reading(NamedTuple):
     bounds: Callable[[Tensor], Tensor] | None = None  # cheap; a negative one is no less than the token's margin
 
 
-def fast_reading(parts: Parts, tokens: Tensor, sampling: Sampling | None, known: Enter | None) -> Reading:
+def fast_reading(parts: Parts, tokens: Tensor, sampling: Sampling | None, known: Enter | None, first: int) -> Reading:
+    """Tokens after the `first` ones are seldom asked for."""
     device = parts.head_rows.device
-    reader = Reader(parts, tokens[:, :-1].to(device), known)
+    reader = Reader(parts, tokens[:, :-1].to(device), known, first - 1)
     rows = _CPU_HEAD_ROWS if device.type == "cpu" else _ACCELERATOR_HEAD_ROWS
     whole_rows = _CPU_WHOLE_ROWS if device.type == "cpu" else _ACCELERATOR_WHOLE_ROWS
 

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from byheart.data.marks import runs_of
 
+_LAST_CHANCE_DIVISOR = 8
+
 Mask = NDArray[np.bool_]  # (sequences, tokens)
 FindMisses = Callable[[Mask], NDArray[np.bool_]]  # which tokens of the mask are surely not greedy, in reading order
 
@@ -24,11 +26,24 @@ class Sought(NamedTuple):
     end: int
     run: int
 
+    @property
+    def last_chance(self) -> slice:
+        """The first few tokens of the last run that fits. After a miss among them, the rest need not even be read."""
+        if not self.run:
+            return slice(self.end, self.end)
+        return slice(self.end - self.run, self.end - self.run + self.run // _LAST_CHANCE_DIVISOR + 1)
+
 
 class RunSearch:
     def __init__(self, spans: list[Sought], scored: Mask, misses: Mask) -> None:
         """`misses` are those among the tokens that are already `scored`."""
         self._spans, self._scored, self._misses = spans, scored, misses
+
+    def close_ends(self, find_misses: FindMisses) -> None:
+        probes = np.zeros_like(self._misses)
+        for span in self._spans:
+            probes[span.row, span.last_chance] = True
+        self._misses[probes] |= find_misses(probes)
 
     def narrow(self, find_misses: FindMisses, halvings: range | None = None) -> None:
         """Probe the gaps at the run's length halved this many times each; by default, down to every token."""

@@ -1,14 +1,15 @@
 """Teacher-forced matches and scores for spans of sequences that differ in length."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from byheart.lm.backends.decoder import first_block_lookup
 from byheart.lm.backends.families import Parts, SharedParts
@@ -111,7 +112,8 @@ class SpanScorer:
     def _score_fast(self, parts: Parts, sequences: list[_Sequence], sampling: Sampling | None) -> None:
         def score(batch: list[_Sequence]) -> None:
             tokens = padded([each.needed for each in batch])[0]
-            _fill(batch, fast_reading(parts, tokens, sampling, known))
+            first = max(span.last_chance.stop for span in _sought(batch))
+            _fill(batch, fast_reading(parts, tokens, sampling, known, first))
 
         def thread() -> Iterator[int]:
             for batch in waiting:
@@ -162,6 +164,10 @@ def _mask(batch: list[_Sequence], spans: list[Sought]) -> Mask:
     return mask
 
 
+def _bounded_misses(bounds: Callable[[Tensor], Tensor], mask: Mask) -> NDArray[np.bool_]:
+    return bounds(torch.from_numpy(mask)).numpy() < -_NEAR_TIE
+
+
 def _fill(batch: list[_Sequence], reading: Reading, is_dense: bool = False) -> None:
     """Give the sequences their scores. A near-tie ends no run, since another batch may round it the other way."""
     spans = _sought(batch)
@@ -175,10 +181,12 @@ def _fill(batch: list[_Sequence], reading: Reading, is_dense: bool = False) -> N
 
     score(whole)
     if sparse := [span for span in spans if span.run and not is_dense]:
-        search, bounds = RunSearch(sparse, whole, scores[..., 1] < -_NEAR_TIE), reading.bounds
-        if bounds:
-            search.narrow(lambda mask: bounds(torch.from_numpy(mask)).numpy() < -_NEAR_TIE)
-        search.narrow(lambda mask: score(mask) < -_NEAR_TIE, _AFTER_BOUNDS if bounds else None)
+        search = RunSearch(sparse, whole, scores[..., 1] < -_NEAR_TIE)
+        if reading.bounds:
+            bounded = partial(_bounded_misses, reading.bounds)
+            search.close_ends(bounded)
+            search.narrow(bounded)
+        search.narrow(lambda mask: score(mask) < -_NEAR_TIE, _AFTER_BOUNDS if reading.bounds else None)
         score(search.candidates())
     for each, found in zip(batch, scores, strict=True):
         each.scores[: len(each.needed)] = found[: len(each.needed)]
