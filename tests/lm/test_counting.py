@@ -13,7 +13,7 @@ from byheart import InputError
 from byheart.lm import copies, pii
 from byheart.lm.audit_tests.common import generation, secret_search
 from byheart.lm.backends.span_scorer import SpanScorer
-from byheart.lm.pii import built_in
+from byheart.lm.pii import kinds
 from byheart.models.language_model import Matches
 
 SMALL = {"prompt_tokens": 8, "continuation_tokens": 8}
@@ -170,7 +170,7 @@ def test_parts_that_tested_other_items_are_not_used(fine_tune, tmp_path, monkeyp
 
     (audit("resumed").path / "summary.json").unlink()
     before, rule = jobs("resumed"), pii.rules_for([], ["Bo's"]).rules[0]._replace(kind="key")
-    monkeypatch.setattr(built_in, "BUILT_IN", [*built_in.BUILT_IN, rule])
+    monkeypatch.setattr(kinds, "BUILT_IN", [*kinds.BUILT_IN, rule])
     with caplog.at_level(logging.INFO, "byheart"):
         resumed = audit("resumed")
     assert "done again" in caplog.text and resumed.table("secrets").equals(audit("fresh").table("secrets"))

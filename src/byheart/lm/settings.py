@@ -131,6 +131,8 @@ class AuditSettings(LoadingSettings, CorpusSettings):
             )
         if self.preset and set(self.secrets) not in (set(), {"none"}, set(KINDS)):
             raise InputError("--preset pythia looks for no secrets. Leave out --secrets, or the preset.")
+        if self.preset and (self.kind or self.values is not None):
+            raise InputError("--preset pythia looks for no secrets. Leave out --kind and --values, or the preset.")
         if self.context_tokens and self.context_tokens <= self.continuation_tokens:
             raise InputError(f"--context-tokens must be above the {self.continuation_tokens} of a continuation.")
         if self.subject and not self.subject_field:

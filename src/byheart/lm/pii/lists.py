@@ -1,5 +1,6 @@
 """The lists of --values and --allow."""
 
+import contextlib
 import csv
 import hashlib
 import json
@@ -67,20 +68,34 @@ def digest(values: Sequence[str]) -> str | None:
     return "sha256:" + hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16] if values else None
 
 
-def normal_form(value: str) -> str:
+def _normal_form(value: str) -> str:
     """The same for an address in any letter case, and for a number in any layout."""
     value = plain(value)
     if re.fullmatch(r"[^\s@]+@[^\s@]+|[\da-fA-F:]*:[\da-fA-F:]*|\d{1,3}(?:\.\d{1,3}){3}", value):
         return value.casefold()
-    if re.fullmatch(r"(?:[A-Za-z]{2}\d\d[A-Za-z\d ]{11,40}|[\d\s().+/-]+)", value):
+    if re.fullmatch(r"(?:[A-Za-z]{2}\d\d[A-Za-z\d ]{11,40}|(?=\D*\d)[\d\s().+/-]+)", value):
         return re.sub(r"\W", "", value).upper()
     return value
+
+
+def normal_forms(value: str) -> set[str]:
+    """Two values are the same if they share one. A number with a country code also has those of its own country."""
+    forms = {_normal_form(value)}
+    if re.fullmatch(r"\(?\+[\d\s()./-]{7,30}", plain(value)):
+        import phonenumbers
+
+        with contextlib.suppress(phonenumbers.NumberParseException):
+            number = phonenumbers.parse(plain(value))
+            styles = (phonenumbers.PhoneNumberFormat.NATIONAL, phonenumbers.PhoneNumberFormat.E164)
+            forms |= {_normal_form(phonenumbers.format_number(number, style)) for style in styles}
+    return forms
 
 
 def check_apart(known: Sequence[str], allowed: Sequence[str]) -> None:
     if not allowed:
         return
-    if both := set(map(normal_form, known)) & set(map(normal_form, allowed)):
+    public = {form for value in allowed for form in normal_forms(value)}
+    if both := [value for value in known if normal_forms(value) & public]:
         raise InputError(
             f"--values and --allow have {len(both):,} of their values in common. A value is either sensitive or "
             "public, so remove each from one list."

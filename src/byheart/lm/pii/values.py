@@ -10,7 +10,7 @@ _GRAM = 6
 
 _GLUED_BEFORE = re.compile(r"(?<=\\[nrt])|(?<=\s-p)")  # an escaped line end, or the password flag of mysql
 _EXTENSION = re.compile(r"(?i:x|ext\.?)\d")
-_ADDRESS_START = re.compile(r"(?<![A-Za-z0-9][._+-])(?<!\b[A-Za-z]['\u2019])")
+_ADDRESS_START = re.compile(r"(?<![A-Za-z0-9][._+-])(?<![A-Za-z]['\u2019])|(?<=\b[ubfrN]')")
 _ADDRESS_END = re.compile(r"(?!\.[a-z]{2})")
 
 

@@ -36,7 +36,7 @@ _LEAST_SEARCHED_TOKENS = 2_000_000
 class SearchJob(AuditJob):
     """Finds the secrets in each block. With --sample, a large corpus is searched in part: in that many or more."""
 
-    kind, title, version = "secrets", "Looking for secrets", 3
+    kind, title, version = "secrets", "Looking for secrets", 4
 
     @cached_property
     def _rules(self) -> Rules:
