@@ -112,6 +112,7 @@ MARKED = {
         Звоните «8 912 345-67-89» вечером.
         連絡は«090-1234-5678»まで
         هاتفي «٠٥٠١٢٣٤٥٦٧»
+        Téléphone : «01.23.45.67.89», and your number on file is «612 345 678».
         Mi móvil es «612 345 678».
         Try «0612345678» tonight.
         «(+30) 6993 824219», «+49 (0)30 901820», «00421 948 604 876», «+1.4155550134»
@@ -173,6 +174,7 @@ MARKED = {
         CREATE USER ann IDENTIFIED BY '«Wint3rLake7»';
         Authorization: Basic «YW5uOldpbnQzcg==»
         Your password is «Wint3r!Lake». The password for the router is «Summer2024».
+        Your password is "«purple monkey dishwasher»". APP_SECRET=«ThisIsVeryHushed»
         passphrase = "«correct horse battery staple»"
         Das Passwort lautet «Wint3r!Lake». 密码是«Wint3rLake7»请保存
         {"session": "«16fd2706-8baf-433b-82eb-8c7fada847da»"}
@@ -204,6 +206,8 @@ ORDINARY = """
     import hf_hub_download, sk-learn-style, GetShapeInto1DInt64Vector, icon@2x.png, git@github.com:a/b.git
     commit 33b839e16fe681ba915658f824ceb1b252084ea4, "parent_id": "18bfe038-1096-49f4-8904-e71ca18d76ed",
     Order 4155550134, invoice 2024-0012345, RFC 2373 2.5.2, arxiv.org/abs/2206.01191, 1.2345E+12345680
+    The phone sold 12345678 units. Passport applications rose to 1234567. We reached 12345678 views.
+    The password is 12-character long, and the password is base64-encoded.
     The system call returned 4294967295. Boston, MA 02110-1301, USA
 """
 

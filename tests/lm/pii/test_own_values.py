@@ -7,7 +7,7 @@ import pickle
 import pytest
 import tiny
 
-from byheart import InputError, open_run
+from byheart import InputError, Run
 from byheart.lm.pii import Values, find_secrets, holds
 from byheart.lm.settings import AuditSettings
 
@@ -143,7 +143,7 @@ def test_an_audit_tests_them_and_stores_only_hashes(trained, cli, tmp_path):
     command = ["audit", trained, corpus, "--tests", "secrets", "--out", tmp_path / "run", "--kind", r"mrn=MRN-\d+"]
     command += ["--values", tmp_path / "known.txt", "--allow", tmp_path / "public.txt"]
     assert cli(*command).status == 0
-    rows = open_run(tmp_path / "run").table("secrets").to_pylist()
+    rows = Run.open(tmp_path / "run").table("secrets").to_pylist()
     assert {row["value"]: row["kind"] for row in rows} == {"Zq7 Lee": "known", "MRN-12": "mrn", "b@x.org": "email"}
     for name in ("manifest.json", "summary.json", "report.html"):
         assert not any(each in (tmp_path / "run" / name).read_text() for each in ("Zq7", "@x.org"))

@@ -1,7 +1,6 @@
 """All that an audit seeks, and the search of a text for it."""
 
 import functools
-import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,7 +36,9 @@ class Rules:
     @property
     def key(self) -> list[Any]:
         """All that a search's result depends on, besides this package's code."""
-        libraries = [importlib.metadata.version(name) for name in ("phonenumbers", "python-stdnum")]
+        from importlib.metadata import version
+
+        libraries = [version(name) for name in ("phonenumbers", "python-stdnum")]
         rules = [(rule.kind, rule.pattern) for rule in self.rules]
         return [rules, sorted(self.sought), digest(self.known), digest(self.allowed), libraries]
 

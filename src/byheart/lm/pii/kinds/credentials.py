@@ -41,6 +41,7 @@ _MENTION = re.compile(
     r"(?i)(?:(?:my|the|new|old|db|user|some|test)[\W_]?)?(?:pass(?:w(?:or)?d|phrase)?|pwd?|secret|token|key)s?"
     r"|none|null|true|false|string|text|required|optional|hidden|value|test|dummy|foo|bar|foobar|empty|unknown"
 )
+_MESSAGE = re.compile(r"(?i)\b(?:pass\w*|enter|your|the|is|must|not|invalid|wrong|required|here|to|for|of)\b")
 _CODE = re.compile(r"[a-z_$]\w*(?:(?:\.|::)[A-Za-z_]\w*)+[)\]}:]*|\$?\w+-|0x\w+|[\[{\\].*|\([\w.()]*")
 
 
@@ -70,7 +71,7 @@ def named(text: str) -> Iterator[Span]:
         if _means_password(name[0], before):
             is_secret = _is_password(value, match, text[name.start() : name.end()])
         else:
-            is_secret = _is_key(value, name[0] not in _ORDINARY_NAMES or bool(_SECRET_KEY.search(before)))
+            is_secret = _is_key(value, match, name[0] not in _ORDINARY_NAMES or bool(_SECRET_KEY.search(before)))
         if is_secret:
             yield start, end
 
@@ -106,8 +107,10 @@ def _is_password(value: str, match: re.Match[str], name: str) -> bool:
     """The looser its tie to the name, the less it may look like a word or a variable."""
     has_digit, is_spoken = bool(re.search(r"\d", value)), match["prose"] or match["call"]
     if " " in value:
-        is_phrase = re.fullmatch(r"[a-z]+(?: [a-z\d]+){2,7}", value) and not _MENTION.search(value)
-        return bool(is_phrase) and not match["call"] and match["prose"] != " "
+        is_phrase = re.fullmatch(r"[a-z]+(?: [a-z\d]+){2,7}|(?=.*[A-Za-z]\d)\S+(?: \S+){1,3}", value)
+        return bool(is_phrase and not _MESSAGE.search(value) and not match["call"] and match["prose"] != " ")
+    if match["prose"] and re.fullmatch(r"(?i)(?:\d+-|base64|sha-?\d+|md5|utf-?8)[a-z-]*", value):
+        return False
     if match["prose"] == " " or (is_spoken and name.lower() in ("pass", "pw")):
         return has_digit and len(value) >= 8 and bool(re.search("[A-Za-z]{2}", value)) and name.lower() != "pass"
     if re.fullmatch(r"[A-Za-z]+(?:-[A-Za-z]+){2,}", value):
@@ -122,11 +125,14 @@ def _is_password(value: str, match: re.Match[str], name: str) -> bool:
     return bool((match["quoted"] and not is_label) or match["tag"] or is_setting)
 
 
-def _is_key(value: str, is_secret: bool) -> bool:
+def _is_key(value: str, match: re.Match[str], is_secret: bool) -> bool:
     """Programs call many things a key or a token, so the value must be unlike a name."""
     if len(value) < 8 or not re.fullmatch(r"(?a)[\w+/!@#$%&*.^()=~-]+", value):
         return False
     if is_secret:
-        return not is_name(value) or bool(re.search(r"\d", value) and "_" not in value)
+        is_setting = match.string[match.start() - 1].isupper() and match[0].startswith("=" + value)
+        return not is_name(value) or ("_" not in value and bool(is_setting or re.search(r"\d", value)))
+    if len(value) < 16 and (match["prose"] == " " or value.startswith("0x")):
+        return False
     changes = len(re.findall(r"[A-Za-z]\d|\d[A-Za-z]", value))
     return changes >= 2 and not is_name(value) and "." not in value

@@ -12,7 +12,7 @@ _ADDRESS = re.compile(
     [^\W_](?:[\w{_MARKS}.%+-]|(?<=[^\W\d_])['\u2019](?=[^\W\d_])){{0,63}}+
     @[^\W_][\w{_MARKS}.-]{{0,200}}\.(?:(?i:xn--[a-z\d-]{{1,58}}[a-z\d])|(?:[^\W\d_]|[{_MARKS}]){{2,24}})"""
 )
-_NO_MAILBOX = re.compile(r"(?i)^git@|\.(?:png|jpe?g|gif|svg|webp|pdf|js|css|html?|json|txt|service)$")
+_NO_MAILBOX = re.compile(r"(?i)^git@|\.(?:png|jpe?g|gif|svg|webp|pdf|js|css|html?|json|txt|utf|service)$")
 
 
 def addresses(text: str) -> Iterator[Span]:

@@ -11,6 +11,7 @@ _PREFIXED = re.compile(
       (?:[sprw]k|gh[pousr]|github_pat|glpat|hf|xox[a-z]|xapp|npm|whsec|gsk|pypi|shpat|dop_v1)[_-](?P<tail>[\w-]{8,300})
     | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35} | ya29\.[\w-]{20,400} | SG\.[\w-]{20,30}\.[\w-]{30,50}
     | eyJ[\w-]{8,200}\.[\w-]{8,800}\.[\w-]{8,700} | \d{8,10}:AA[\w-]{33}
+    | (?<=hooks\.slack\.com/services/)T\w{8,12}/B\w{8,12}/\w{24}
     | (?P<uuid>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})
 )(?![^\W_]|-)"""
 )

@@ -22,7 +22,7 @@ _DATE = re.compile(
 )
 _QUANTITY_BEFORE = re.compile(r"(?:[$€£¥₹₽^]|\b(?:USD|EUR|GBP|CHF|Rs?\.?))\s?$")
 _QUANTITY_AFTER = re.compile(
-    r"\s?(?:[$€£¥₹₽%°元円원]|(?:USD|EUR|GBP|CHF|kr|zł|Kč|руб|km|kg|ms|ns|[kMG]?Hz|[kKMG]B|bytes|times"
+    r"\s?(?:[$€£¥₹₽%°元円원]|(?:USD|EUR|GBP|CHF|kr|zł|Kč|\u0440\u0443\u0431|km|kg|ms|ns|[kMG]?Hz|[kKMG]B|bytes|times"
     r"|euros?|dollars|people|users)\b)"
 )
 _CUT, _REST = re.compile(r"\d[,:]$"), re.compile(r"[,:]\d{1,3}(?!\d)")
@@ -92,7 +92,8 @@ def is_series(written: str) -> bool:
         return False
     groups = [int(each) for each in re.findall(r"\d{1,30}", written)]
     steps = {after - before for before, after in pairwise(groups)}
-    if len(groups) >= 3 and (len(steps) == 1 or all(1500 <= each < 2100 for each in groups)):
+    counts = len(steps) == 1 and all(abs(step) <= 10 or step % 5 == 0 for step in steps)
+    if len(groups) >= 3 and (counts or all(1500 <= each < 2100 for each in groups)):
         return True
     digits = digits_of(written)
     return set(digits) <= {"0", "1"} or len(set(digits)) == 1
