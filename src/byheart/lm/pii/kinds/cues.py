@@ -28,8 +28,8 @@ _WORDS = {
     "national_id": r"""ssn|ss\#|sin|nino|ni.number|nhs|itin|tin|tfn|nric|cnic|nik|cpf|rg|curp|rut|cui[lt]|dni|nie
         |nif|nss|nir|insee|bsn|pesel|cnp|egn|егн|jmbg|јмбг|emšo|oib|amka|αμκα|afm|αφμ|ahv|avs|cpr|hetu|ppsn?|tckn
         |инн|іпн|рнокпп|cccd|cmnd|id.number""",
-    "card": r"cards?|cc|ccn|visa|amex|maestro|discover|jcb|diners|unionpay|carte|karte|carta|kaart
-        |kort|kart[ayı]?|kartu",
+    "card": r"""cards?|cc|ccn|visa|amex|maestro|discover|jcb|diners|unionpay|carte|karte|carta|kaart
+        |kort|kart[ayı]?|kartu""",
     "phone": r"""t[eé]l|tlf|tfno?|telf|(?<!-)ph|mob|mobile?|cell|fax|call(?:ed|ing)?|ring|dial|(?<!the.)text
         |sms|reach(?:ed.(?:at|on))?|contact
         |messages?|registered|(?:my|his|her|your|our|their).(?:new.)?number|handy|ruf(?:en)?|anrufen|erreichbar|portable
