@@ -13,6 +13,7 @@ _CLASSES = [
     "answers:AnswersTest",
     "secrets:SecretsTest",
     "replies:RepliesTest",
+    "membership:MembershipTest",
 ]
 
 TESTS: dict[str, AuditTest] = {
