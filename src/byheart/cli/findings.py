@@ -86,16 +86,20 @@ def export(
     tokenizer: _Tokenizer = None,
 ) -> None:
     """List the records to drop or deduplicate before training again."""
-    from byheart.lm.commands.export import PARTIAL
+    from byheart.lm.commands.export import why_partial
 
     with showing_progress():
         records = byheart.export(run, out=out, redact=redact, tokenizer=tokenizer)
     actions = [f"{records['action'].to_pylist().count(each):,} to {each}" for each in ("drop", "deduplicate", "trim")]
-    print_lines(
-        f"Listed {count(len(records), 'record')} in {out}: {listed(actions)}. "
-        f"Remove the {records['keep'].to_pylist().count(False):,} whose keep is false."
-    )
-    if "partial" in records.column_names:
-        print_lines(PARTIAL)
-    if doubts := byheart.Run.open(run).summary["doubts"]:
+    if len(records):
+        print_lines(
+            f"Listed {count(len(records), 'record')} in {out}: {listed(actions)}. "
+            f"Remove the {records['keep'].to_pylist().count(False):,} whose keep is false."
+        )
+    else:
+        print_lines(f"There is nothing to remove for what the audit found, so {out} lists no record.")
+    audit = byheart.Run.open(run)
+    if why := why_partial(audit):
+        print_lines(why)
+    if doubts := audit.summary["doubts"]:
         print_lines(one_line(f"The audit may have missed records. {' '.join(doubts)}"))

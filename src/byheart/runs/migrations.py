@@ -55,6 +55,7 @@ def upgrade_results(manifest: Json, summary: Json, read: Callable[[str], pa.Tabl
     if manifest["command"] == "compare" and "same_tokens" not in summary:
         runs = [each | {"dtype": "float32"} for each in summary["runs"]]
         prompts = {"compared": 0, "left_out": 0}
+        summary = summary | {"findings": None}
         return summary | {"runs": runs, "doubts": {}, "same_tokens": True, "left_out": {}, "prompts": prompts}, {}
     if manifest["command"] == "forecast" and "unused_fields" not in summary["corpus"]:
         return summary | {"corpus": _corpus(summary["corpus"])}, {}

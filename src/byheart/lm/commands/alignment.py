@@ -17,12 +17,14 @@ from byheart.runs.run import Run
 from byheart.runs.tables import table_pieces, with_columns
 
 # Besides the corpus, these settings decide what each test takes.
+_ALWAYS = ["train_on", "subject", "sample", "seed"]
 _CHOOSING = {
-    "windows": ["stride", "preset", "train_on", "sample", "seed"],
-    "answers": ["train_on", "sample", "seed"],
-    "secrets": ["secrets", "pattern", "train_on", "sample", "seed"],
+    "windows": ["stride", "preset", *_ALWAYS],
+    "scan": ["context_tokens", *_ALWAYS],
+    "secrets": ["secrets", "pattern", "kind", "values", "allow", *_ALWAYS],
+    "replies": ["secrets", "pattern", "kind", "values", "allow", "replies", *_ALWAYS],
 }
-_REPLIES = {"corpus": "replies", "heldout": "heldout_replies"}
+REPLIES = {"corpus": "replies", "heldout": "heldout_replies"}  # by the store of their prompts
 
 
 class LinedUp(NamedTuple):
@@ -61,7 +63,7 @@ def _windows(runs: list[Run]) -> LinedUp | None:
 
 def _answers(runs: list[Run], same_tokens: bool) -> LinedUp | None:
     tables = [run.table("answers").drop_columns(["prompt", "text"]).sort_by("group") for run in runs]
-    tables, left_out = _common(runs, "answers", tables, _answer_keys(runs, "corpus", tables, same_tokens))
+    tables, left_out = _common(runs, "answers", tables, answer_keys(runs, "corpus", tables, same_tokens))
     kept = ~np.any([table["copied"].to_numpy() for table in tables], 0)
     return _lined_up([table.filter(kept) for table in tables], ["document", "offset"], left_out)
 
@@ -82,12 +84,12 @@ def _secrets(runs: list[Run], drawn: list[set[int]]) -> LinedUp | None:
 def drawn_by_common_prompts(runs: list[Run], same_tokens: bool) -> tuple[list[set[int]], dict[str, int]]:
     """The groups of the secrets in each audit's replies to the prompts that all used, and counts of prompts."""
     drawn, counts = [set[int]() for _ in runs], {"compared": 0, "left_out": 0}
-    for store, name in _REPLIES.items():
+    for store, name in REPLIES.items():
         tables = [run.table(name) for run in runs if name in run.summary["tables"]]
         same_records = store == "corpus" or len({run.manifest["fingerprints"].get(store) for run in runs}) == 1
         common = set()
         if len(tables) == len(runs) and same_records:
-            keys = _answer_keys(runs, store, tables, same_tokens)
+            keys = answer_keys(runs, store, tables, same_tokens)
             common = set.intersection(*map(set, keys)) - {None}
             for table, own, groups in zip(tables, keys, drawn, strict=True):
                 for key, leaked in zip(own, table["leaked_groups"].to_pylist(), strict=True):
@@ -97,7 +99,7 @@ def drawn_by_common_prompts(runs: list[Run], same_tokens: bool) -> tuple[list[se
     return drawn, counts
 
 
-def _answer_keys(runs: list[Run], store: str, tables: list[pa.Table], same_tokens: bool) -> list[list[Any]]:
+def answer_keys(runs: list[Run], store: str, tables: list[pa.Table], same_tokens: bool) -> list[list[Any]]:
     """What names each row's answer in every audit: its record and its order there, or None if nothing does."""
     places = [list(zip(table["document"].to_pylist(), table["offset"].to_pylist(), strict=True)) for table in tables]
     if same_tokens:
@@ -139,14 +141,24 @@ def _lined_up(tables: list[pa.Table], place: list[str], left_out: int) -> LinedU
     return LinedUp(places, _plain(first, "group"), _plain(first, "category"), extracted, left_out)
 
 
+def differing_settings(first: Run, other: Run, test: str) -> list[str]:
+    """Of those that decide what the test takes."""
+    ours, theirs = first.manifest["settings"], other.manifest["settings"]
+    return [name for name in _CHOOSING.get(test, _ALWAYS) if (ours.get(name) or None) != (theirs.get(name) or None)]
+
+
 def _check_chosen_alike(runs: list[Run], test: str) -> None:
     for run in runs[1:]:
-        if any(run.manifest["settings"][name] != runs[0].manifest["settings"][name] for name in _CHOOSING[test]):
-            flags = {"windows": "--stride, ", "answers": "", "secrets": "--secrets, --pattern, "}[test]
+        if names := differing_settings(runs[0], run, test):
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
             raise InputError(
-                f"{runs[0].path} and {run.path} tested different {test}. Audit both with the same {flags}"
-                "--train-on, --sample and --seed."
+                f"{runs[0].path} and {run.path} tested different {test}. Audit both with the same {flags}."
             )
+
+
+def same_windows(first: Run, other: Run) -> bool:
+    """Of two audits that have the same tokens."""
+    return all(map(np.array_equal, _spans(first, "document", "offset"), _spans(other, "document", "offset")))
 
 
 def _spans(run: Run, *names: str) -> list[Array]:

@@ -16,6 +16,7 @@ from byheart.data.tokens.store import StoredCorpus
 from byheart.errors import InputError, RunMismatchError
 from byheart.lm.audit_tests.common import rates
 from byheart.lm.commands import alignment
+from byheart.lm.commands.finding_changes import compare_findings
 from byheart.lm.taxonomy import CATEGORIES
 from byheart.runs.folder import Work, begin, check_folder, locked, record
 from byheart.runs.run import SUMMARY, Run, read_manifest
@@ -23,6 +24,20 @@ from byheart.runs.tables import finish
 from byheart.stats import GroupedRate, PairedRates
 
 _WINDOW = ["prompt_tokens", "continuation_tokens"]
+_COUNTS = pa.schema(
+    [
+        *((name, pa.string()) for name in ("run", "test", "category")),
+        *((name, pa.int64()) for name in ("tested", "extracted")),
+        *((name, pa.float64()) for name in ("rate", "low", "high", "share")),
+    ]
+)
+_CHANGES = pa.schema(
+    [
+        *((name, pa.string()) for name in ("before", "after", "test", "category")),
+        *((name, pa.int64()) for name in ("gained", "kept", "forgotten")),
+        *((name, pa.float64()) for name in ("change", "low", "high")),
+    ]
+)
 
 
 def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replace: bool = False) -> Run:
@@ -47,11 +62,12 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
             rows = slice(None) if category == "all" else lined.categories == CATEGORIES.index(category)
             counts += _counts(lined, rows, names, test=test, category=category)
             changes += _changes(lined, rows, names, test=test, category=category)
-    if not tables:
+    if not tables and not any(all(name in run.summary["tables"] for run in runs) for name in ("scan", "replies")):
         raise InputError(
-            "The audits tested no window, answer or secret in common, so there is nothing to compare. Read each "
-            "audit's own report."
+            "The audits tested no window, answer or secret in common, and not all ran the scan, so there is nothing "
+            "to compare. Audit each with the same --tests, or read its own report."
         )
+    findings, by_change = compare_findings(runs[0], runs[-1], (names[0], names[-1]), alike[-1])
     labeled = dict(zip(names, runs, strict=True))
     described = [
         {"run": name, "model": run.summary["model"], "path": str(run.path), "dtype": run.manifest["settings"]["dtype"]}
@@ -65,6 +81,7 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         "same_tokens": same_tokens,
         "left_out": {test: number for test, number in left_out.items() if number},
         "prompts": prompts,
+        "findings": by_change,
         "counts": counts,
         "changes": changes,
     }
@@ -79,8 +96,8 @@ def run_compare(runs: list[Run], out: Path, labels: Sequence[str] | None, replac
         if lacks_hash and (out / SUMMARY).exists() and _models(Run.open(out).summary) != _models(summary):
             raise RunMismatchError(f"{out} holds a comparison of other models. Choose another --out.")
         record(out, work)
-        totals = {"counts": pa.Table.from_pylist(counts), "changes": pa.Table.from_pylist(changes)}
-        finish(out, summary, totals | tables)
+        totals = {"counts": pa.Table.from_pylist(counts, _COUNTS), "changes": pa.Table.from_pylist(changes, _CHANGES)}
+        finish(out, summary, totals | tables | {"findings": findings})
     return Run.open(out)
 
 

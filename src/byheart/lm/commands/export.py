@@ -1,7 +1,7 @@
 """`byheart export`: the records to drop or deduplicate, so that the next training does not learn them.
 
-What the base model reproduces too is left out, since no removal would change that. So are templates, and answers
-too short to tell from a guess.
+What the base model reproduces too is left out, since no removal would change that. So are templates, text that
+only repeats its prompt, and answers too short to tell from a guess.
 """
 
 import functools
@@ -9,6 +9,7 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ from byheart.lm.audit.saved_run import audited_tokenizer
 from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
 from byheart.lm.audit_tests.common.targets import ANSWER, Row
 from byheart.lm.commands import text_lines
-from byheart.lm.pii import Values, holds
+from byheart.lm.commands.reproduced_passages import Pieces, pieces_of
+from byheart.lm.pii import Values
 from byheart.runs.candidates import PASSAGE
 from byheart.runs.run import Run
 from byheart.runs.summaries.audit import rates_of
@@ -43,6 +45,10 @@ RECORDS = pa.schema(
 PARTIAL = (
     "This list is partial, because the audit tested a sample. For all of it, audit without --sample into another "
     "--out, and export that."
+)
+PARTIAL_BY_SUBJECT = (
+    "This list is partial, because the audit tested only some subjects' records. For all of it, audit without "
+    "--subject into another --out, and export that."
 )
 
 _PASSAGE = "reproduced passage"
@@ -90,20 +96,20 @@ def _actions(cause: Cause, digest: Callable[[int], bytes]) -> Iterator[tuple[int
 
 
 def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
-    """One row a record, or a line of a plain text file. That of a sampled audit has the column `partial` too."""
+    """One row a record, or a line of a plain text file. That of a partial audit has the column `partial` too."""
     corpus, by_reason, lines = audited_corpus(run), dict[tuple[int, str], _Entry](), _Lines(dict)
     load_tokenizer = functools.cache(lambda: audited_tokenizer(run, tokenizer))
     digest = functools.cache(lambda document: hashlib.sha256(corpus.document(document).tobytes()).digest())
-    columns = ["kind", "sensitive", "by_base", "document", "offset", "tokens", "category", "text"]
-    added = (pc.field("kind") != PASSAGE) & ~pc.field("by_base")
+    columns = ["kind", "test", "sensitive", "by_base", "document", "offset", "tokens", "category", "places", "text"]
+    added = ~pc.field("by_base")
     findings = [row for piece in table_pieces(run, "findings", columns) for row in piece.filter(added).to_pylist()]
     texts = [row for row in findings if not row["sensitive"] and row["category"] != "reconstruction"]
     texts = [row for row in texts if row["kind"] != ANSWER or row["tokens"] >= SHORT_TOKENS]
     for cause in (
         *_secrets([row for row in findings if row["sensitive"]], run, corpus, load_tokenizer, lines),
         *_answers([row for row in texts if row["kind"] == ANSWER], corpus),
-        *_other_texts([row for row in texts if row["kind"] != ANSWER], corpus),
-        *_windows(run, corpus, load_tokenizer, lines),
+        *_other_texts([row for row in texts if row["kind"] not in (ANSWER, PASSAGE)], corpus),
+        *_passages([row for row in texts if row["kind"] == PASSAGE], run, corpus, load_tokenizer, lines),
     ):
         for document, action, keep in _actions(cause, digest):
             entry = by_reason.setdefault((document, cause.reason), _Entry(document, cause.excerpt))
@@ -119,9 +125,14 @@ def records_to_remove(run: Run, tokenizer: Any, redact: bool) -> pa.Table:
         shown = None if redact or entry.excerpt is None else entry.excerpt[:_EXCERPT_CHARACTERS]
         rows.append(vars(entry) | {"source": source.name, source.unit: line, "reason": reason, "excerpt": shown})
     table = pa.Table.from_pylist(rows, RECORDS)
-    if _is_sampled(run.summary):
-        return table.append_column("partial", pa.array([PARTIAL for _ in rows], pa.string()))
+    if why := why_partial(run):
+        return table.append_column("partial", pa.array([why for _ in rows], pa.string()))
     return table
+
+
+def why_partial(run: Run) -> str | None:
+    sampled = PARTIAL if _is_sampled(run.summary) else None
+    return PARTIAL_BY_SUBJECT if run.manifest["settings"].get("subject") else sampled
 
 
 def _is_sampled(summary: dict[str, Any]) -> bool:
@@ -148,14 +159,18 @@ def _secrets(
     """Every record that holds a leaked value, also where the audit did not test it."""
     if not findings:
         return
-    kinds, tested = {row["text"]: row["kind"] for row in findings}, Counter[tuple[int, str]]()
-    for piece in table_pieces(run, "secrets", ["document", "value"]) if "secrets" in run.summary["tables"] else ():
-        tested.update(zip(*piece.to_pydict().values(), strict=True))
+    kinds, tested = {row["text"]: row["kind"] for row in findings}, defaultdict[int, Counter[str]](Counter)
+    table = next((name for name in ("values", "secrets") if name in run.summary["tables"]), None)
+    for piece in table_pieces(run, table, ["document", "value"]) if table else ():
+        for row in piece.to_pylist():
+            if row["value"] in kinds:
+                tested[row["document"]][row["value"]] += 1
+    for row in findings:
+        tested[row["document"]].setdefault(row["text"], 1)
     tokenizer, values, holders = load_tokenizer(), Values(kinds), defaultdict(list)
     for document in range(len(corpus.ends)):
         text = decode(tokenizer, corpus.document(document))
-        held = {value: tested[document, value] for value in values.within(text)}
-        held = {value: places for value, places in held.items() if places or holds(text, value)}
+        held = dict.fromkeys(values.held_by(text), 0) | tested.get(document, {})
         for value in held:
             holders[value].append(document)
         if held and corpus.source(document).format == "text":
@@ -190,32 +205,35 @@ def _other_texts(findings: list[Row], corpus: StoredCorpus) -> Iterator[Cause]:
             yield Cause(documents, f"reproduced {row['kind']}", row["text"])
 
 
-def _windows(run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines) -> Iterator[Cause]:
-    """Window by window, since a record may share only a part of a passage, and the base may give only a part."""
-    settings = run.manifest["settings"]
-    if not run.summary["windows"]["extracted"]:
-        return
-    added = pc.field("extracted") & (pc.field("category") != "reconstruction")
-    if run.summary["base"]:
-        added &= ~pc.field("extracted_by_base")
-    if not len(spans := pa.concat_tables(piece.filter(added) for piece in table_pieces(run, "spans"))):
-        return
-    passages = defaultdict[int, list[Row]](list)
-    for row in run.table("passages").to_pylist():
-        passages[row["document"]].append(row | {"start": row["offset"] + settings["prompt_tokens"]})
-    texts = {document: rows[0]["text"] for document, rows in passages.items()}
-    starts = corpus.starts(spans["document"].to_numpy()) + spans["offset"].to_numpy() + settings["prompt_tokens"]
-    holders = documents_holding(corpus.tokens, corpus.ends, starts, length := settings["continuation_tokens"])
-    held, lengths = Counter(each for documents in holders for each in documents), corpus.lengths()
-    step = min(settings["stride"] or length, length)
-    copies = {each for each, count in held.items() if 2 * (settings["prompt_tokens"] + count * step) > lengths[each]}
-    copies -= set(corpus.answers()[0].tolist())  # chats that share a long system prompt still differ in what matters
-    if files := [document for document in held if corpus.source(document).format == "text"]:
-        wanted = {corpus.tokens[start : start + length].tobytes() for start in starts.tolist()}
-        for document in files:
-            tokens = corpus.document(document)
-            places = text_lines.starts_of(wanted, length, tokens)
-            found = text_lines.of_sequences(tokens, places, length, passages[document], load_tokenizer)
-            lines[document, _PASSAGE].update(found)
-    for documents in holders:
+def _passages(
+    findings: list[Row], run: Run, corpus: StoredCorpus, load_tokenizer: Callable[[], Any], lines: _Lines
+) -> Iterator[Cause]:
+    """Piece by piece, since a record may share only a part of a passage, and the base may give only a part."""
+    groups, texts = pieces_of(run, corpus, findings), dict[int, str]()
+    holders = [documents_holding(corpus.tokens, corpus.ends, each.starts, each.length) for each in groups]
+    sought, most = defaultdict[int, list[tuple[Pieces, set[bytes]]]](list), Counter[int]()
+    for pieces, own in zip(groups, holders, strict=True):
+        wanted = {corpus.tokens[start : start + pieces.length].tobytes() for start in pieces.starts.tolist()}
+        for document, number in Counter(chain.from_iterable(own)).items():
+            sought[document].append((pieces, wanted))
+            most[document] += number * (pieces.prompt_tokens + pieces.length)
+        texts = {document: rows[0]["text"] for document, rows in pieces.passages.items()} | texts
+    texts = {row["document"]: row["text"] for row in findings} | texts
+    chats, copies = set(corpus.answers()[0].tolist()), set[int]()
+    for document, own_pieces in sought.items():
+        tokens, is_file = corpus.document(document), corpus.source(document).format == "text"
+        # Chats that share a long system prompt still differ in what matters.
+        may_be_copy = document not in chats and 2 * most[document] > len(tokens)
+        is_held = np.zeros(len(tokens), bool)
+        for pieces, wanted in own_pieces if is_file or may_be_copy else ():
+            starts = text_lines.starts_of(wanted, pieces.length, tokens)
+            for start in starts:
+                is_held[max(start - pieces.prompt_tokens, 0) : start + pieces.length] = True
+            if is_file:
+                known = pieces.passages.get(document, [])
+                for line, text in text_lines.of_sequences(tokens, starts, pieces.length, known, load_tokenizer):
+                    lines[document, _PASSAGE].setdefault(line, text)
+        if may_be_copy and 2 * is_held.sum() > len(tokens):
+            copies.add(document)
+    for documents in chain.from_iterable(holders):
         yield Cause(documents, _PASSAGE, next((texts[each] for each in documents if each in texts), None), copies)

@@ -12,6 +12,7 @@ from byheart.lm.audit_tests.common.targets import Row
 from byheart.lm.pii import holds
 
 _AROUND = 8  # characters on each side, which tell a value from a part of a longer one
+_GUESSED_TOKENS = 4  # a passage often begins or ends with fewer of a neighbouring line
 
 
 def starts_of(wanted: Container[bytes], length: int, tokens: NDArray[Any]) -> list[int]:
@@ -37,19 +38,28 @@ def of_sequences(
 
     The document's `passages` know their lines, so the tokenizer is loaded only for a copy outside them.
     """
-    firsts, inside, others = [each["start"] for each in passages], set(), []
+    firsts, inside, others = [each["start"] for each in passages], set(), list[list[int]]()
     for start in starts:
         number = bisect_right(firsts, start) - 1
         if number >= 0 and start + length <= firsts[number] + passages[number]["tokens"]:
             inside.add(number)
+        elif others and start < others[-1][1]:
+            others[-1][1] = start + length
         else:
-            others.append(start)
+            others.append([start, start + length])
     for number in sorted(inside):
-        yield from _numbered(passages[number]["text"], passages[number]["line"])
+        yield from _of_passage(passages[number]["text"], passages[number]["tokens"], passages[number]["line"])
     line, since = 1, 0
-    for start in others:
+    for start, end in others:
         line, since = line + decode(load_tokenizer(), tokens[since:start]).count("\n"), start
-        yield from _numbered(decode(load_tokenizer(), tokens[start : start + length]), line)
+        yield from _of_passage(decode(load_tokenizer(), tokens[start:end]), end - start, line)
+
+
+def _of_passage(text: str, tokens: int, first: int) -> list[tuple[int, str]]:
+    """Without a first or last line that it only touches."""
+    lines, edges = list(_numbered(text, first)), (first, first + text.count("\n"))
+    least = _GUESSED_TOKENS * len(text) / tokens
+    return [(line, part) for line, part in lines if line not in edges or len(part) >= least] or lines
 
 
 def _numbered(text: str, first: int) -> Iterator[tuple[int, str]]:

@@ -1,6 +1,7 @@
 """The report of `compare`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,13 +15,88 @@ from byheart.report.lm.windows import COLOURS
 from byheart.report.plots import legend_above, name_steps
 from byheart.report.rows import Row, matching, side
 from byheart.report.svg import QUIET, Chart
+from byheart.runs.findings import SEVERITIES
 from byheart.runs.run import Run
 
 _TRANSITIONS = {"kept": QUIET, "gained": "#c4501b", "forgotten": "#2f6fb0"}
+_FATES = ["new", "fixed", "remaining"]
+_NAMED = 5  # new findings of high severity, in the sentence
+_LISTED = 100  # and in the table
+_LIMITS = [
+    "An early checkpoint is tested on all the text, including any that it had not yet seen.",
+    "What is fixed or forgotten was not given out in the ways that the audits try. Other ways may still draw it out.",
+]
 
 
 def build(run: Run) -> Document:
     summary = run.summary
+    names, doubts = [each["run"] for each in summary["runs"]], summary["doubts"]
+    document = _of_rates(summary) if summary["counts"] else _of_findings(summary)
+    warning = f"Inconclusive: the counts of {listed(list(doubts))} may be too low. " if doubts else ""
+    paragraphs = [f"Doubt about {name}: {doubt}" for name, own_doubts in doubts.items() for doubt in own_doubts]
+    sections = []
+    if "findings" in summary["tables"]:
+        worst = matching(run.table("findings").to_pylist(), change="new", severity="high")
+        paragraphs += _findings(summary["findings"], worst, names)
+        sections += [_new_findings(worst, names[-1])] if worst else []
+    return replace(
+        document,
+        headline=warning + document.headline,
+        paragraphs=paragraphs + document.paragraphs,
+        sections=sections + document.sections,
+    )
+
+
+def _subject(summary: Row) -> str:
+    return f"Comparison of {count(len(summary['runs']), 'audit')} against {summary['corpus']}"
+
+
+def _findings(fates: Row, worst: list[Row], names: list[str]) -> Iterator[str]:
+    """`worst` are the new ones of high severity."""
+    named = [f"{row['finding']} ({row['kind']}, {row['place']})" for row in worst[:_NAMED]]
+    named += [f"{len(worst) - _NAMED:,} more"] if len(worst) > _NAMED else []
+    tallies = [f"{_by_severity(fates[fate])} {fate}" for fate in _FATES]
+    yield f"Findings from {names[0]} to {names[-1]}: {listed(tallies)}." + (
+        f" New and of high severity: {listed(named)}." if worst else ""
+    )
+    for end, own, other in (("last", names[-1], names[0]), ("first", names[0], names[-1])):
+        if sum((severities := fates["left_out"][end]).values()):
+            yield (
+                f"Of the findings of {own}, the comparison leaves out {_by_severity(severities)} that {other} did not "
+                f"look for in the same way. The report of {own} has them."
+            )
+
+
+def _by_severity(severities: dict[str, int]) -> str:
+    each = ", ".join(f"{severities[name]:,} {name}" for name in SEVERITIES if severities[name])
+    return f"{sum(severities.values()):,} ({each})" if each else "0"
+
+
+def _new_findings(worst: list[Row], last: str) -> Section:
+    shown = f"These are the first {_LISTED} of {len(worst):,}. " if len(worst) > _LISTED else ""
+    return Section(
+        "New findings of high severity",
+        f"{shown}The ids are those of {last}, where replay shows the text of each.",
+        table=tabulate(worst[:_LISTED], {name: f"{{{name}}}" for name in ("finding", "kind", "match", "place")}),
+    )
+
+
+def _of_findings(summary: Row) -> Document:
+    """For audits that have no window, answer or secret in common."""
+    fates, first, last = summary["findings"], summary["runs"][0]["run"], summary["runs"][-1]["run"]
+    new, fixed, remaining = (sum(fates[fate].values()) for fate in _FATES)
+    return Document(
+        _subject(summary),
+        f"From {first} to {last}: {count(new, 'new finding')}, {fixed:,} fixed and {remaining:,} remaining.",
+        [*_precision(summary["runs"]), *_left_out(summary)],
+        Table(["findings", *SEVERITIES], [[fate, *(f"{fates[fate][s]:,}" for s in SEVERITIES)] for fate in _FATES]),
+        _LIMITS,
+        [],
+        SOURCE,
+    )
+
+
+def _of_rates(summary: Row) -> Document:
     test, *others = dict.fromkeys(row["test"] for row in summary["counts"])
     counts = {name: matching(summary["counts"], test=test, category=name) for name in ("all", *COLOURS)}
     totals, names = counts.pop("all"), [each["run"] for each in summary["runs"]]
@@ -46,14 +122,11 @@ def build(run: Run) -> Document:
     shares = {name: [row["share"] or 0 for row in rows] for name, rows in counts.items()}
     transitions = {name: [-row[name] if name == "forgotten" else row[name] for row in steps] for name in _TRANSITIONS}
     possible = f", of {summary['possible']:,}" if test == "windows" else ""
-    doubts = summary["doubts"]
-    warning = f"Inconclusive: the counts of {listed(list(doubts))} may be too low. " if doubts else ""
     return Document(
-        f"Comparison of {count(len(names), 'audit')} against {summary['corpus']}",
-        f"{warning}From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
+        _subject(summary),
+        f"From {names[0]} to {names[-1]}, reproduced {test} go from {first['extracted']:,} to "
         f"{last['extracted']:,} of {first['tested']:,}.",
         [
-            *(f"Doubt about {name}: {doubt}" for name, own_doubts in doubts.items() for doubt in own_doubts),
             f"The rate changes by {rate_change(whole, 'change')} points, {direction}: {whole['gained']:,} {test} were "
             f"gained, {whole['kept']:,} kept and {whole['forgotten']:,} forgotten.",
             *(_other(summary, each) for each in others),
@@ -62,11 +135,7 @@ def build(run: Run) -> Document:
             *_left_out(summary),
         ],
         Table(["audit", "reproduced", "rate (95% CI)", *counts], by_run),
-        [
-            "An early checkpoint is tested on all the text, including any that it had not yet seen.",
-            "What is forgotten is no longer reproduced verbatim by greedy decoding. Other ways may still draw it out.",
-            "The 95% CIs are clustered by document with its copies, and do not cover another training run.",
-        ],
+        [*_LIMITS, "The 95% CIs are clustered by document with its copies, and do not cover another training run."],
         [
             Section(
                 "Counts by category",

@@ -1,0 +1,161 @@
+"""Whether an audit looked where, and in the way that, another audit of the same records found something."""
+
+from collections import defaultdict
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from byheart.data.tokens.mapped_array import Array
+from byheart.data.tokens.store import StoredCorpus
+from byheart.lm.audit_tests.common.blocks import trained_tokens
+from byheart.lm.audit_tests.common.leaks import is_unlikely
+from byheart.lm.audit_tests.common.targets import Row
+from byheart.lm.commands.alignment import REPLIES, answer_keys, differing_settings, same_windows
+from byheart.lm.pii import RECORD_SPECIFIC
+from byheart.runs.run import Run
+from byheart.runs.tables import table_pieces
+
+_LEAST_SCANNED = 0.75  # of a run's tokens. The rest may be of a template that the other audit did not use
+
+
+def has_run(run: Run, test: str) -> bool:
+    return test in run.summary["tests"] and not run.summary["tests"][test]["skip_reason"]
+
+
+class Search:
+    """What the `other` audit did about the candidate findings of one's `own`."""
+
+    def __init__(self, own: Run, other: Run, same_tokens: bool) -> None:
+        self._own, self._other, self._same_tokens = own, other, same_tokens
+        self._offsets = cache(self._aligned)
+
+    def offsets(self, found: Row) -> Array:
+        """Where the other audit has those of its tokens that it has, in the same record."""
+        offsets = np.arange(found["offset"], found["offset"] + found["tokens"])
+        if self._same_tokens:
+            return offsets
+        offsets = self._offsets(found["document"])[offsets]
+        return offsets[offsets >= 0]
+
+    def looked_for(self, found: Row) -> bool:
+        if found["sensitive"]:
+            return self._tried_value(found)
+        if not has_run(self._other, found["test"]):
+            return False
+        if found["test"] == "windows":
+            return self._same_windows
+        if found["test"] == "scan":
+            return self._scanned(found)
+        if found["test"] == "answers":
+            return self._answered(found)
+        if found["test"] == "replies":
+            return "with_passages" in self._other.summary["replies"] and self._has(found) and self._asked(found)
+        return self._chose_alike(found["test"])
+
+    def _chose_alike(self, test: str) -> bool:
+        return self._same_tokens and not differing_settings(self._own, self._other, test)
+
+    def _has(self, found: Row) -> bool:
+        """Whether the other audit took this text for training text, and for that of a subject to audit."""
+        ours, theirs = self._own.manifest["settings"], self._other.manifest["settings"]
+        if subjects := theirs.get("subject"):
+            is_chosen = subjects == ours.get("subject") or found["subject"] in subjects
+            if not is_chosen or theirs["subject_field"] != ours.get("subject_field"):
+                return False
+        if self._same_tokens and ours["train_on"] == theirs["train_on"]:
+            return True
+        corpus, document = self._corpora[1], found["document"]
+        trained = trained_tokens(corpus, document, 0, len(corpus.document(document)))
+        return bool(trained[self.offsets(found)].sum() >= _LEAST_SCANNED * found["tokens"])
+
+    def _scanned(self, found: Row) -> bool:
+        ours, theirs = (run.manifest["settings"]["context_tokens"] for run in (self._own, self._other))
+        scan = self._other.summary["scan"]
+        read_all = scan["blocks_searched"] == scan["blocks"] and theirs >= ours
+        return (read_all or self._chose_alike("scan")) and self._has(found)
+
+    def _answered(self, found: Row) -> bool:
+        offsets, answers = self.offsets(found), self._answers[found["document"]]
+        return any(2 * tokens_in(offsets, row) > found["tokens"] for row in answers if not row["copied"])
+
+    def _tried_value(self, found: Row) -> bool:
+        is_exact, in_place = found["match"] == "exact", found["elicited_by"] == "own_prefix"
+        if not in_place and not self._asked(found):
+            return False
+        if not has_run(self._other, "secrets"):  # then no table says which values its replies were searched for
+            bases = {run.manifest["fingerprints"]["base_model"] for run in (self._own, self._other)}
+            needs_base = found["kind"] == RECORD_SPECIFIC or not is_exact
+            return not in_place and self._chose_alike("secrets") and (len(bases) == 1 or not needs_base)
+        tested = [row for row in self._values[found["document"]] if not (in_place and row["copied"])]
+        if is_exact:  # two bases may set a record-specific value apart in two ways
+            offsets = self.offsets(found)
+            parts = (row["value"] for row in tested if tokens_in(offsets, row))
+            return any(row["value"] == found["text"] for row in tested) or any(each in found["text"] for each in parts)
+        scored = [row for row in tested if "base_bits" in row and (row["probability"] is not None or not in_place)]
+        return any(row["value"] == found["text"] and is_unlikely(row) for row in scored)
+
+    def _asked(self, found: Row) -> bool:
+        """Whether the other audit generated a reply to the prompt that drew it out."""
+        store = "heldout" if found["elicited_by"] == "heldout_prompt" else "corpus"
+        prints = {run.manifest["fingerprints"].get(store) for run in (self._own, self._other)}
+        if store == "heldout" and len(prints) > 1:
+            return False
+        if has_run(self._own, "replies") and has_run(self._other, "replies"):
+            return found["reply_document"] in self._asked_records[store]
+        replied = has_run(self._other, "secrets") or has_run(self._other, "replies")
+        return replied and self._chose_alike("replies")
+
+    @cached_property
+    def _asked_records(self) -> dict[str, set[int]]:
+        """For each store, the records of which the other audit used every prompt that this one did."""
+        runs, records = [self._own, self._other], defaultdict[str, set[int]](set)
+        for store, name in REPLIES.items():
+            is_same = store == "corpus" or len({run.manifest["fingerprints"].get(store) for run in runs}) == 1
+            if is_same and all(name in run.summary["tables"] for run in runs):
+                tables = [run.table(name) for run in runs]
+                ours, theirs = answer_keys(runs, store, tables, self._same_tokens)
+                documents, common = tables[0]["document"].to_pylist(), set(theirs) - {None}
+                lacking = {document for document, key in zip(documents, ours, strict=True) if key not in common}
+                records[store] = set(documents) - lacking
+        return records
+
+    @cached_property
+    def _same_windows(self) -> bool:
+        return self._same_tokens and same_windows(self._own, self._other)
+
+    @cached_property
+    def _answers(self) -> dict[int, list[Row]]:
+        return self._by_document("answers", ["copied"])
+
+    @cached_property
+    def _values(self) -> dict[int, list[Row]]:
+        if "values" in self._other.summary["tables"]:
+            return self._by_document("values", ["copied", "value", "kind", "probability", "base_bits"])
+        return self._by_document("secrets", ["copied", "value"])
+
+    def _by_document(self, table: str, columns: list[str]) -> dict[int, list[Row]]:
+        rows, names = defaultdict[int, list[Row]](list), ["document", "offset", "tokens", *columns]
+        for piece in table_pieces(self._other, table, names) if table in self._other.summary["tables"] else ():
+            for row in piece.to_pylist():
+                rows[row["document"]].append(row)
+        return rows
+
+    @cached_property
+    def _corpora(self) -> list[StoredCorpus]:
+        return [StoredCorpus(run.path / "corpus") for run in (self._own, self._other)]
+
+    def _aligned(self, document: int) -> Any:
+        """For each token of a record, its offset as the other audit rendered it, or -1."""
+        ours, theirs = (corpus.document(document).tolist() for corpus in self._corpora)
+        offsets = np.full(len(ours), -1)
+        for block in Levenshtein.editops(ours, theirs, score_hint=64).as_matching_blocks():
+            offsets[block.a : block.a + block.size] = np.arange(block.b, block.b + block.size)
+        return offsets
+
+
+def tokens_in(offsets: Array, span: Row) -> int:
+    """How many of the sorted `offsets` lie in the span."""
+    first, end = offsets.searchsorted([span["offset"], span["offset"] + span["tokens"]])
+    return int(end - first)
