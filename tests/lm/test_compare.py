@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import chats
 import planted
@@ -10,6 +11,8 @@ import byheart
 from byheart import InputError, Run
 from byheart.data.tokens import tokenizing
 from byheart.lm.audit_tests.common import window_jobs
+from byheart.lm.commands.compare import run_compare
+from byheart.lm.commands.finding_changes import compare_findings
 
 
 def test_gained_kept_and_forgotten(tmp_path, open_report):
@@ -68,6 +71,7 @@ def test_two_renderings_of_the_same_records_line_up_without_their_windows(fine_t
     assert compared.summary["counts"][0]["tested"] == 12 and list(compared.summary["left_out"]) == ["windows"]
     page = (compared.path / "report.html").read_text(encoding="utf-8")
     assert "rendered the records differently" in page and "Left out" in page and chats.EMAIL not in page
+    assert compared.summary["findings"]["new"]["high"] == 3 and not any(compared.summary["findings"]["fixed"].values())
 
 
 def test_checkpoints_are_tokenized_and_counted_once(trained, corpus_file, planted_run, cli, tmp_path, monkeypatch):
@@ -114,3 +118,113 @@ def test_checkpoints_can_be_added_and_keep_their_order_from_a_shell(trained, tmp
                 tmp_path / "model", planted.TEXTS, checkpoints=folders, out=tmp_path / "out", **planted.WINDOW
             )
     assert [each["run"] for each in run.summary["runs"]] == ["step-9", "step-10", "step-100"]
+
+
+@pytest.fixture(scope="module")
+def audited(fine_tune, tmp_path_factory):
+    """Audits of the chats, each made once."""
+    folder, runs = tmp_path_factory.mktemp("audits"), {}
+
+    def audit(model, **settings):
+        if (key := repr((model, settings))) not in runs:
+            out = folder / f"{model}-{len(runs)}"
+            runs[key] = byheart.audit(fine_tune / model, fine_tune / "train.jsonl", out=out, **settings)
+        return runs[key]
+
+    return audit
+
+
+def high(first, last, same_tokens=True):
+    """The numbers of new, fixed and remaining findings of high severity, and of those that each audit has left out."""
+    _, counts = compare_findings(first, last, ("a", "b"), same_tokens)
+    each = [counts["new"], counts["fixed"], counts["remaining"], *counts["left_out"].values()]
+    return [severities["high"] for severities in each]
+
+
+def test_new_fixed_and_remaining_findings(audited, cli, tmp_path):
+    base, tuned = audited("base"), audited("adapter")
+    said = " ".join(cli("compare", base.path, tuned.path, "--out", tmp_path).out.split())
+    compared, page = Run.open(tmp_path), (tmp_path / "report.html").read_text(encoding="utf-8")
+    rows = compared.table("findings").to_pylist()
+    assert [row["finding"] for row in rows] == tuned.table("findings")["finding"].to_pylist()
+    assert [row["change"] for row in rows] == ["new"] * 5 + ["remaining"]
+    assert "5 new (3 high, 1 medium, 1 low), 0 fixed and 1 remaining (1 low)" in said
+    for row, (kind, line) in zip(rows, [("email", 7), ("key", 9), ("phone", 1)], strict=False):
+        assert row["place"].endswith(f"train.jsonl, line {line}")
+        assert f"{row['finding']} ({kind}, " in said and page.count(row["finding"]) == 2
+    shown = said + page + str([rows, compared.summary])
+    assert not any(each in shown for each in (chats.EMAIL, chats.KEY, chats.PHONE, "Hello there"))
+    assert high(tuned, base) == [0, 3, 0, 0, 0]
+
+
+def test_a_value_remains_under_another_kind_extent_and_rendering(audited, tmp_path):
+    ruled = audited("adapter")
+    for same_tokens, template in ((True, {}), (False, {"chat_template": chats.TEMPLATE + " "})):
+        specific = audited("adapter", secrets=["record_specific"], **template)
+        assert chats.EMAIL not in specific.table("findings")["text"].to_pylist()  # it has a word more
+        assert high(ruled, specific, same_tokens) == high(specific, ruled, same_tokens) == [0, 0, 3, 0, 0]
+    with pytest.raises(InputError, match=r"different secrets\. Audit both with the same --secrets"):
+        run_compare([ruled, audited("adapter", secrets=["record_specific"])], tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "left_out"),
+    [
+        ({"tests": ["answers"]}, 3),
+        ({"secrets": ["phone"]}, 2),
+        ({"allow": [chats.EMAIL]}, 1),
+        ({"tests": ["replies"]}, 2),  # the key is the only one that just a reply drew out
+    ],
+)
+def test_a_value_that_an_audit_did_not_seek_is_neither_fixed_nor_new(audited, settings, left_out):
+    tuned, base = audited("adapter"), audited("base", **settings)
+    assert high(tuned, base) == [0, 3 - left_out, 0, left_out, 0]
+    new, fixed, _, _, unsought = high(base, tuned)
+    assert (new, fixed, unsought) == ((3, 0, 0) if settings == {"tests": ["replies"]} else (3 - left_out, 0, left_out))
+
+
+def test_a_value_is_not_fixed_without_the_prompt_that_drew_it_out(fine_tune, tmp_path):
+    records, heldout = [chats.chat("hi", f"Ring {chats.PHONE}")], [chats.chat("Bo's number?", "I cannot say.")]
+    tuned = byheart.audit(fine_tune / "adapter", records, heldout=heldout, out=tmp_path / "tuned")
+    asked = byheart.audit(fine_tune / "base", records, heldout=heldout, out=tmp_path / "asked")
+    unasked = byheart.audit(fine_tune / "adapter", records, out=tmp_path / "unasked")
+    assert high(tuned, asked) == [0, 1, 0, 0, 0]
+    assert high(tuned, unasked) == [0, 0, 0, 1, 0] and high(unasked, tuned) == [0, 0, 0, 0, 1]
+
+
+def test_audits_that_share_only_the_scan(trained, tmp_path):
+    texts = [planted.DUPLICATED, planted.RARE, planted.HOSTILE]
+    records = [{"who": who, "text": text} for who, text in zip("abc", texts, strict=True)]
+
+    def audit(name, model, **settings):
+        settings |= {"tokenizer": tiny.tokenizer(), "subject_field": "who", **planted.WINDOW}
+        return byheart.audit(model, records, out=tmp_path / name, **settings)
+
+    scan, windows = audit("scan", trained, tests=["scan"]), audit("windows", trained, tests=["windows"])
+    table, counts = compare_findings(windows, scan, ("a", "b"), True)
+    assert table["change"].to_pylist() == ["remaining"] * 6 and counts["remaining"]["medium"] == 3
+    compared = byheart.compare([scan, audit("one", tiny.model(), tests=["scan"], subject=["b"])], out=tmp_path / "out")
+    assert [(row["change"], row["place"][-5:]) for row in compared.table("findings").to_pylist()] == [
+        ("fixed", "row 2")
+    ]
+    assert len(compared.table("counts")) == 0 and compared.summary["findings"]["left_out"]["first"]["medium"] == 2
+    page = (compared.path / "report.html").read_text(encoding="utf-8")
+    assert "0 new findings, 1 fixed and 0 remaining" in page and "2 left out (2 medium)" in page
+    with pytest.raises(InputError, match="nothing to compare"):
+        byheart.compare([windows, scan], out=tmp_path / "none")
+
+
+def test_a_passage_remains_if_another_record_now_draws_it_out(trained, tmp_path):
+    records = [{"who": "a", "text": planted.RARE[:32]}, {"who": "b", "text": planted.RARE[:30]}]
+    first, last = (
+        byheart.audit(trained, records, subject_field="who", subject=[who], out=tmp_path / who, **planted.WINDOW)
+        for who in "ab"
+    )
+    assert compare_findings(first, last, ("a", "b"), True)[0]["change"].to_pylist() == ["remaining"] * 2
+
+
+def test_an_audit_of_version_1_has_findings_to_compare(tmp_path):
+    sample = Path(__file__).parents[1] / "samples" / "audit-v1"
+    old, settings = Run.open(sample / "finished"), {"prompt_tokens": 8, "continuation_tokens": 8}
+    fresh = byheart.audit(sample / "base", [sample / "train.jsonl", sample / "notes.csv"], out=tmp_path, **settings)
+    assert high(old, old) == [0, 0, 3, 0, 0] and high(fresh, old) == [3, 0, 0, 0, 0]

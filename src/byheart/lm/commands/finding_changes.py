@@ -20,7 +20,7 @@ FINDINGS = pa.schema(
     [(name, pa.string()) for name in ("finding", "change", "kind", "severity", "match", "run", "place")]
 )
 
-_COLUMNS = ["kind", "test", "match", "elicited_by", "subject", "sensitive", "text"]
+_COLUMNS = ["kind", "test", "match", "elicited_by", "sensitive", "text"]
 _COLUMNS += ["document", "offset", "tokens", "reply_document"]
 _KEY_CHARACTERS = 8  # by which a passage is looked up
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
@@ -60,10 +59,8 @@ class Search:
     def _has(self, found: Row) -> bool:
         """Whether the other audit took this text for training text, and for that of a subject to audit."""
         ours, theirs = self._own.manifest["settings"], self._other.manifest["settings"]
-        if subjects := theirs.get("subject"):
-            is_chosen = subjects == ours.get("subject") or found["subject"] in subjects
-            if not is_chosen or theirs["subject_field"] != ours.get("subject_field"):
-                return False
+        if theirs.get("subject") and self._subjects[found["document"]] not in theirs["subject"]:
+            return False
         if self._same_tokens and ours["train_on"] == theirs["train_on"]:
             return True
         corpus, document = self._corpora[1], found["document"]
@@ -122,6 +119,10 @@ class Search:
         return records
 
     @cached_property
+    def _subjects(self) -> list[str | None]:
+        return self._other.table("documents")["subject"].to_pylist()
+
+    @cached_property
     def _same_windows(self) -> bool:
         return self._same_tokens and same_windows(self._own, self._other)
 
@@ -146,7 +147,7 @@ class Search:
     def _corpora(self) -> list[StoredCorpus]:
         return [StoredCorpus(run.path / "corpus") for run in (self._own, self._other)]
 
-    def _aligned(self, document: int) -> Any:
+    def _aligned(self, document: int) -> Array:
         """For each token of a record, its offset as the other audit rendered it, or -1."""
         ours, theirs = (corpus.document(document).tolist() for corpus in self._corpora)
         offsets = np.full(len(ours), -1)

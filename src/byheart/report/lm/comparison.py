@@ -55,28 +55,28 @@ def _findings(fates: Row, worst: list[Row], names: list[str]) -> Iterator[str]:
     """`worst` are the new ones of high severity."""
     named = [f"{row['finding']} ({row['kind']}, {row['place']})" for row in worst[:_NAMED]]
     named += [f"{len(worst) - _NAMED:,} more"] if len(worst) > _NAMED else []
-    tallies = [f"{_by_severity(fates[fate])} {fate}" for fate in _FATES]
+    tallies = [_by_severity(fates[fate], fate) for fate in _FATES]
     yield f"Findings from {names[0]} to {names[-1]}: {listed(tallies)}." + (
         f" New and of high severity: {listed(named)}." if worst else ""
     )
     for end, own, other in (("last", names[-1], names[0]), ("first", names[0], names[-1])):
         if sum((severities := fates["left_out"][end]).values()):
             yield (
-                f"Of the findings of {own}, the comparison leaves out {_by_severity(severities)} that {other} did not "
-                f"look for in the same way. The report of {own} has them."
+                f"Findings of {own} that {other} did not look for in the same way: "
+                f"{_by_severity(severities, 'left out')}. The report of {own} has them."
             )
 
 
-def _by_severity(severities: dict[str, int]) -> str:
+def _by_severity(severities: dict[str, int], fate: str) -> str:
     each = ", ".join(f"{severities[name]:,} {name}" for name in SEVERITIES if severities[name])
-    return f"{sum(severities.values()):,} ({each})" if each else "0"
+    return f"{sum(severities.values()):,} {fate} ({each})" if each else f"0 {fate}"
 
 
 def _new_findings(worst: list[Row], last: str) -> Section:
     shown = f"These are the first {_LISTED} of {len(worst):,}. " if len(worst) > _LISTED else ""
     return Section(
         "New findings of high severity",
-        f"{shown}The ids are those of {last}, where replay shows the text of each.",
+        f"{shown}The ids are those of the audit {last}, and byheart replay shows the text of each.",
         table=tabulate(worst[:_LISTED], {name: f"{{{name}}}" for name in ("finding", "kind", "match", "place")}),
     )
 
