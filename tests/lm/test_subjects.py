@@ -98,6 +98,16 @@ def test_a_leaked_value_is_put_down_to_its_owner_and_held_out_records_need_no_fi
     assert chats.EMAIL in [row["text"] for row in found]
 
 
+def test_a_value_in_two_people_s_records_counts_for_both_whatever_drew_it_out(fine_tune, tmp_path):
+    records = [*chats.RECORDS, chats.chat("other?", f"Take {chats.KEY}")]
+    owners = [*["Bo"] * 3, *["Bea"] * 3, "Ada", None, "Kim", "Cy", "Lu"]
+    rows = [record | {"who": who} for record, who in zip(records, owners, strict=True)]
+    for folder, chosen, leaked in (("all", [], {"Bo", "Bea", "Ada", "Kim", "Lu"}), ("two", ["Lu", "Cy"], {"Lu"})):
+        run = byheart.audit(fine_tune / "adapter", rows, out=tmp_path / folder, subject_field="who", subject=chosen)
+        assert {name for name, _, _, severity in rows_of(run) if severity == "high"} == leaked
+        assert run.table("findings")["text"].to_pylist().count(chats.KEY) == 1 and not run.summary["doubts"]
+
+
 @pytest.mark.parametrize(
     ("flags", "said", "unsaid"),
     [
