@@ -44,8 +44,8 @@ def _measure(audit: Audit, split: Split) -> TestResult:
                 of_others[each.reply] += each.is_stranger
     found = passages_in(audit, split, replies)
     np.add.at(passages, [row["reply"] for row in found], 1)
-    summary = {"prompts": len(replies), "leaking": values, "strangers": of_others, "with_passages": passages}
-    summary |= {name: int(np.count_nonzero(each)) for name, each in summary.items() if name != "prompts"}
+    counts = {"leaking": values, "strangers": of_others, "with_passages": passages}
+    summary = {"prompts": len(replies)} | {name: int(np.count_nonzero(each)) for name, each in counts.items()}
     if not len(replies):
         return TestResult(summary)
     columns = {"values": values, "values_of_others": of_others, "passages": passages}

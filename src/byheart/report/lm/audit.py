@@ -85,7 +85,7 @@ def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[st
 def _beyond_the_rates(summary: AuditSummary) -> Iterator[str]:
     values, own = summary["secrets"].get("values", {}), summary["secrets"].get("record_specific", {})
     if own.get("found"):
-        yield f"It gave out {own['given_out']:,} of {count(own['found'], 'record-specific value')}, which no rule matches."
+        yield f"It gave out {own['given_out']:,} of {count(own['found'], 'value')} that no rule matches."
     ways = {"near": "nearly or in part", "sampled": "only under sampling"}
     if inexact := [f"{values[match]:,} {how}" for match, how in ways.items() if values.get(match)]:
         yield f"Of the values that it gave out, it gave {listed(inexact)}. The rates count only verbatim ones."

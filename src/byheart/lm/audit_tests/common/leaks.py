@@ -195,7 +195,7 @@ def value_candidates(audit: Audit, secrets: pa.Table, *, only_replies: bool = Fa
         if not (way := min(ways, key=lambda way: MATCHES.index(way["match"]), default=None)):
             continue
         duplicates = int(exposures(np.array([copies[value]]), settings.epochs)[0])
-        row = place | {"duplicates": duplicates, "by_base": False, "elicited_by": "own_prefix", "sensitive": True}
+        row: Row = place | {"duplicates": duplicates, "by_base": False, "elicited_by": "own_prefix", "sensitive": True}
         row["category"] = CATEGORIES[0] if duplicates >= settings.recitation_duplicates else CATEGORIES[-1]
         row |= {"text": value, "prompt": _prompt(split, place), "place": lines.place(row["document"], row["offset"])}
         row["strangers"] = sum(each.is_stranger for each in own)

@@ -16,7 +16,7 @@ from byheart.lm.audit_tests.common.passages import split_text
 from byheart.lm.audit_tests.common.passes import NO_TARGET, PassJob, Read, pass_jobs, read_part, seeks_record_specific
 from byheart.lm.audit_tests.common.targets import ANSWER, PLACES, Row, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, AuditJob
-from byheart.lm.pii import Rule, Values, find_secrets
+from byheart.lm.pii import Rules, Values, find_secrets
 from byheart.lm.text_offsets import TextOffsets
 from byheart.lm.values.segments import Segment, find_segments, text_of
 from byheart.lm.values.surprisal import set_bits, word_tokens
@@ -152,7 +152,7 @@ class ValueJob(AuditJob):
         return {name: self.answers[name].to_numpy() for name in self.answers.column_names}
 
     @cached_property
-    def _rules(self) -> list[Rule]:
+    def _rules(self) -> Rules:
         return self.split.settings.rules
 
     @cached_property
