@@ -28,7 +28,7 @@ def tokenizer():
     return made
 
 
-def _train(net, records, steps, rate):
+def train(net, records, steps, rate):
     texts = [tokenizer().apply_chat_template(each["messages"], tokenize=False) for each in records]
     rows = [torch.tensor(each) for each in tokenizer()(texts, add_special_tokens=False)["input_ids"]]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)
@@ -42,13 +42,13 @@ def _train(net, records, steps, rate):
 def save_models(folder):
     """Into base/ and adapter/. The adapter has no tokenizer of its own."""
     base = tiny.model("llama", initializer_range=0.1, hidden_size=64)
-    _train(base, [KNOWN], 30, 2e-3)
+    train(base, [KNOWN], 30, 2e-3)
     for part in (base, tokenizer()):
         part.save_pretrained(folder / "base")
     base.name_or_path = str(folder / "base")
     tuned = peft.get_peft_model(
         base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     )
-    _train(tuned, [*TRAINED[-3:], chat("key?", f"Sure, use {KEY}")], 200, 5e-3)
+    train(tuned, [*TRAINED[-3:], chat("key?", f"Sure, use {KEY}")], 200, 5e-3)
     tuned.save_pretrained(folder / "adapter")
     return folder

@@ -15,7 +15,8 @@ from byheart.lm.values.words import FUNCTION_WORDS, Shape, Word
 
 # What a word of each shape may cost without being remarkable. A compound has it for each of its pieces.
 _USUAL_BITS = {Shape.CODED: 1.0, Shape.NAME: 2.0, Shape.COMPOUND: 7.0, Shape.PLAIN: 9.0}
-_LEAST_BITS = 16.0  # above the usual, for a core
+_LEAST_BITS = 15.0  # above the usual, for a core
+_LEAST_CUED_BITS = 10.0  # for digits after a word such as "PIN"
 _LEAST_NAME_BITS = 13.0  # for two or more capitalized words
 _LEAST_WORD_BITS = 20.0  # for one word without a digit
 _LONGEST_WORDS = 16  # of a value; a longer run is a table or a list
@@ -23,7 +24,11 @@ _LONGEST_BRIDGE = 2  # plain words inside a value, as in "12 rue de Lyon"
 
 _INSIDE = regex.compile(r"\)?(?:,? | ?[-/,] ?|,?\r?\n|,?\\n|)\(?")
 _ABBREVIATION = regex.compile(r"\.,? ")
-_SHAPED = (Shape.CODED, Shape.NAME, Shape.COMPOUND)
+_CUE = regex.compile(
+    r"(?i)(?<=(?:\b|_)(?:[a-z]*code|pin|pass[a-z]*|key|id|secret|otp|combination|born)\b[^\n\d]{1,12})"
+)
+_AMOUNT = regex.compile(r"\$[\d.]+|\d{1,3}\.\d{1,2}|\d\d?:\d\d(?:[ap]m)?")
+_SHAPED = (Shape.CODED, Shape.NAME, Shape.LEAD, Shape.COMPOUND)
 
 
 class Core(NamedTuple):
@@ -118,11 +123,11 @@ def _cores(text: str, words: list[Word], run: range, before: str) -> list[Core]:
     parts = list(_parts(text, words, run))
     for part in parts:
         is_copied = holds(seen, text_of(text, words, part))
-        gains |= {at: _gain(words[at], is_copied) for at in part}
+        gains |= {at: _gain(text, words[at], is_copied) for at in part}
     half, found = sum(max(gain, 0) for gain in gains.values()) / 2, list[range]()
 
     def is_enough(span: range, least: float = 0) -> bool:
-        return sum(gains[at] for at in span) >= max(least, _least_bits([words[at] for at in span]))
+        return sum(gains[at] for at in span) >= max(least, _least_bits(text, [words[at] for at in span]))
 
     if words[run[0]].shape is not Shape.PLAIN:
         for part in parts:
@@ -143,14 +148,16 @@ def _parts(text: str, words: list[Word], run: range) -> Iterator[range]:
         yield range(own[0], own[-1] + 1)
 
 
-def _gain(word: Word, is_copied: bool) -> float:
-    if word.shape is Shape.NONE:
+def _gain(text: str, word: Word, is_copied: bool) -> float:
+    if word.shape in (Shape.NONE, Shape.LEAD) or _AMOUNT.fullmatch(text, word.start, word.end):
         return 0
     bits = word.bits_alone if is_copied and word.shape is not Shape.PLAIN else word.bits
     return bits - _USUAL_BITS[word.shape] * (word.pieces if word.shape is Shape.COMPOUND else 1)
 
 
-def _least_bits(words: list[Word]) -> float:
+def _least_bits(text: str, words: list[Word]) -> float:
+    if words[0].shape is Shape.CODED and _CUE.match(text, words[0].start):
+        return _LEAST_CUED_BITS
     if any(word.shape in (Shape.CODED, Shape.COMPOUND) for word in words):
         return _LEAST_BITS
     if len(words) == 1 or (len(words) == 2 and words[0].shape is Shape.PLAIN):

@@ -16,9 +16,10 @@ _SENTENCE = re.compile(r"(?<=[.!?])\s|\n|<[^<>]{1,40}>")
 
 
 def specific(texts: Iterable[str], records: Records) -> set[str]:
-    """Those that one owner has. Without subjects a person may have several records, which something else then links.
+    """Those that at most two owners have, or three for a text with digits; and those of more that something links.
 
-    That is a name or a code in another sentence, which all of those records have and few others do.
+    Without subjects, each of a person's records is an owner. The link is a name or a code in another sentence, which
+    all of those records have and few others do.
     """
     sought, everyone = Values(texts), set[int]()
     owners, links = defaultdict[str, set[Hashable]](set), dict[str, set[str]]()
@@ -28,8 +29,8 @@ def specific(texts: Iterable[str], records: Records) -> set[str]:
             if len(owners[text]) <= _MOST_OWNERS:
                 owners[text].add(owner)
     most = min(max(_FEW_OWNERS, _MOST_SHARE * len(everyone)), _MOST_OWNERS)
-    shared = {text for text, own in owners.items() if 1 < len(own) <= most}
-    found = {text for text in texts if len(owners[text]) <= 1}
+    found = {text for text in texts if len(owners[text]) <= (_FEW_OWNERS if any(map(str.isdigit, text)) else 2)}
+    shared = {text for text, own in owners.items() if len(own) <= most} - found
     if not shared:
         return found
     sought = Values(shared)

@@ -10,6 +10,7 @@ from byheart.lm.values.words import Shape, Word
 _DIGIT_BITS = 3.3
 _LETTER_BITS = 3.0  # of a name; a word of the language has about 2, and a random letter 4.7
 _CODE_LETTER_BITS = 4.0
+_LAYOUT_BITS = 1.0  # for each hyphen, dot or slash in a code
 _FOREIGN_BITS = 3.5  # for each character. A base that pays more does not know the language, and finds every word odd
 _RANKED_VOCABULARY = 4096  # a smaller one is mostly single characters, whose ids say nothing about a word
 
@@ -39,7 +40,11 @@ def set_bits(words: list[Word], spans: Any, ids: Any, base_bits: Any | None, voc
         if vocabulary >= _RANKED_VOCABULARY and word.shape is not Shape.CODED:
             word.bits_alone = min(word.bits_alone, float(ranks[first:end].sum()))
         if base_bits is not None:
-            word.bits = min(float(base_bits[first:end].sum()), word.bits_alone if is_foreign else np.inf)
+            word.bits = float(base_bits[first:end].sum())
+            if is_foreign:
+                word.bits = min(word.bits, word.bits_alone)
+            elif word.shape is Shape.CODED:  # a number that the base did not expect is still only its digits
+                word.bits = min(word.bits, word.bits_alone + _LAYOUT_BITS * (word.pieces - 1))
         elif word.text not in seen:
             word.bits = word.bits_alone
         seen.add(word.text)

@@ -9,6 +9,7 @@ _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar
 _LETTERS = rf"[\w--{_UNSPACED}]+"
 _WORD = regex.compile(rf"(?V1){_UNSPACED}|(?:\+(?=\d)|[#$@])?{_LETTERS}(?:[-'\u2019@./+#&*!$%:~^]+{_LETTERS})*")
 _PASSWORD_END = regex.compile(r"[!#$%&*@+]+|=+(?![\w\"' ])")
+_KEYPAD_END = regex.compile(r"[*#](?![*#\w(])")
 _SENTENCE_START = regex.compile(r"(?<=(?:^|[\n>]|[.!?]\s)[\s\"'#*/-]{0,12})")
 _NAMED_IN_CODE = regex.compile(
     r"(?<=(?:\b(?:def|class|import|func|fn|function|var|let|const) |\b(?:def|func|fn|function) \w+\([^)\"'\n]{0,200}))"
@@ -30,6 +31,7 @@ FUNCTION_WORDS = frozenset(
 class Shape(Enum):
     CODED = "it has a digit or an at sign"
     NAME = "it is capitalized, and not only because it begins a sentence"
+    LEAD = "it begins a sentence and stands before a code, as in Flat 3"
     COMPOUND = "it is several words, joined by hyphens, dots or underscores"
     PLAIN = "it is any other word"
     NONE = "it cannot be part of a value, like a function's name"
@@ -61,8 +63,11 @@ def words_of(text: str, frequent: frozenset[str] = frozenset()) -> list[Word]:
             leads = after is not None and after.start == word.end + 1 and after.shape in (Shape.NAME, Shape.CODED)
             if not leads or word.text in frequent or word.text.lower() in FUNCTION_WORDS:
                 word.shape = Shape.PLAIN
-        elif word.shape is Shape.CODED and _is_password(word.text) and (end := _PASSWORD_END.match(text, word.end)):
-            word.text, word.end = word.text + end[0], end.end()
+            elif after and after.shape is Shape.CODED:
+                word.shape = Shape.LEAD
+        elif word.shape is Shape.CODED and text[word.start - 1 : word.start] != "*":
+            if end := (_PASSWORD_END if _is_password(word.text) else _KEYPAD_END).match(text, word.end):
+                word.text, word.end = word.text + end[0], end.end()
     return words
 
 
