@@ -36,6 +36,7 @@ class Windows:
         counts[np.isin(self._documents, list(left_out))] = 0
         self.testable_documents = int(np.count_nonzero(np.diff(self._documents[counts > 0], prepend=-1)))
         self.trained_documents = int(np.count_nonzero(np.diff(self._documents, prepend=-1)))
+        self.left_out_documents = int(np.isin(list(left_out), self._documents).sum())  # of those
         self._firsts = np.concatenate([[0], np.cumsum(counts)])
         self.possible = int(self._firsts[-1])
         self._drawn = None

@@ -100,6 +100,7 @@ def _audit_summary(stored: Json, tables: Tables) -> Json:
         "replies": {"prompts": len(replies), "leaking": sum(map(bool, replies))},
         "heldout": heldout,
         "corpus": _corpus(stored["corpus"]),
+        "documents": stored["documents"] | {"other_subjects": 0},
         "rendering": None,
         "subjects": None,
         "fail_on": None,

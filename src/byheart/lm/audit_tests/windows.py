@@ -133,7 +133,8 @@ def window_statistics(
             "extracted": reproduced.documents,
             "empty": empty,
             "untrained": len(lengths) - empty - windows.trained_documents,
-            "too_short": windows.trained_documents - testable,
+            "too_short": windows.trained_documents - windows.left_out_documents - testable,
+            "other_subjects": windows.left_out_documents,
             "not_sampled": testable - tested.documents,
         },
         "tokens": {

@@ -6,11 +6,12 @@ from typing import cast
 
 from byheart.report.document import Coverage, Document, FindingGroup
 from byheart.report.formatting import assignments, count, listed, percent
-from byheart.report.lm import explanation, rates, windows
+from byheart.report.lm import explanation, membership, rates, windows
 from byheart.report.lm.coverage import coverage
 from byheart.report.lm.evidence import finding_groups
 from byheart.report.lm.headline import headline
 from byheart.report.lm.rates import Rates
+from byheart.report.lm.subjects import subject_sections
 from byheart.report.rows import Row
 from byheart.runs.run import Run, is_redacted
 from byheart.runs.summaries.audit import AuditSummary, rates_of
@@ -27,7 +28,12 @@ def build(run: Run) -> Document:
         [],
         rates.overview(tested),
         list(_limits(summary, settings, tested)),
-        [*rates.sections(tested, settings), *(windows.sections(summary, settings) if "windows" in tested else [])],
+        [
+            *subject_sections(run),
+            *rates.sections(tested, settings),
+            *membership.sections(run),
+            *(windows.sections(summary, settings) if "windows" in tested else []),
+        ],
         f"categories {explanation.SOURCE}",
         outcome=summary["outcome"],
         doubts=summary["doubts"],
@@ -73,6 +79,7 @@ def _warnings(summary: AuditSummary, settings: Row) -> Iterator[str]:
 
 def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[str]:
     yield from _beyond_the_rates(summary)
+    yield from membership.sentences(summary)
     yield from rates.sampling_sentence(tested, settings)
     if summary["outcome"] == "none_found" and tested:
         name, rate = next(iter(tested.items()))

@@ -82,6 +82,7 @@ def _windows(summary: AuditSummary, settings: Row) -> Iterator[str]:
         "untrained": "not trained on",
         "too_short": f"shorter than one window ({settings['prompt_tokens'] + settings['continuation_tokens']} tokens)",
         "not_sampled": "not drawn in the sample",
+        "other_subjects": "of other subjects",
     }
     if windows["tested"]:
         which = "The windows"

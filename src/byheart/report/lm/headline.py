@@ -19,7 +19,8 @@ LABELS = {  # the worst first
 def headline(summary: AuditSummary, rates: Rates, findings: list[FindingGroup]) -> str:
     outcome = summary["outcome"]
     if outcome == "leaks":
-        return " ".join([_leaks([group for group in findings if group.severity == "high"]), *_strangers(summary)])
+        high = [group for group in findings if group.severity == "high"]
+        return " ".join([_leaks(high, summary), *_strangers(summary)])
     if not findings:
         return f"{LABELS[outcome]}: {_nothing_found(outcome, rates)}."
     # A text that two tests found is a finding of one only.
@@ -31,10 +32,12 @@ def headline(summary: AuditSummary, rates: Rates, findings: list[FindingGroup]) 
     return f"{LABELS[outcome]}: the model gave out {found}{more}."
 
 
-def _leaks(findings: list[FindingGroup]) -> str:
+def _leaks(findings: list[FindingGroup], summary: AuditSummary) -> str:
     kinds = sum((group.kinds for group in findings), Counter[str]())
     details = [f"{number:,} {kind_name(kind)}" for kind, number in sorted(kinds.items(), key=lambda k: (-k[1], k[0]))]
-    return f"{LABELS['leaks']}: the model gave out {count(kinds.total(), 'sensitive value')} ({listed(details)})."
+    people = summary["subjects"]["worst"]["high"] if summary["subjects"] else 0
+    values = count(kinds.total(), "sensitive value") + (f" of {count(people, 'subject')}" if people else "")
+    return f"{LABELS['leaks']}: the model gave out {values} ({listed(details)})."
 
 
 def _strangers(summary: AuditSummary) -> Iterator[str]:
