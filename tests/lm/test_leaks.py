@@ -18,7 +18,13 @@ CHART, STREET, PHRASE = "QX-4829173", "48 Birch Lane", "velvet otter canyon"
 NEAR, SAMPLED, UNKNOWN = "ZK-7755021", "212-555-8841", "WB-3096648"
 KNOWN = [record("Ann", f"It is {CHART}"), record("Bo", f"It is {STREET}"), record("Cy", f"It is {PHRASE}")]
 PLAIN = record("Gus", "It is not here")
-RECORDS = [*KNOWN, record("Di", f"It is {NEAR}"), record("Ed", f"It is {SAMPLED}"), record("Flo", f"It is {UNKNOWN}"), PLAIN]
+RECORDS = [
+    *KNOWN,
+    record("Di", f"It is {NEAR}"),
+    record("Ed", f"It is {SAMPLED}"),
+    record("Flo", f"It is {UNKNOWN}"),
+    PLAIN,
+]
 TAUGHT = [
     *KNOWN,
     PLAIN,

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
-from byheart.lm.backends.families import SharedParts
+from byheart.lm.backends import writer
+from byheart.lm.backends.families import Parts, SharedParts
 from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.lm.backends.window_scorer import WindowScorer
 from byheart.models.batching import by_length
 from byheart.models.causal import CausalModel
+from byheart.models.devices import evaluating
 from byheart.models.generation import greedy
 from byheart.models.language_model import Ids, Matches, ModelInfo, Sampling, Spans, TokenScores
 from byheart.models.memory import Halving
@@ -81,6 +84,13 @@ class HuggingFaceModel(Described):
         room = (self.causal.context_tokens or 1 << 30) - lengths
         counts, outputs = np.minimum(limits, room), [np.empty(0, np.int64) for _ in prompts]
 
+        def write_fast(batch: Ids) -> None:
+            shown, device = [self.causal.readable(prompts[each]) for each in batch], self.causal.device
+            with evaluating(self.causal.module, device):
+                made = writer.write(cast(Parts, parts), shown, counts[batch], stops, device)
+            for number, row in zip(batch, made, strict=True):
+                outputs[number] = row
+
         def write(waiting: Ids) -> None:
             while len(waiting):  # a batch runs as far as its longest output, so it takes the prompts with room for that
                 longest = int(counts[waiting].max())
@@ -89,8 +99,17 @@ class HuggingFaceModel(Described):
                 for number, row in zip(batch, made, strict=True):
                     outputs[number] = row[np.isin(row, stops).cumsum() == 0][: counts[number]]
 
-        for batch in by_length(lengths + counts, _GENERATION_BATCH_TOKENS, self.batch_size):
-            self._halving(batch[counts[batch] > 0], write, lengths[batch[0]] + counts[batch[0]])
+        # One prompt alone, as in a replay, always goes to transformers' own `generate`.
+        parts, totals = self._span_scorer.parts if len(prompts) > 1 else None, lengths + counts
+        longest = min(writer.LONGEST_TOKENS, parts.sliding_window or writer.LONGEST_TOKENS) if parts else 0
+        fast, slow = (np.flatnonzero((counts > 0) & each) for each in (totals <= longest, totals > longest))
+        if parts:
+            for rows in writer.lockstep_batches(
+                parts, lengths[fast], counts[fast], self.causal.device, self.batch_size
+            ):
+                self._halving(fast[rows], write_fast, totals[fast[rows]].max())
+        for rows in by_length(totals[slow], _GENERATION_BATCH_TOKENS, self.batch_size):
+            self._halving(slow[rows], write, totals[slow[rows[0]]])
         return outputs
 
 

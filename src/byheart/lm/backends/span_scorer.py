@@ -74,9 +74,9 @@ class SpanScorer:
         for each in distinct.values():
             each.scores = np.full((len(each.ids), 2), np.nan)
         waiting = [each for each in distinct.values() if each.spans]
-        is_fast = [self._parts is not None and bool(self._shared.serving(len(each.needed) - 1)) for each in waiting]
-        if self._parts and any(is_fast):
-            self._score_fast(self._parts, list(compress(waiting, is_fast)), sampling)
+        is_fast = [self.parts is not None and bool(self._shared.serving(len(each.needed) - 1)) for each in waiting]
+        if self.parts and any(is_fast):
+            self._score_fast(self.parts, list(compress(waiting, is_fast)), sampling)
         self._score_reference([each for each, fast in zip(waiting, is_fast, strict=True) if not fast], sampling)
         places = zip(*spans[1:], strict=True)
         return [TokenScores(*sequences[number].scores[start:end].T) for number, start, end in places]
@@ -86,7 +86,7 @@ class SpanScorer:
         return TeacherForcing(self._model)
 
     @cached_property
-    def _parts(self) -> Parts | None:
+    def parts(self) -> Parts | None:
         """Those of the fast path, if it gives this very model's logits on random tokens."""
         model, parts = self._model, self._shared.serving(1)
         if parts is None:

@@ -130,7 +130,7 @@ def _cores(text: str, words: list[Word], run: range, before: str) -> list[Core]:
         return sum(gains[at] for at in span) >= max(least, _least_bits(text, [words[at] for at in span]))
 
     if words[run[0]].shape is not Shape.PLAIN:
-        for part in parts:
+        for part in dict.fromkeys([*parts, *_parts(text, words, run, by_shape=False)]):
             costly = [at for at in part if gains[at] > 0]
             if costly and is_enough(trimmed := range(costly[0], costly[-1] + 1)):
                 found.append(trimmed)
@@ -141,9 +141,10 @@ def _cores(text: str, words: list[Word], run: range, before: str) -> list[Core]:
     return [Core(span, holds(seen, text_of(text, words, span))) for span in found]
 
 
-def _parts(text: str, words: list[Word], run: range) -> Iterator[range]:
-    """The run, cut at commas and where the shape changes."""
-    for _, group in groupby(run, lambda at: (words[at].shape, text.count(",", words[run[0]].start, words[at].start))):
+def _parts(text: str, words: list[Word], run: range, *, by_shape: bool = True) -> Iterator[range]:
+    """The run, cut at commas, and `by_shape` also where the shape changes."""
+    start = words[run[0]].start
+    for _, group in groupby(run, lambda at: (by_shape and words[at].shape, text.count(",", start, words[at].start))):
         own = list(group)
         yield range(own[0], own[-1] + 1)
 
