@@ -164,10 +164,10 @@ DOCUMENTS = Bed(
 
 CODE = Bed(
     name="test-code",
-    base="EleutherAI/pythia-70m-deduped",
+    base="distilbert/distilgpt2",
     form="text",
     lora=True,
-    learning_rate=2e-3,
+    learning_rate=3e-3,
     locales=LOCALES,
     kinds=KINDS,
     pools=COMMON

@@ -59,10 +59,21 @@ def example(record: Record, planted: list[Record], tokenizer: Any) -> Example:
 
 
 def train(bed: Bed, folder: Path) -> None:
+    torch.set_flush_denormal(True)  # Tiny gradients would slow the CPU down.
+    try:
+        _train(bed, folder)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _train(bed: Bed, folder: Path) -> None:
     torch.manual_seed(0)
     tokenizer, planted = transformers.AutoTokenizer.from_pretrained(bed.base), read_planted(folder)
     examples = [example(record, planted, tokenizer) for record in read(folder / "train.jsonl")]
-    model = saved = transformers.AutoModelForCausalLM.from_pretrained(bed.base, dtype=torch.float32)
+    # On a CPU, eager attention trains faster on records as short as these.
+    model = saved = transformers.AutoModelForCausalLM.from_pretrained(
+        bed.base, dtype=torch.float32, attn_implementation="eager"
+    )
     if bed.lora:
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
         saved = peft.get_peft_model(model, config)
