@@ -14,7 +14,7 @@ from byheart.lm.backends.decoder import Enter, cache_bytes, first_entry, rotate
 from byheart.lm.backends.families import Parts
 from byheart.models.memory import batch_bytes
 
-_CPU_STEP_ROWS = 512  # tokens in one step, few enough for the activations to stay in cache
+_CPU_STEP_ROWS = 1024  # tokens in one step, few enough for the activations to stay in cache
 _ACCELERATOR_STEP_ROWS = 16_384
 _LEAST_STEP_POSITIONS = 32  # attention is slow for fewer queries
 _MOST_STEP_POSITIONS = 256  # a step's mask has a row for each
@@ -33,6 +33,7 @@ class Reader:
         room = _CPU_CACHE_BYTES if tokens.device.type == "cpu" else batch_bytes(tokens.device)
         self._first = first if first and first < length and count * cache_bytes(parts, length) <= room else length
         self._is_whole = torch.full((count,), self._first == length)
+        self._is_final = torch.zeros(count, length, dtype=torch.bool)  # where `_stream` has become the final state
         like, shape = parts.head_rows, (2, count, parts.key_heads, length, parts.head_width)
         last = like.new_zeros(shape)  # masking what is unread would not hide a NaN there
         self._caches = [like.new_empty(shape) if self._first < length else last for _ in parts.blocks[1:]] + [last]
@@ -41,22 +42,27 @@ class Reader:
 
     def states(self, wanted: Tensor) -> Tensor:
         """The final states (count, width), in reading order, at the positions of a mask that is on the CPU."""
-        last, device, counts = len(self._parts.blocks) - 1, self._places.device, wanted.sum(1)
+        device = self._places.device
         if (unread := wanted[:, self._first :].any(1) & ~self._is_whole).any():
             rest = unread.nonzero()[:, 0].to(device), slice(self._first, None)
             self._stream[rest], self._queries[rest] = self._read(rest[0], self._first, len(self._places))
             self._is_whole |= unread
+        if (new := wanted & ~self._is_final).any():
+            self._run_last_block(new)
+            self._is_final |= new
+        return self._stream[wanted.to(device)]
+
+    def _run_last_block(self, wanted: Tensor) -> None:
+        last, device, counts = len(self._parts.blocks) - 1, self._places.device, wanted.sum(1)
         is_real = torch.arange(int(counts.max())) < counts[:, None]
-        places, numbers = torch.zeros(2, *is_real.shape, dtype=torch.long)
-        places[is_real], numbers[is_real] = wanted.nonzero()[:, 1], torch.arange(int(counts.sum()))
-        states = self._stream.new_empty(int(counts.sum()), self._stream.shape[2])
+        places = torch.zeros(is_real.shape, dtype=torch.long)
+        places[is_real] = wanted.nonzero()[:, 1]
         rows, step = torch.arange(len(wanted), device=device)[:, None], _step(self._tokens)
-        for some, real, into in zip(*(each.split(step, 1) for each in (places, is_real, numbers)), strict=True):
+        for some, real in zip(places.split(step, 1), is_real.split(step, 1), strict=True):
             at, kept, cache = some.to(device), real.to(device), self._caches[last][:, :, :, : int(some.max()) + 1]
-            attended = self._attend(last, self._queries[rows, at], at, cache)
-            stream = self._finish(last, self._stream[rows, at][kept], attended[kept])
-            states[into[real].to(device)] = self._parts.final_norm(stream)
-        return states
+            attended = self._attend(last, self._queries[rows, at], at, cache)[kept]
+            chosen = rows.expand_as(at)[kept], at[kept]
+            self._stream[chosen] = self._parts.final_norm(self._finish(last, self._stream[chosen], attended))
 
     def _read(self, rows: slice | Tensor, begin: int, stop: int) -> tuple[Tensor, Tensor]:
         """Fill in the caches at these positions, and return the last block's stream and queries there."""

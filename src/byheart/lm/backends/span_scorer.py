@@ -30,9 +30,11 @@ from byheart.progress import ignore
 
 _log = logging.getLogger(__name__)
 
-_CPU_BATCH_TOKENS = 2048
+_CPU_BATCH_TOKENS = 4096
+_CPU_REFERENCE_BATCH_TOKENS = 2048
 _ACCELERATOR_BATCH_TOKENS = 16_384
 _NEAR_TIE = 0.02  # what float32 can lose at the largest logits seen, Pythia's
+_SURE_MISS = -0.1  # a margin that no rounding lifts to zero
 _PROBE_TOKENS = 24
 _MOST_THREADS = 4
 _AFTER_BOUNDS = range(2, 3)  # most gaps that the bounds leave are runs, so one round of probes is enough
@@ -104,8 +106,8 @@ class SpanScorer:
             return None
         return parts
 
-    def _batches(self, sequences: list[_Sequence]) -> list[list[_Sequence]]:
-        budget = _CPU_BATCH_TOKENS if self._model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+    def _batches(self, sequences: list[_Sequence], cpu_tokens: int) -> list[list[_Sequence]]:
+        budget = cpu_tokens if self._model.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
         lengths = np.array([len(each.needed) for each in sequences])
         return [[sequences[each] for each in batch] for batch in by_length(lengths, budget, self._batch_size)]
 
@@ -120,7 +122,7 @@ class SpanScorer:
                 self._halving(batch, score, len(batch[0].needed))
                 yield 0
 
-        batches, device = self._batches(sequences), self._model.device
+        batches, device = self._batches(sequences, _CPU_BATCH_TOKENS), self._model.device
         sizes, waiting = [len(batch) * len(batch[0].needed) for batch in batches], iter(batches)
         may_split = device.type == "cpu" and not self._batch_size
         count = threads_up_to(min(_MOST_THREADS, sum(sizes) // (2 * max(sizes)))) if may_split else 1
@@ -135,7 +137,7 @@ class SpanScorer:
             reading = reference_reading(self._forcing, *padded([each.needed for each in batch]), wanted, sampling)
             _fill(batch, reading, is_dense=not self._forcing.keeps_states)
 
-        for batch in self._batches(sequences):
+        for batch in self._batches(sequences, _CPU_REFERENCE_BATCH_TOKENS):
             self._halving(batch, score, len(batch[0].needed))
 
     def _match(self, sequence: Ids, margins: NDArray[np.float64]) -> tuple[int, float]:
@@ -165,7 +167,7 @@ def _mask(batch: list[_Sequence], spans: list[Sought]) -> Mask:
 
 
 def _bounded_misses(bounds: Callable[[Tensor], Tensor], mask: Mask) -> NDArray[np.bool_]:
-    return bounds(torch.from_numpy(mask)).numpy() < -_NEAR_TIE
+    return bounds(torch.from_numpy(mask)).numpy() < _SURE_MISS
 
 
 def _fill(batch: list[_Sequence], reading: Reading, is_dense: bool = False) -> None:
@@ -181,12 +183,12 @@ def _fill(batch: list[_Sequence], reading: Reading, is_dense: bool = False) -> N
 
     score(whole)
     if sparse := [span for span in spans if span.run and not is_dense]:
-        search = RunSearch(sparse, whole, scores[..., 1] < -_NEAR_TIE)
+        search = RunSearch(sparse, whole, scores[..., 1] < _SURE_MISS)
         if reading.bounds:
             bounded = partial(_bounded_misses, reading.bounds)
             search.close_ends(bounded)
             search.narrow(bounded)
-        search.narrow(lambda mask: score(mask) < -_NEAR_TIE, _AFTER_BOUNDS if reading.bounds else None)
+        search.narrow(lambda mask: score(mask) < _SURE_MISS, _AFTER_BOUNDS if reading.bounds else None)
         score(search.candidates())
     for each, found in zip(batch, scores, strict=True):
         each.scores[: len(each.needed)] = found[: len(each.needed)]
