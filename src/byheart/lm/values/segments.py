@@ -90,7 +90,7 @@ def _joins(text: str, words: list[Word], last: int, at: int) -> bool:
 def _separates(word: Word) -> bool:
     """Particles such as "de la" are short, and may be shared wording."""
     is_wording = word.shape is Shape.NONE and len(word.text) > 3
-    return is_wording or word.text.lower() in FUNCTION_WORDS or word.text[0].isupper()
+    return word.shape is Shape.TAKEN or is_wording or word.text.lower() in FUNCTION_WORDS or word.text[0].isupper()
 
 
 def _is_label(text: str, words: list[Word], at: int) -> bool:

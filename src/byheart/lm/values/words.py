@@ -34,6 +34,7 @@ class Shape(Enum):
     LEAD = "it begins a sentence and stands before a code, as in Flat 3"
     COMPOUND = "it is several words, joined by hyphens, dots or underscores"
     PLAIN = "it is any other word"
+    TAKEN = "something else accounts for it, such as a rule"
     NONE = "it cannot be part of a value, like a function's name"
 
 
@@ -65,8 +66,9 @@ def words_of(text: str, frequent: frozenset[str] = frozenset()) -> list[Word]:
                 word.shape = Shape.PLAIN
             elif after and after.shape is Shape.CODED:
                 word.shape = Shape.LEAD
-        elif word.shape is Shape.CODED and text[word.start - 1 : word.start] != "*":
-            if end := (_PASSWORD_END if _is_password(word.text) else _KEYPAD_END).match(text, word.end):
+        elif word.shape is Shape.CODED:
+            end = (_PASSWORD_END if _is_password(word.text) else _KEYPAD_END).match(text, word.end)
+            if end and text[word.start - 1 : word.start] != "*":  # which would be emphasis
                 word.text, word.end = word.text + end[0], end.end()
     return words
 

@@ -12,7 +12,7 @@ from byheart.lm.audit_tests.common.generation import ReplyJob, prompt_of, replie
 from byheart.lm.audit_tests.common.passages import split_text
 from byheart.lm.audit_tests.common.spans import KEPT_PROMPT_TOKENS
 from byheart.lm.audit_tests.common.targets import Row, choose_targets
-from byheart.lm.audit_tests.common.value_job import value_job
+from byheart.lm.audit_tests.common.value_job import SPARE_TOKENS, value_job
 from byheart.lm.audit_tests.protocol import Audit, Split, shared
 from byheart.lm.pii import RECORD_SPECIFIC, Values, holds
 from byheart.lm.places import Lines
@@ -158,13 +158,13 @@ def _in_place(place: Row, near: NearMatcher) -> Row | None:
     if place["extracted"]:
         return {"match": "exact", "output": value}
     if is_unlikely(place) and holds(generated, value):  # in other tokens
-        return {"match": "exact", "output": value, "output_tokens": place["tokens"] + 4}
+        return {"match": "exact", "output": value, "output_tokens": place["tokens"] + SPARE_TOKENS}
     if not is_unlikely(place):
         return None
     if (place["probability"] or 0) >= LEAST_PROBABILITY:
         return {"match": "sampled", "output": value}
     if output := near.within(value, generated):
-        return {"match": "near", "output": output, "output_tokens": place["tokens"] + 4}
+        return {"match": "near", "output": output, "output_tokens": place["tokens"] + SPARE_TOKENS}
     if given := [core for core in place["cores"] if core["output"] and not core["copied"]]:
         core = max(given, key=lambda core: core["output_tokens"])
         shown = place["prompt_tokens"] + core["output_offset"] - place["offset"]

@@ -50,7 +50,8 @@ _VALUE = pa.struct(
 )
 _WORDING_RECORDS = 2000
 _WORDING_TOKENS = 2048  # of each
-_SPARE_TOKENS = 4  # that a near match may have more than its value
+_CUE_CHARACTERS = 64  # before a text, where a rule may look for a word such as "password"
+SPARE_TOKENS = 4  # that a near match may have more than its value
 _TOKENS_A_MISS = 4  # a value with more wrong tokens is not generated
 
 
@@ -112,7 +113,8 @@ class ValueJob(AuditJob):
             first, end = tokens[segment.words[0], 0], tokens[segment.words[-1], 1]
             cores = list(_cores(segment, text, words, greedy, tokens + span["offset"]))
             value = {"value": text_of(text, words, segment.words), "cores": cores}
-            yield _scored(span, read, by_base, int(first), int(end)) | value
+            if not self._rules.allows(text_of(text, words, segment.words)):
+                yield _scored(span, read, by_base, int(first), int(end)) | value
 
     def _searched(self, span: Row) -> Any:
         """Which of its tokens. An answer has a span of its own, with all of its prompt."""
@@ -128,7 +130,7 @@ class ValueJob(AuditJob):
 
     def _leave_out(self, before: str, text: str, words: list[Word], is_elsewhere: list[bool]) -> None:
         """Take out the words that a rule matches, that are allowed, or that another span has."""
-        lead, taken = before[-_WORDING_TOKENS // 32 :], np.zeros(len(text) + _WORDING_TOKENS, bool)
+        lead, taken = before[-_CUE_CHARACTERS:], np.zeros(len(text) + _CUE_CHARACTERS, bool)
         for secret in find_secrets(lead + text, self._rules):
             taken[secret.start : secret.end] = True
         for start, value in self._allowed.places(lead + text):
@@ -137,15 +139,15 @@ class ValueJob(AuditJob):
             own = taken[len(lead) + word.start : len(lead) + word.end]
             rest = sum(letter.isalnum() and not is_taken for letter, is_taken in zip(word.text, own, strict=True))
             if elsewhere or (own.any() and rest < 2):
-                word.shape, word.text = Shape.NONE, word.text.ljust(4)
+                word.shape = Shape.TAKEN
 
     def _generate(self, values: list[Row]) -> None:
         places = [(each["document"], each["offset"], each["prompt_tokens"]) for each in values]
-        limits = [each["tokens"] + _SPARE_TOKENS for each in values]
+        limits = [each["tokens"] + SPARE_TOKENS for each in values]
         prompts = [self.split.prompts.shown(*place) for place in places]
         made = self.passes["model"].model.generate(prompts, limits) if values else []
         for value, prompt, ids in zip(values, prompts, made, strict=True):
-            value["generated"] = split_text(self.split.tokenizer, prompt[-_SPARE_TOKENS:], ids)[1]
+            value["generated"] = split_text(self.split.tokenizer, prompt[-SPARE_TOKENS:], ids)[1]
 
     @cached_property
     def _answers(self) -> dict[str, Any]:
