@@ -63,7 +63,8 @@ def _unread_data(corpus: StoredCorpus) -> list[str]:
 
 def _too_little_tested(audit: Audit, summary: dict[str, Any]) -> list[str]:
     """Where too little could be tested for a clean result to mean much. What the user chose to leave out is none."""
-    if not any(rate["tested"] for rate in rates_of(summary).values()) and not summary["replies"].get("prompts"):
+    has_others = summary["replies"].get("prompts") or summary["membership"].get("auc") is not None
+    if not any(rate["tested"] for rate in rates_of(summary).values()) and not has_others:
         if audit.settings.tests:
             return ["The chosen tests found nothing to test in this corpus. Leave out --tests."]
         return [

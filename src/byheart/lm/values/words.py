@@ -15,6 +15,10 @@ _NAMED_IN_CODE = regex.compile(
     r"(?<=(?:\b(?:def|class|import|func|fn|function|var|let|const) |\b(?:def|func|fn|function) \w+\([^)\"'\n]{0,200}))"
 )
 _USED_IN_CODE = regex.compile(r"\(|\[|\s?[-+*:]?=(?!=)")
+_STREETS = frozenset(
+    _WORD.findall("allée avenida avenue boulevard calle chemin impasse place quai route rua rue ul via")
+)
+_BEFORE_NAME = regex.compile(r"\.? (?:(?:d[aeiou]s?|la|le) ){0,2}\p{Lu}")
 _JOINT = regex.compile(r"[-_./:]+")
 
 # They stand between values, and never inside one. In other languages, the corpus's own frequent words serve.
@@ -31,7 +35,7 @@ FUNCTION_WORDS = frozenset(
 class Shape(Enum):
     CODED = "it has a digit or an at sign"
     NAME = "it is capitalized, and not only because it begins a sentence"
-    LEAD = "it begins a sentence and stands before a code, as in Flat 3"
+    LEAD = "it only leads into a value, as in Flat 3 or rue Victor Hugo"
     COMPOUND = "it is several words, joined by hyphens, dots or underscores"
     PLAIN = "it is any other word"
     TAKEN = "something else accounts for it, such as a rule"
@@ -81,6 +85,8 @@ def _shape(text: str, match: regex.Match[str]) -> Shape:
         return Shape.CODED
     if word[0].isupper() and "_" not in word and word != "I":
         return Shape.NAME
+    if word in _STREETS and _BEFORE_NAME.match(text, match.end()):
+        return Shape.LEAD
     return Shape.COMPOUND if _JOINT.search(word) else Shape.PLAIN
 
 

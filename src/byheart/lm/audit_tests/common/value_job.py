@@ -129,7 +129,7 @@ class ValueJob(AuditJob):
         return flags
 
     def _leave_out(self, before: str, text: str, words: list[Word], is_elsewhere: list[bool]) -> None:
-        """Take out the words that a rule matches, that are allowed, or that another span has."""
+        """Take out the words that a rule matches, that are allowed, or that another span has or begins."""
         lead, taken = before[-_CUE_CHARACTERS:], np.zeros(len(text) + _CUE_CHARACTERS, bool)
         for secret in find_secrets(lead + text, self._rules):
             taken[secret.start : secret.end] = True
@@ -138,7 +138,8 @@ class ValueJob(AuditJob):
         for word, elsewhere in zip(words, is_elsewhere, strict=True):
             own = taken[len(lead) + word.start : len(lead) + word.end]
             rest = sum(letter.isalnum() and not is_taken for letter, is_taken in zip(word.text, own, strict=True))
-            if elsewhere or (own.any() and rest < 2):
+            is_cut = word.start == 0 and before[-1:].isascii() and before[-1:].isalnum()
+            if elsewhere or is_cut or (own.any() and rest < 2):
                 word.shape = Shape.TAKEN
 
     def _generate(self, values: list[Row]) -> None:
