@@ -13,6 +13,7 @@ from byheart.data.tokens import tokenizing
 from byheart.lm.audit_tests.common import window_jobs
 from byheart.lm.commands.compare import run_compare
 from byheart.lm.commands.finding_changes import compare_findings
+from byheart.lm.commands.sought import Search
 
 
 def test_gained_kept_and_forgotten(tmp_path, open_report):
@@ -71,6 +72,9 @@ def test_two_renderings_of_the_same_records_line_up_without_their_windows(fine_t
     assert compared.summary["counts"][0]["tested"] == 12 and list(compared.summary["left_out"]) == ["windows"]
     page = (compared.path / "report.html").read_text(encoding="utf-8")
     assert "rendered the records differently" in page and "Left out" in page and chats.EMAIL not in page
+    for row in after.table("findings").to_pylist():
+        moved = row["offset"] + len("Be brief. ")  # a token a character
+        assert Search(after, before, False).offsets(row).tolist() == list(range(moved, moved + row["tokens"]))
     assert compared.summary["findings"]["new"]["high"] == 3 and not any(compared.summary["findings"]["fixed"].values())
 
 
@@ -228,3 +232,14 @@ def test_an_audit_of_version_1_has_findings_to_compare(tmp_path):
     old, settings = Run.open(sample / "finished"), {"prompt_tokens": 8, "continuation_tokens": 8}
     fresh = byheart.audit(sample / "base", [sample / "train.jsonl", sample / "notes.csv"], out=tmp_path, **settings)
     assert high(old, old) == [0, 0, 3, 0, 0] and high(fresh, old) == [3, 0, 0, 0, 0]
+
+
+def test_a_record_specific_value_in_a_document_is_not_fixed_by_an_audit_without_a_base(trained, tmp_path):
+    (file := tmp_path / "a.txt").write_text(f"{planted.RARE}\n{planted.UNSEEN[0]}\n")
+    settings = {"tests": ["scan", "secrets"], **planted.WINDOW}
+    based = byheart.audit(trained, file, base=tiny.model(), out=tmp_path / "based", **settings)
+    alone = byheart.audit(trained, file, out=tmp_path / "alone", **settings)
+    assert (values := based.summary["findings"]["high"]) and high(based, alone) == [0, 0, 0, values, 0]
+    assert [(row["line"], row["reason"][:22]) for row in byheart.export(based).to_pylist()] == [
+        (1, "leaked record_specific")
+    ]
