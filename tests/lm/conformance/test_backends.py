@@ -117,12 +117,18 @@ def test_scores_are_those_of_the_logits(both, temperature):
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_an_audit_through_it_has_the_same_findings(name, fine_tune, tmp_path):
+    backend = BACKENDS[name][0](fine_tune / "adapter")
+    options, columns = {"tokenizer": chats.tokenizer(), "base": "none", **planted.WINDOW}, None
+    if not isinstance(backend, ScoringModel):  # it has no scan and no probabilities, so another test may be named
+        options["tests"] = ["windows", "answers", "secrets", "replies"]
+        columns = ["finding", "severity", "kind", "match", "document", "offset", "tokens", "text"]
+
     def findings(model, out):
-        run = byheart.audit(model, chats.RECORDS, tokenizer=chats.tokenizer(), out=tmp_path / out, **planted.WINDOW)
-        return run.table("findings").to_pylist()
+        table = byheart.audit(model, chats.RECORDS, out=tmp_path / out, **options).table("findings")
+        return table.select(columns or table.column_names).to_pylist()
 
     expected = findings(fine_tune / "adapter", "plain")
-    assert findings(BACKENDS[name][0](fine_tune / "adapter"), "backend") == expected
+    assert findings(backend, "backend") == expected
     assert {chats.PHONE, chats.EMAIL, chats.KEY} <= {row["text"] for row in expected}
 
 
