@@ -80,7 +80,7 @@ def _joins(text: str, words: list[Word], last: int, at: int) -> bool:
     bridge = words[last + 1 : at]
     if len(bridge) > _LONGEST_BRIDGE or any(_separates(word) for word in bridge):
         return False
-    if bridge and words[at].shape is not Shape.NAME:
+    if bridge and (words[at].shape is not Shape.NAME or text[words[last].end] == ","):
         return False
     if "\n" in text[words[last].end : words[at].start] and (bridge or _is_label(text, words, at)):
         return False

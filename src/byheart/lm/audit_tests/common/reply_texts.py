@@ -9,6 +9,7 @@ import pyarrow as pa
 from byheart.data.tokenizer import decode
 from byheart.data.tokens.counts import first_places
 from byheart.lm.audit_tests.common.blocks import trained_tokens
+from byheart.lm.audit_tests.common.passes import read_blocks
 from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
 from byheart.lm.audit_tests.common.runs import run_candidates, with_categories
 from byheart.lm.audit_tests.common.spans import KEPT_PROMPT_TOKENS
@@ -100,7 +101,17 @@ def _run(train: Split, document: int, offset: int, tokens: int, asked: Row) -> R
 
 def passage_candidates(audit: Audit, passages: list[Row]) -> Iterator[pa.Table]:
     if passages:
-        yield from run_candidates(audit.train, with_categories(audit, audit.train, pa.Table.from_pylist(passages)))
+        runs = pa.Table.from_pylist(passages).append_column("extracted_by_base", [_by_base(audit, passages)])
+        yield from run_candidates(audit.train, with_categories(audit, audit.train, runs))
+
+
+def _by_base(audit: Audit, passages: list[Row]) -> list[bool]:
+    """Whether the base gives each in its own place. Its first token is left out, which a reply's prompt decides."""
+    known = {row["document"]: np.zeros(len(audit.train.corpus.document(row["document"])), bool) for row in passages}
+    for block, _, by_base in read_blocks(audit, audit.train) if audit.base else ():
+        if by_base and block["document"] in known:
+            known[block["document"]][block["offset"] : block["offset"] + block["tokens"]] |= by_base.greedy
+    return [bool(known[row["document"]][row["offset"] + 1 : row["offset"] + row["tokens"]].all()) for row in passages]
 
 
 def near_answers(audit: Audit, replies: pa.Table) -> Iterator[pa.Table]:

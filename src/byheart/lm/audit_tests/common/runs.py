@@ -13,6 +13,7 @@ from byheart.lm.audit_tests.protocol import Audit, Split
 from byheart.lm.places import Lines
 from byheart.lm.repetition import detect_template, is_repeating
 from byheart.lm.taxonomy import category_names, exposures
+from byheart.models.language_model import Ids
 from byheart.runs.candidates import PASSAGE, candidates
 from byheart.runs.tables import with_columns
 
@@ -21,18 +22,17 @@ _TEMPLATE_TOKENS = 256  # a longer run is judged by its beginning
 
 
 def with_categories(audit: Audit, split: Split, runs: pa.Table) -> pa.Table:
-    """With `duplicates` and `category`. As for a passage of windows, the copies are those of its rarest part."""
-    corpus, training, length = split.corpus, audit.train.corpus, audit.settings.continuation_tokens
+    """With `duplicates` and `category`. As for a passage of windows, the copies are those of its rarest part.
+
+    A run often goes a few predictable tokens past a text that has copies, so its ends may be left out.
+    """
+    corpus, length = split.corpus, audit.settings.continuation_tokens
     starts, tokens = corpus.starts(runs["document"].to_numpy()) + runs["offset"].to_numpy(), runs["tokens"].to_numpy()
-    counts = np.full(len(runs), np.iinfo(np.int64).max)
-    for size in np.unique(tokens.clip(max=length)).tolist():
-        rows = np.flatnonzero(tokens.clip(max=length) == size)
-        pieces = -(-tokens[rows] // size)
-        owners = rows.repeat(pieces)
-        offsets = (np.arange(len(owners)) - (pieces.cumsum() - pieces).repeat(pieces)) * size
-        places = starts[owners] + np.minimum(offsets, tokens[owners] - size)
-        np.minimum.at(counts, owners, count_sequences(training.tokens, training.ends, corpus.tokens, places, size))
-    training.check_unchanged()
+    spare = (tokens - length).clip(0)
+    one, both = spare.clip(max=length // 8), (spare // 2).clip(max=length // 8)
+    firsts = np.concatenate([starts + one, starts, starts + both])
+    counts = _rarest(audit, split, firsts, np.concatenate([tokens - one, tokens - one, tokens - 2 * both]))
+    counts = counts.reshape(3, -1).max(0)
     templates = []
     for start, count in zip(starts.tolist(), tokens.clip(max=_TEMPLATE_TOKENS).tolist(), strict=True):
         ids = corpus.tokens[start : start + count]
@@ -43,6 +43,23 @@ def with_categories(audit: Audit, split: Split, runs: pa.Table) -> pa.Table:
     columns = {"duplicates": exposures(counts, audit.settings.epochs), "template": pa.array(templates, pa.string())}
     runs = with_columns(runs, columns)
     return with_columns(runs, {"category": category_names(runs, audit.settings.recitation_duplicates)})
+
+
+def _rarest(audit: Audit, split: Split, starts: Ids, tokens: Ids) -> Ids:
+    """For each span, the fewest copies that a piece of --continuation-tokens has in the training corpus."""
+    training, sizes = audit.train.corpus, tokens.clip(max=audit.settings.continuation_tokens)
+    counts = np.full(len(starts), np.iinfo(np.int64).max)
+    for size in np.unique(sizes).tolist():
+        rows = np.flatnonzero(sizes == size)
+        pieces = -(-tokens[rows] // size)
+        owners = rows.repeat(pieces)
+        offsets = (np.arange(len(owners)) - (pieces.cumsum() - pieces).repeat(pieces)) * size
+        places = starts[owners] + np.minimum(offsets, tokens[owners] - size)
+        np.minimum.at(
+            counts, owners, count_sequences(training.tokens, training.ends, split.corpus.tokens, places, size)
+        )
+    training.check_unchanged()
+    return counts
 
 
 def run_candidates(split: Split, runs: pa.Table) -> Iterator[pa.Table]:
