@@ -85,8 +85,8 @@ class PassJob(SpanJob):
 
 
 def _run_has_near_tie(margins: NDArray[np.float64], tokens: int) -> bool:
-    runs = runs_of(margins > -_NEAR_TIE / 10)
-    return any(end - start >= tokens and margins[start:end].min() < _NEAR_TIE / 10 for start, end in runs)
+    runs = runs_of(margins > -_NEAR_TIE)
+    return any(end - start >= tokens and margins[start:end].min() < _NEAR_TIE for start, end in runs)
 
 
 def is_dense(audit: Audit) -> bool:
