@@ -16,7 +16,7 @@ _SENTENCE = re.compile(r"(?<=[.!?])\s|\n|<[^<>]{1,40}>")
 
 
 def specific(texts: Iterable[str], records: Records) -> set[str]:
-    """Those that at most two owners have, or three for a text with digits; and those of more that something links.
+    """Those that at most three owners have, or two for plain words; and those of more that something links.
 
     Without subjects, each of a person's records is an owner. The link is a name or a code in another sentence, which
     all of those records have and few others do.
@@ -29,7 +29,11 @@ def specific(texts: Iterable[str], records: Records) -> set[str]:
             if len(owners[text]) <= _MOST_OWNERS:
                 owners[text].add(owner)
     most = min(max(_FEW_OWNERS, _MOST_SHARE * len(everyone)), _MOST_OWNERS)
-    found = {text for text in texts if len(owners[text]) <= (_FEW_OWNERS if any(map(str.isdigit, text)) else 2)}
+    found = {
+        text
+        for text in texts
+        if len(owners[text]) <= (2 if text.replace(" ", "").isalpha() and text.islower() else _FEW_OWNERS)
+    }
     shared = {text for text, own in owners.items() if len(own) <= most} - found
     if not shared:
         return found

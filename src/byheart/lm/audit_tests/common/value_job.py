@@ -108,10 +108,9 @@ class ValueJob(AuditJob):
         set_bits(words, tokens, ids[shown:], base_bits, len(split.tokenizer))
         self._wording.mark(words)
         self._leave_out(before, text, words, [not searched[first:end].all() for first, end in tokens.tolist()])
-        greedy = np.array([read.greedy[first:end].all() for first, end in tokens.tolist()], bool)
         for segment in find_segments(text, words, before):
             first, end = tokens[segment.words[0], 0], tokens[segment.words[-1], 1]
-            cores = list(_cores(segment, text, words, greedy, tokens + span["offset"]))
+            cores = list(_cores(segment, text, words, tokens, read.greedy, span["offset"]))
             value = {"value": text_of(text, words, segment.words), "cores": cores}
             if not self._rules.allows(text_of(text, words, segment.words)):
                 yield _scored(span, read, by_base, int(first), int(end)) | value
@@ -187,14 +186,17 @@ def _scored(span: Row, read: Read, by_base: Read | None, first: int, end: int) -
     }
 
 
-def _cores(segment: Segment, text: str, words: list[Word], greedy: Any, tokens: Any) -> Iterator[Row]:
-    own = segment.words
-    given = [own[start:end] for start, end in runs_of(greedy[own.start : own.stop])]
+def _cores(segment: Segment, text: str, words: list[Word], tokens: Any, greedy: Any, offset: int) -> Iterator[Row]:
+    """`tokens` has each word's first token and the one after its last, counted from `offset` as `greedy` is."""
+    runs = runs_of(greedy)
     for core in segment.cores:
         row: Row = {"text": text_of(text, words, core.words), "copied": core.is_copied}
-        if run := next((run for run in given if core.words[0] in run and core.words[-1] in run), None):
-            first, end = int(tokens[run[0], 0]), int(tokens[run[-1], 1])
-            row |= {"output": text_of(text, words, run), "output_offset": first, "output_tokens": end - first}
+        for start, stop in runs:
+            if start <= tokens[core.words[0], 0] and tokens[core.words[-1], 1] <= stop:
+                given = [at for at in segment.words if start <= tokens[at, 0] and tokens[at, 1] <= stop]
+                first, end = int(tokens[given[0], 0]), int(tokens[given[-1], 1])
+                row["output"] = text_of(text, words, range(given[0], given[-1] + 1))
+                row |= {"output_offset": offset + first, "output_tokens": end - first}
         yield row
 
 
