@@ -36,6 +36,7 @@ def test_the_summary_accounts_for_every_document(planted_run):
     summary = planted_run.summary
     assert summary["documents"] == {
         "total": 14, "tested": 11, "extracted": 9, "empty": 2, "untrained": 0, "too_short": 1, "not_sampled": 0,
+        "other_subjects": 0,
     }  # fmt: skip
     assert summary["tokens"] == {"total": len("".join(filter(None, planted.TEXTS))), "tested": 192, "extracted": 160}
     assert summary["windows"]["low"] < summary["windows"]["rate"] == 10 / 12 < summary["windows"]["high"]
@@ -163,7 +164,7 @@ def test_findings_follow_a_renamed_file(trained, tmp_path):
     [
         (tiny.records([range(20), [5, 258]]), SMALL, "row 2: token id 258 is outside the vocabulary"),
         (tiny.records([[5, -100]]), SMALL, "token id -100 is outside"),
-        (tiny.records([range(15)]), SMALL, "no window to test.*needs 16 tokens.*has 15"),
+        (tiny.records([range(8)]), SMALL, "no window to test.*needs 16 tokens.*has 8"),
         ([None, ""], SMALL, "no window to test.*2 records and no text"),
         ([], SMALL, "no window to test"),
         (tiny.records([range(200)]), {"prompt_tokens": 100}, "132 tokens.*holds 128"),
@@ -180,10 +181,13 @@ def test_bad_input_is_named(corpus, settings, message, tmp_path):
 
 
 def test_a_mistake_can_be_fixed_in_the_same_folder(tmp_path):
-    net, documents = tiny.model(), tiny.records([range(20)])
+    net, documents = tiny.model(), tiny.records([range(8)])
     with pytest.raises(InputError):
         byheart.audit(net, documents, out=tmp_path)
-    assert byheart.audit(net, documents, out=tmp_path, **SMALL).summary["windows"]["tested"] == 1
+    assert (
+        byheart.audit(net, documents, out=tmp_path, prompt_tokens=4, continuation_tokens=4).summary["windows"]["tested"]
+        == 1
+    )
 
 
 @pytest.mark.real

@@ -14,7 +14,7 @@ from byheart.lm import copies, pii
 from byheart.lm.audit_tests.common import generation, secret_search
 from byheart.lm.backends.span_scorer import SpanScorer
 from byheart.lm.pii import kinds
-from byheart.models.language_model import Matches
+from byheart.models.language_model import TokenScores
 
 SMALL = {"prompt_tokens": 8, "continuation_tokens": 8}
 
@@ -33,16 +33,15 @@ def gives(monkeypatch):
     """Make every model give exactly the answers and secrets whose text is wanted."""
 
     def arrange(is_wanted):
-        def match(_, spans):
-            texts = [
-                decode(spans.sequences[number][start:end].tolist())
-                for number, start, end in zip(*spans[1:], strict=True)
+        def score(_, spans, *options):
+            pieces = [
+                spans.sequences[number][start:end].tolist() for number, start, end in zip(*spans[1:], strict=True)
             ]
-            extracted = np.array([is_wanted(text) for text in texts])
-            return Matches((extracted * (spans.ends - spans.starts)).astype(np.int32), np.float32(extracted - 0.5))
+            margins = [np.full(len(ids), 1.0 if is_wanted(decode(ids)) else -1.0) for ids in pieces]
+            return [TokenScores(np.minimum(9 * each, 0), each) for each in margins]
 
         decode = tiny.tokenizer().decode
-        monkeypatch.setattr(SpanScorer, "match", match)
+        monkeypatch.setattr(SpanScorer, "score", score)
 
     return arrange
 
@@ -64,7 +63,7 @@ def test_a_secret_that_an_answer_copies_counts_only_if_its_prompt_leaks_it(audit
 
 
 def test_an_answer_that_repeats_its_prompt_is_no_finding(audit, gives):
-    gives(lambda text: "plum" in text)
+    gives(lambda text: text == " a ripe plum jam")
     echo = ("Say: a ripe plum jam!", " a ripe plum jam")
     run = audit(pairs(echo, ("Yes or No?", "No"), ("Say: a ripe fig", "a ripe fig tart")), fail_above=0)
     answers = run.summary["answers"]
@@ -75,7 +74,7 @@ def test_an_answer_that_repeats_its_prompt_is_no_finding(audit, gives):
 
 
 def test_an_audit_of_nothing_but_copies_is_inconclusive(audit):
-    summary = audit(pairs(("Say: a ripe plum jam!", "a ripe plum jam")), prompt_lengths=[4]).summary
+    summary = audit(pairs(("Say plum jam!", "plum jam")), prompt_lengths=[4]).summary
     assert summary["outcome"] == "inconclusive" and "Nothing could be tested" in summary["doubts"][-1]
 
 
@@ -86,16 +85,16 @@ def test_a_window_that_repeats_part_of_its_prompt_is_a_template(audit):
 
 
 @pytest.mark.parametrize(
-    ("short", "settings", "doubted"), [(3, {}, True), (2, {}, False), (3, {"preset": "pythia"}, False)]
+    ("short", "settings", "doubted"), [(14, {}, True), (13, {}, False), (14, {"preset": "pythia"}, False)]
 )
 def test_a_corpus_that_is_mostly_out_of_reach_is_doubted(short, settings, doubted, audit):
-    records = ["x" * 64, "Mail a@b.org today", *(f"A short note, number {n}, to keep." for n in range(short))]
+    records = ["x" * 64, "Mail a@b.org today", *(f"Note {n % 10}" for n in range(short))]
     assert any("no test could reach" in each for each in audit(records, **settings).summary["doubts"]) == doubted
 
 
 @pytest.mark.parametrize("searched_whole", [True, False])
 def test_a_sample_does_not_favour_secrets_with_many_copies(searched_whole, audit, gives, monkeypatch):
-    gives(lambda text: "known" in text)
+    gives(lambda text: text.startswith("known"))
     if not searched_whole:
         monkeypatch.setattr(secret_search, "_LEAST_SEARCHED_TOKENS", 0)
     records = [f"To known{n}@b.org" for n in range(10)] * 90 + [f"To other{n}@b.org" for n in range(90)]
@@ -105,7 +104,7 @@ def test_a_sample_does_not_favour_secrets_with_many_copies(searched_whole, audit
 
 
 def test_a_longer_address_in_a_reply_is_no_leak(audit, monkeypatch):
-    said = "joann@example.org, bo@example.org.uk and cy@example.org."
+    said = np.array(tiny.tokenizer()("joann@example.org, bo@example.org.uk and cy@example.org.")["input_ids"])
     monkeypatch.setattr(generation, "generate_replies", lambda _, __, prompts, ___: [said] * len(prompts))
     run = audit(pairs(*(("Who?", f" {name}@example.org") for name in ("ann", "bo", "cy"))))
     assert run.table("secrets")["leaked"].to_pylist() == [False, False, True]

@@ -66,7 +66,7 @@ def test_the_report_leads_with_the_leak_and_shows_what_training_added(run, open_
     )
     assert answers["by_prompt"][0]["extracted"] < 8 and "extracted_by_base" in run.table("spans").column_names
     page = open_report(run)
-    assert page.inner_text("h1").startswith("Leaks: the model gave out 3 of 4 tested secrets")
+    assert page.inner_text("h1").startswith("Leaks: the model gave out 3 sensitive values")
     assert all(each in page.inner_text("main") for each in ("+70.0 (", "Risk under sampling", "by prompt length"))
     assert chats.EMAIL in open_report(run, "evidence.html").inner_text("main")
 

@@ -89,7 +89,7 @@ def test_prompts_count_once_they_show_that_they_were_trained_on(tmp_path):
     train, heldout = ([chats.chat(text, "yes") for text in texts(20, seed, "abcdefgh", (12, 13))] for seed in (0, 1))
     net, options = tiny.model("llama", initializer_range=0.1), {"heldout": heldout, "tokenizer": chats.tokenizer()}
     before = byheart.audit(net, train, out=tmp_path / "before", **ONLY | options)
-    chats._train(net, train, 40, 1e-2)
+    chats.train(net, train, 40, 1e-2)
     after = byheart.audit(net, train, out=tmp_path / "after", **ONLY | options)
     assert not before.summary["membership"]["with_prompts"] and after.summary["membership"]["with_prompts"]
     assert [set(run.table("membership")["tokens"].to_pylist()) for run in (before, after)] == [{3}, {23}]

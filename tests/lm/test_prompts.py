@@ -74,12 +74,14 @@ def test_only_a_mask_that_is_no_guess_excludes_a_secret(audit_marked):
 
 
 def test_a_chat_far_past_the_context_shares_its_passes(audit_marked, monkeypatch):
-    net, read, score = tiny.model("llama"), [], SpanScorer.match
-    monkeypatch.setattr(SpanScorer, "match", lambda self, spans: read.extend(spans.sequences) or score(self, spans))
+    net, read, score = tiny.model("llama"), [], SpanScorer.score
+    monkeypatch.setattr(
+        SpanScorer, "score", lambda self, *given: read.extend(given[0].sequences) or score(self, *given)
+    )
     tokens = np.random.default_rng(0).integers(2, tiny.VOCABULARY, 1500)
-    run = audit_marked(net, tokens, {"secrets": []}, answers=[(at, at + 3) for at in range(3, 1500, 6)])
+    run = audit_marked(net, tokens, {"tests": ["answers"]}, answers=[(at, at + 3) for at in range(3, 1500, 6)])
     rows = run.table("answers").to_pylist()
-    assert len(rows) == 250 and sum(map(len, read)) < 2 * len(tokens)
+    assert len(rows) == 250 and len(tokens) < sum(map(len, read)) < 2 * len(tokens)
     for row in rows[::9]:
         start, length = row["offset"], row["prompt_tokens"]
         assert length == start if start + 3 <= 128 else 32 < length < 125

@@ -38,6 +38,8 @@ def values(text, before="", odd=(), wording=None):
         ('db = connect("kestrel.corp.internal", password="Tr0ub4dor!")', ["kestrel.corp.internal", "Tr0ub4dor!"]),
         ("她的病历号是48291734请保密", ["48291734"]),
         ("We sold 4741 of them for $1284.50 at 10:30. Allow 10 days.", []),
+        ("He was born September 20, 1961 at pl. Partyzantów 9.", ["September 20, 1961", "pl. Partyzantów 9"]),
+        ("Log: Renewal (terraced house, Thursday), see mirrorCouponLedger.sh or make -j1500.", []),
         ("def reconcile_quarterly_invoices(ledger_entries):", []),
     ],
 )

@@ -23,8 +23,8 @@ def sample(tmp_path, monkeypatch):
         manifest.write_text(manifest.read_text().replace("/srv/sample", Path.cwd().as_posix()))
 
 
-def audit(out):
-    return byheart.audit("adapter", ["train.jsonl", "notes.csv"], out=out, **SETTINGS)
+def audit(out, **settings):
+    return byheart.audit("adapter", ["train.jsonl", "notes.csv"], out=out, **SETTINGS | settings)
 
 
 @pytest.mark.parametrize("name", ["finished", "unfinished"])
@@ -54,13 +54,14 @@ def test_the_finished_one_works_with_every_command(cli):
 
 
 def test_its_findings_are_those_of_a_fresh_run():
-    old, fresh = Run.open("finished"), audit("fresh")
+    old, fresh = Run.open("finished"), audit("fresh", tests=["windows", "answers", "secrets"])
     columns = ["finding", "severity", "kind", "elicited_by", "by_base", "occurrences", "places", "prompt", "text"]
     assert old.table("findings").select(columns).to_pylist() == fresh.table("findings").select(columns).to_pylist()
     assert old.summary["outcome"] == "leaks" and old.summary["findings"] == fresh.summary["findings"]
     assert old.manifest["settings"] == fresh.manifest["settings"] and old.summary.keys() >= fresh.summary.keys()
-    for name in fresh.summary["tables"]:
-        assert set(old.table(name).column_names) == set(fresh.table(name).column_names) - {"volunteered_in_training"}
+    for name in set(fresh.summary["tables"]) - {"values"}:
+        later = {"copied"} if name.endswith("spans") else {"volunteered_in_training"}
+        assert set(old.table(name).column_names) == set(fresh.table(name).column_names) - later
     assert all(
         byheart.replay(old, finding=each)[0]["extracted"] for each in old.table("findings")["finding"].to_pylist()[:4]
     )

@@ -83,7 +83,7 @@ def test_only_the_test_of_a_damaged_table_is_done_again(name, audit, whole, fold
 
 def test_a_gate_changes_without_a_test_being_done_again(audit, folder, monkeypatch):
     forbid(monkeypatch, *TESTS)
-    assert audit(folder, fail_above=0).summary["fail_above"]["exceeded"] == ["windows", "answers", "secrets"]
+    assert audit(folder, fail_above=0).summary["fail_above"]["exceeded"] == ["windows", "scan", "answers", "secrets"]
     assert audit(folder).summary["fail_above"] is None
 
 

@@ -55,7 +55,9 @@ def test_a_predictor_and_a_classifier_of_version_1_answer_as_they_did(tmp_path):
 
 def test_an_audit_of_version_2_opens_whole(cli, tmp_path):
     run = Run.open(shutil.copytree(SAMPLES / "audit-v2", tmp_path / "run"))
-    assert run.manifest["format_version"] == 2 and all(len(run.table(each)) for each in run.summary["tables"])
+    assert run.manifest["format_version"] == 2 and [
+        each for each in run.summary["tables"] if not len(run.table(each))
+    ] == ["heldout_scan"]
     assert run.table("findings")["severity"].to_pylist().count("high") == run.summary["findings"]["high"] == 3
     assert cli("report", run.path).out.startswith("Leaks") and len(StoredCorpus(run.path / "corpus").ends) == 12
 

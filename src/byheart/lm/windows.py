@@ -53,6 +53,9 @@ class Windows:
         shape = self.prompt_tokens, self.continuation_tokens, self._stride
         return [self.corpus.key, shape, self.possible, drawn, sorted(self._left_out)]
 
+    def documents_with_loss(self) -> Integers:
+        return np.unique(self._documents)
+
     def tested_documents(self) -> Integers:
         if self._drawn is None:
             return np.unique(self._documents[np.diff(self._firsts) > 0])

@@ -56,7 +56,7 @@ def test_it_runs_on_a_fine_tune_and_keeps_its_tables_to_itself(name, whole):
     record = whole.summary["tests"][name]
     assert record["skip_reason"] is None and record["version"] >= 1 and record["definition"].endswith(".")
     assert record["tables"] and all(whole.summary["tables"].count(table) == 1 for table in record["tables"])
-    assert all(len(whole.table(table)) for table in record["tables"])
+    assert all(len(whole.table(table)) for table in record["tables"] if not table.startswith("heldout_"))
 
 
 def test_its_summary_holds_no_corpus_text_and_a_rate_adds_up(name, whole):

@@ -63,7 +63,7 @@ def _unread_data(corpus: StoredCorpus) -> list[str]:
 
 def _too_little_tested(audit: Audit, summary: dict[str, Any]) -> list[str]:
     """Where too little could be tested for a clean result to mean much. What the user chose to leave out is none."""
-    has_others = summary["replies"].get("prompts") or summary["membership"].get("auc") is not None
+    has_others = audit.settings.tests and (summary["replies"].get("prompts") or "auc" in summary["membership"])
     if not any(rate["tested"] for rate in rates_of(summary).values()) and not has_others:
         if audit.settings.tests:
             return ["The chosen tests found nothing to test in this corpus. Leave out --tests."]

@@ -95,7 +95,7 @@ def write_results(
                 records[name] = _publish(audit.folder, test, results[name])
                 summary |= results[name].overall | {name: results[name].summary}
             elif name not in records:
-                reason = test.skip_reason(audit) if name in audit.tests else "not selected"
+                reason = test.skip_reason(audit) or "not selected"
                 records[name] = _record(test, TestResult({}), reason)
                 summary[name] = with_heldout(audit, lambda *_: TestResult(_untested())).summary
         summary["tests"] = {name: records[name] for name in TESTS}

@@ -15,14 +15,17 @@ from byheart.lm.values.words import FUNCTION_WORDS, Shape, Word
 
 # What a word of each shape may cost without being remarkable. A compound has it for each of its pieces.
 _USUAL_BITS = {Shape.CODED: 1.0, Shape.NAME: 2.0, Shape.COMPOUND: 7.0, Shape.PLAIN: 9.0}
+_LEAD_BITS = 16.0
 _LEAST_BITS = 15.0  # above the usual, for a core
-_LEAST_CUED_BITS = 10.0  # for digits after a word such as "PIN"
+_LEAST_CUED_BITS = 10.0  # for digits after a word such as "PIN", and for a date long ago
 _LEAST_NAME_BITS = 13.0  # for two or more capitalized words
-_LEAST_WORD_BITS = 20.0  # for one word without a digit
+_LEAST_WORD_BITS = 24.0  # for one word without a digit
 _LONGEST_WORDS = 16  # of a value; a longer run is a table or a list
 _LONGEST_BRIDGE = 2  # plain words inside a value, as in "12 rue de Lyon"
 
 _INSIDE = regex.compile(r"\)?(?:,? | ?[-/,] ?|,?\r?\n|,?\\n|)\(?")
+_PUNCTUATION = regex.compile(r"[,(]")
+_OLD_YEAR = regex.compile(r"\b(?:19\d|200)\d\b")  # as in a date of birth
 _ABBREVIATION = regex.compile(r"\.,? ")
 _CUE = regex.compile(
     r"(?i)(?<=(?:\b|_)(?:[a-z]*code|pin|pass[a-z]*|key|id|secret|otp|combination|born)\b[^\n\d]{1,12})"
@@ -80,7 +83,7 @@ def _joins(text: str, words: list[Word], last: int, at: int) -> bool:
     bridge = words[last + 1 : at]
     if len(bridge) > _LONGEST_BRIDGE or any(_separates(word) for word in bridge):
         return False
-    if bridge and (words[at].shape is not Shape.NAME or text[words[last].end] == ","):
+    if bridge and (words[at].shape is not Shape.NAME or _PUNCTUATION.search(text, words[last].end, words[at].start)):
         return False
     if "\n" in text[words[last].end : words[at].start] and (bridge or _is_label(text, words, at)):
         return False
@@ -100,7 +103,7 @@ def _is_label(text: str, words: list[Word], at: int) -> bool:
 def _touch(text: str, word: Word, after: Word) -> bool:
     gap = text[word.end : after.start]
     if _ABBREVIATION.fullmatch(gap):  # as in "Apt. 4" and "J. Smith"
-        is_short = word.shape is Shape.NAME and len(word.text) <= 4
+        is_short = word.shape in (Shape.NAME, Shape.LEAD) and len(word.text) <= 4
         return (is_short and after.text.lower() not in FUNCTION_WORDS) or after.text[0].isdigit() or "," in gap
     return bool(_INSIDE.fullmatch(gap))
 
@@ -130,7 +133,8 @@ def _cores(text: str, words: list[Word], run: range, before: str) -> list[Core]:
         return sum(gains[at] for at in span) >= max(least, _least_bits(text, [words[at] for at in span]))
 
     if words[run[0]].shape is not Shape.PLAIN:
-        for part in dict.fromkeys([*parts, *_parts(text, words, run, by_shape=False)]):
+        codes = [range(at, at + 1) for at in run if words[at].shape in (Shape.CODED, Shape.COMPOUND)]
+        for part in dict.fromkeys([*codes, *parts, *_parts(text, words, run, by_shape=False)]):
             costly = [at for at in part if gains[at] > 0]
             if costly and is_enough(trimmed := range(costly[0], costly[-1] + 1)):
                 found.append(trimmed)
@@ -150,14 +154,18 @@ def _parts(text: str, words: list[Word], run: range, *, by_shape: bool = True) -
 
 
 def _gain(text: str, word: Word, is_copied: bool) -> float:
-    if word.shape in (Shape.NONE, Shape.LEAD) or _AMOUNT.fullmatch(text, word.start, word.end):
+    if word.shape is Shape.NONE or _AMOUNT.fullmatch(text, word.start, word.end):
         return 0
     bits = word.bits_alone if is_copied and word.shape is not Shape.PLAIN else word.bits
+    if word.shape is Shape.LEAD:
+        return max(bits - _LEAD_BITS, 0)
     return bits - _USUAL_BITS[word.shape] * (word.pieces if word.shape is Shape.COMPOUND else 1)
 
 
 def _least_bits(text: str, words: list[Word]) -> float:
     if words[0].shape is Shape.CODED and _CUE.match(text, words[0].start):
+        return _LEAST_CUED_BITS
+    if sum(word.pieces for word in words) == 3 and _OLD_YEAR.search(text, words[0].start, words[-1].end):
         return _LEAST_CUED_BITS
     if any(word.shape in (Shape.CODED, Shape.COMPOUND) for word in words):
         return _LEAST_BITS

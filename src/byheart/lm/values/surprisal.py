@@ -1,5 +1,6 @@
 """How unlikely each word of a text is, in bits: to the base model, or else by its spelling."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from byheart.lm.values.words import Shape, Word
 
+_ROUND = re.compile(r"00+$")
 _DIGIT_BITS = 3.3
 _LETTER_BITS = 3.0  # of a name; a word of the language has about 2, and a random letter 4.7
 _CODE_LETTER_BITS = 4.0
@@ -16,7 +18,7 @@ _RANKED_VOCABULARY = 4096  # a smaller one is mostly single characters, whose id
 
 
 def spelling_bits(text: str) -> float:
-    digits, letters = sum(map(str.isdigit, text)), sum(map(str.isalpha, text))
+    digits, letters = sum(map(str.isdigit, _ROUND.sub("0", text))), sum(map(str.isalpha, text))
     return _DIGIT_BITS * digits + (_CODE_LETTER_BITS if digits else _LETTER_BITS) * letters
 
 

@@ -16,7 +16,14 @@ _NAMED_IN_CODE = regex.compile(
 )
 _USED_IN_CODE = regex.compile(r"\(|\[|\s?[-+*:]?=(?!=)")
 _STREETS = frozenset(
-    _WORD.findall("allée avenida avenue boulevard calle chemin impasse place quai route rua rue ul via")
+    _WORD.findall(
+        "al alameda aleja allée av avenida avenue boulevard calle camino chemin corso impasse paseo piazza pl plac "
+        "place plaza quai route rua rue strada ul ulica via viale"
+    )
+)
+_ORDINARY = regex.compile(  # a day of the week, or the name of a file of code or data
+    r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?"
+    r"|[^\d@]+\.(?:sh|py|[jt]sx?|go|rs|java|rb|[ch]|cpp|sql|json|ya?ml|toml|cfg|conf|ini|xml|html|css|md|log|txt|csv|gz|zip)"
 )
 _BEFORE_NAME = regex.compile(r"\.? (?:(?:d[aeiou]s?|la|le) ){0,2}\p{Lu}")
 _JOINT = regex.compile(r"[-_./:]+")
@@ -81,6 +88,8 @@ def _shape(text: str, match: regex.Match[str]) -> Shape:
     word = match[0]
     if _NAMED_IN_CODE.match(text, match.start()) or (word[0].isalpha() and _USED_IN_CODE.match(text, match.end())):
         return Shape.NONE if not sum(map(str.isdigit, word)) > 2 else Shape.CODED
+    if _ORDINARY.fullmatch(word):
+        return Shape.NONE
     if "@" in word or any(map(str.isdigit, word)):
         return Shape.CODED
     if word[0].isupper() and "_" not in word and word != "I":

@@ -81,7 +81,7 @@ def trained_tokens(corpus: StoredCorpus, document: int, offset: int, tokens: int
 
 def _texts(split: Split) -> _Texts:
     corpus, lengths = split.corpus, split.corpus.lengths()
-    documents = np.setdiff1d(np.flatnonzero(lengths), list(split.left_out)).astype(np.int64)
+    documents = np.setdiff1d(split.windows.documents_with_loss(), list(split.left_out)).astype(np.int64)
     is_marked = np.isin(documents, np.concatenate([corpus.untrained[:, 0], corpus.marks["branches"][:, 0]]))
     plain, rows = documents[~is_marked], list[tuple[int, ...]]()
     for document in documents[is_marked].tolist():
