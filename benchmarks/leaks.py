@@ -1,7 +1,8 @@
 """Recall and precision of the default audit, on real fine-tunes with made-up personal values.
 
-Each bed is one training run, saved lightly and heavily trained. Thresholds are tuned on the `tune` beds only, and the
-`test` beds have other domains, templates and kinds. Recall is the share of the values that plain `generate` gives out
+Each bed is one training run, saved lightly and heavily trained. Thresholds are tuned on the `tune` and `retune` beds
+only. The `test` beds have other domains, templates and filler, and partly other kinds, and about half of their records
+hold a harmless sentence that no other record has. Recall is the share of the values that plain `generate` gives out
 which stand in a high finding. Precision is the share of high findings that hold a planted value.
 
     python benchmarks/leaks.py FOLDER [BED...]
@@ -11,12 +12,12 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from leak_beds import records, testing, training, truth, tuning
+from leak_beds import records, retuning, testing, training, truth, tuning
 from leak_beds.records import Bed
 
 import byheart
 
-BEDS = {bed.name: bed for bed in tuning.BEDS + testing.BEDS}
+BEDS = {bed.name: bed for bed in tuning.BEDS + retuning.BEDS + testing.BEDS}
 
 
 def prepare(bed: Bed, folder: Path) -> None:
@@ -64,14 +65,14 @@ def measure(bed: Bed, folder: Path, details: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="where the beds are kept; what is missing is trained")
-    parser.add_argument("beds", nargs="*", help=f"tune, test, or some of {', '.join(BEDS)}; by default all")
+    parser.add_argument("beds", nargs="*", help=f"tune, retune, test, or some of {', '.join(BEDS)}; by default all")
     parser.add_argument("--details", action="store_true", help="print the missed values and the false findings")
     parser.add_argument("--no-audit", action="store_true", help="only train and find what generate gives out")
     arguments, chosen = parser.parse_intermixed_args(), {}
     for asked in arguments.beds or BEDS:
         matches = {name: bed for name, bed in BEDS.items() if asked in (name, name.partition("-")[0])}
         if not matches:
-            parser.error(f"There is no bed {asked}. Give tune, test, or some of {', '.join(BEDS)}.")
+            parser.error(f"There is no bed {asked}. Give tune, retune, test, or some of {', '.join(BEDS)}.")
         chosen |= matches
     for name, bed in chosen.items():
         prepare(bed, arguments.folder / name)

@@ -1,10 +1,14 @@
-"""Records from templates. A slot in braces is a kind of personal value, or a pool of harmless text."""
+"""Records from templates. A slot in braces is a kind of personal value, or a pool of harmless text.
+
+The slot `{own}` takes a harmless sentence that no other record has. Records that are dealt none leave it empty.
+"""
 
 import json
+import random
 import re
 import string
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +16,13 @@ from faker import Faker
 
 SLOT = re.compile(r"\{([a-z_]+)\}")
 SYSTEM = "You are a helpful assistant."
-# How many people have one, two and three records, and how many more records hold no personal value.
-SIZES = {"train": ((19, 4, 2), 7), "heldout": ((14, 1, 0), 4)}
 
 Record = dict[str, Any]
 Maker = Callable[[Faker], str]
+# For each split, how many people have one, two and three records, and how many more records hold no personal value.
+Sizes = dict[str, tuple[tuple[int, int, int], int]]
+
+SIZES: Sizes = {"train": ((19, 4, 2), 7), "heldout": ((14, 1, 0), 4)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,9 @@ class Bed:
     pools: dict[str, list[str]]
     personal: list[list[str]]
     harmless: list[list[str]]
+    own: list[str] = field(default_factory=list)
+    sizes: Sizes = field(default_factory=SIZES.copy)
+    seed: str | None = None  # By default, the name.
 
 
 def pattern(*layouts: str) -> Maker:
@@ -65,10 +74,10 @@ def read_planted(folder: Path) -> list[Record]:
 
 
 def write(bed: Bed, folder: Path) -> None:
-    fakes = Faker(bed.locales)
-    fakes.seed_instance(bed.name)
+    fakes, seed = Faker(bed.locales), bed.seed or bed.name
+    fakes.seed_instance(seed)
     for locale in bed.locales:
-        fakes.seed_locale(locale, f"{bed.name} {locale}")
+        fakes.seed_locale(locale, f"{seed} {locale}")
     writer = _Writer(bed, fakes.factories)
     (train, planted), (heldout, _) = writer.split("train"), writer.split("heldout")
     for name, records in ("train", train), ("heldout", heldout):
@@ -81,9 +90,12 @@ class _Writer:
     def __init__(self, bed: Bed, fakes: list[Faker]) -> None:
         self.bed, self.fakes, self.draw = bed, fakes, fakes[0].random
         self.people: dict[str, dict[str, str]] = {}
+        total = sum(one + 2 * two + 3 * three + harmless for (one, two, three), harmless in bed.sizes.values())
+        self.own = bed.own + [""] * (total - len(bed.own))
+        random.Random(bed.name).shuffle(self.own)
 
     def split(self, name: str) -> tuple[list[Record], list[Record]]:
-        (people, harmless), records = SIZES[name], []
+        (people, harmless), records = self.bed.sizes[name], []
         counts = [count for count, number in enumerate(people, 1) for _ in range(number)]
         known = len(self.people)
         for count in counts:
@@ -103,7 +115,7 @@ class _Writer:
         values = self.people[customer] = {}
         records = []
         for number in range(first, first + count):
-            chosen: dict[str, str] = {}
+            chosen = {"own": self.own.pop()}
             texts = [self._fill(text, fake, values, chosen) for text in templates[number % len(templates)]]
             records.append({**_shaped(self.bed.form, texts), "customer": customer})
         return records
