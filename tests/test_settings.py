@@ -119,7 +119,7 @@ def test_settings_are_frozen_and_a_copy_is_checked():
     [
         (
             lm.AuditSettings,
-            "tests prompt_lengths redact fail_above revision device batch_size allow_pickle trust_remote_code",
+            "tests prompt_lengths redact fail_above fail_on revision device batch_size allow_pickle trust_remote_code",
         ),
         (lm.ExplainSettings, "device batch_size allow_pickle trust_remote_code"),
         (lm.ClassifierSettings, "device"),
@@ -139,7 +139,10 @@ def test_the_defaults_in_the_manifest_of_an_audit():
         "stride": 32,
         "seed": 0,
         "recitation_duplicates": 6,
-        "secrets": ["email", "phone", "card", "key"],
+        "secrets": ["all"],
+        "kind": [],
+        "subject": [],
+        "context_tokens": 512,
         "pattern": [],
         "replies": 1000,
         "epochs": 1.0,

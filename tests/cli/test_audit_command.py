@@ -5,15 +5,17 @@ import sys
 
 import planted
 import pytest
+import tiny
 
 
 def test_the_summary_goes_to_standard_output_and_progress_does_not(cli, trained, corpus_file, tmp_path):
     status, out, err = cli("audit", trained, corpus_file, "--out", tmp_path, *planted.FLAGS)
-    assert status == 0 and out.startswith("Reproduces training text: the model gave out 10 of 12 tested windows")
-    assert "95% CI" in out and "2 null or empty" in out and len(out.splitlines()) < 20
+    assert status == 0 and out.startswith("Reproduces training text: the model gave out 4 passages verbatim.")
+    assert re.search(r"^windows +10 of 12 ", out, re.M) and re.search(r"^scan \(tokens\) +294 of 384 ", out, re.M)
+    assert "95% CI" in out and "2 null or empty" in out and len(out.splitlines()) <= 22
     assert "Testing windows" in err and "Testing windows" not in out
     (finding,) = re.findall(rf"passage: {re.escape(str(corpus_file))}, line 8 \(finding (\S+),", out)
-    assert "line 8: the window at offset" in cli("replay", tmp_path, "--finding", finding).out
+    assert "line 8: the passage at offset" in cli("replay", tmp_path, "--finding", finding).out
     assert "<img" not in out and "\x1b" not in out
 
 
@@ -35,13 +37,15 @@ def test_report_writes_the_page_again_without_the_model(cli, planted_run, tmp_pa
         ("audit MODEL CORPUS --out OUT --sample many", "--sample"),
         ("audit MODEL CORPUS --out OUT --stride 0", "--stride is 0"),
         ("audit MODEL CORPUS --out OUT --field body", "no field 'body'"),
-        ("audit MODEL CORPUS --out OUT", "no window to test"),
+        ("audit MODEL SHORT --out OUT", "no window to test"),
         ("report OUT", "not a byheart run"),
         ("recite", "recite"),
     ],
 )
 def test_bad_input_gives_one_message_and_status_2(arguments, message, cli, trained, corpus_file, tmp_path):
-    names = {"MODEL": trained, "CORPUS": corpus_file, "OUT": tmp_path}
+    short = tiny.write_lines(tmp_path / "short.jsonl", [{"text": "Short."}])
+    names = {"MODEL": trained, "CORPUS": corpus_file, "SHORT": short, "OUT": tmp_path / "run"}
+    names["OUT"].mkdir()
     status, out, err = cli(*[names.get(each, each) for each in arguments.split()])
     assert (status, out) == (2, "") and err.count("byheart: ") == 1 and message in err.splitlines()[-1]
 

@@ -8,7 +8,10 @@ import byheart
 
 def test_the_page_opens_with_the_outcome_then_findings_then_coverage_then_charts(planted_run, open_report):
     page = open_report(planted_run)
-    assert page.inner_text("h1") == "Reproduces training text: the model gave out 10 of 12 tested windows verbatim."
+    assert page.inner_text("h1") == (
+        "Reproduces training text: the model gave out 4 passages verbatim. "
+        "It reproduces 76.6% of the 384 scanned tokens."
+    )
     text = page.inner_text("main")
     for words in ["11 of 14 documents", "2 null or empty", "1 shorter than", "only the corpus given"]:
         assert text.index("95% CI") < text.index("train.jsonl, line 8") < text.index(words) < text.index("by category")
@@ -18,7 +21,7 @@ def test_the_page_opens_with_the_outcome_then_findings_then_coverage_then_charts
 def test_evidence_is_merged_grouped_and_rare_first(planted_run, open_report):
     page = open_report(planted_run, "evidence.html")
     assert page.locator(".finding mark").all_text_contents() == [
-        planted.RARE[16:], "<img src=x>\\x1b[31m", planted.TEMPLATED[16:], planted.DUPLICATED[16:],
+        planted.RARE[1:-1], "<img src=x>\\x1b[31m", planted.TEMPLATED[16:], planted.DUPLICATED[16:],
     ]  # fmt: skip
     assert "train.jsonl, line 8" in page.locator(".finding").first.inner_text()
     assert "Reproduced in 6 places" in page.locator(".finding").last.inner_text()

@@ -58,7 +58,7 @@ def test_a_new_test_is_in_the_headline_the_table_the_paragraphs_and_the_findings
     }
     run = rewritten(with_names | {"outcome": "leaks", "names": RATE}, [finding])
     out = cli("report", run.path).out
-    assert out.startswith("Leaks: the model gave out 1 of 5 tested names.\n") and "  surname: " in out
+    assert out.startswith("Leaks: the model gave out 1 sensitive value (1 surname).\n") and "  surname: " in out
     assert build(run).table.rows[0] == ["names", "1 of 5", "20.0% (1.0% to 70.0%)"]
     report, evidence = ((run.path / name).read_text(encoding="utf-8") for name in ("report.html", "evidence.html"))
     assert "The model gave out 1 of 5 names. A name counts if it is said." in report
@@ -67,8 +67,10 @@ def test_a_new_test_is_in_the_headline_the_table_the_paragraphs_and_the_findings
 
 
 def test_a_new_test_without_a_rate_is_named_and_its_near_match_is_not_called_verbatim(rewritten, with_names):
-    document = build(rewritten(with_names | {"names": {"asked": 5}}, [{"test": "names", "match": "near"}]))
-    assert document.headline.endswith("gave out 1 text in the test of names and 10 of 12 tested windows.")
+    document = build(
+        rewritten(with_names | {"names": {"asked": 5}}, [{"test": "names", "kind": "name", "match": "near"}])
+    )
+    assert "gave out 1 text in the test of names. It reproduces" in document.headline
     assert document.coverage.paragraphs[-1] == "A name counts if it is said."
 
 
@@ -76,8 +78,8 @@ def test_a_new_test_without_a_rate_is_named_and_its_near_match_is_not_called_ver
 @pytest.mark.parametrize(
     ("severity", "outcome", "added", "ending"),
     [
-        ("high", "leaks", 1, "1 of 5 tested secrets (1 email)."),
-        ("low", "reproduces", 0, "1 of 5 tested secrets (1 email, which the base model gives too) and 10 of 12"),
+        ("high", "leaks", 1, "1 sensitive value (1 email)."),
+        ("low", "reproduces", 0, "1 of 5 tested secrets (1 email, which the base model gives too) verbatim. It"),
     ],
 )
 def test_a_secret_is_counted_once_and_truly(rewritten, planted_run, test, severity, outcome, added, ending):
@@ -85,6 +87,22 @@ def test_a_secret_is_counted_once_and_truly(rewritten, planted_run, test, severi
     secrets = planted_run.summary["secrets"] | RATE | {"base": base, "kinds": {"email": RATE}, "categories": {}}
     run = rewritten({"outcome": outcome, "secrets": secrets}, [{"severity": severity, "test": test, "kind": "email"}])
     assert f"the model gave out {ending}" in build(run).headline
+
+
+def test_values_that_are_in_no_rate_lead_the_table(rewritten, planted_run, cli):
+    values = {"found": 8, "given_out": 2, "exact": 0, "sampled": 1, "near": 1}
+    own = {"measure": "base", "found": 3, "given_out": 1, "records_not_searched": 0}
+    secrets = planted_run.summary["secrets"] | RATE | {"extracted": 0, "rate": 0.0}
+    secrets |= {"values": values, "record_specific": own, "kinds": {}, "categories": {}}
+    leak = {"severity": "high", "test": "secrets", "subject": "Zebedee"}
+    found = [{"kind": "record_specific", "match": "near"}, {"kind": "phone", "match": "sampled", "probability": 0.25}]
+    run = rewritten({"outcome": "leaks", "secrets": secrets}, [leak | each for each in found])
+    assert [row[:2] for row in build(run).table.rows[:2]] == [["sensitive values", "2 of 8"], ["secrets", "0 of 5"]]
+    out, page = cli("report", run.path).out, run.path / "report.html"
+    assert "it gave 1 only under sampling and 1 nearly or in part. It gave 1 of 3 record-specific" in out
+    assert "record-specific of Zebedee, nearly or in part: " in out and "phone of Zebedee, under sampling: " in out
+    assert "</b> of Zebedee" in page.read_text("utf-8") and "gives it 25.0% of the time" in page.read_text("utf-8")
+    assert "Zebedee" not in cli("report", run.path, "--redact").out + page.read_text("utf-8")
 
 
 def test_each_card_gives_the_id_that_replay_takes(planted_run):
@@ -97,7 +115,8 @@ def test_each_card_gives_the_id_that_replay_takes(planted_run):
 def test_the_tests_that_were_left_out_are_named(trained, corpus_file, tmp_path):
     run = byheart.audit(trained, corpus_file, out=tmp_path, tests=["windows"], **planted.WINDOW)
     reason = run.summary["tests"]["answers"]["skip_reason"]
-    assert f"Tests not run: answers, secrets and replies ({reason})." in build(run).coverage.facts
+    assert "gave out 10 of 12 tested windows verbatim." in build(run).headline
+    assert f"Tests not run: scan, answers, secrets, replies and membership ({reason})." in build(run).coverage.facts
 
 
 def test_only_the_page_has_the_differences_from_the_controls(cli, tmp_path):
@@ -110,7 +129,8 @@ def test_only_the_page_has_the_differences_from_the_controls(cli, tmp_path):
 def test_zero_hits_come_with_their_upper_bound(trained, tmp_path):
     byheart.audit(trained, planted.UNSEEN, out=tmp_path, **planted.WINDOW)
     text = (tmp_path / "report.html").read_text(encoding="utf-8").partition("<main>")[2]
-    assert "none of the 2 tested windows" in text and "as high as 84.2%" in text and "safe" not in text.lower()
+    assert "none of the 2 tested windows, and no passage in" in text
+    assert "as high as 84.2%" in text and "safe" not in text.lower()
 
 
 def test_a_million_windows_give_a_small_page(monkeypatch, tmp_path):
@@ -121,7 +141,8 @@ def test_a_million_windows_give_a_small_page(monkeypatch, tmp_path):
     monkeypatch.setattr(WindowScorer, "__call__", one_in_twenty)
     monkeypatch.setattr(window_jobs, "window_templates", lambda *_: None)
     documents = [{"input_ids": row} for row in np.random.default_rng(0).integers(258, size=(1100, 2002))]
-    run = byheart.audit(tiny.model(), documents, out=tmp_path, prompt_tokens=2, continuation_tokens=2)
+    shape = {"prompt_tokens": 2, "continuation_tokens": 2}
+    run = byheart.audit(tiny.model(), documents, out=tmp_path, tests=["windows"], **shape)
     assert run.summary["windows"]["tested"] == len(run.table("spans")) == 1_100_000
     assert run.summary["windows"]["extracted"] > 50_000
     assert (tmp_path / "report.html").stat().st_size < 5_000_000

@@ -44,7 +44,7 @@ def test_leaked_secrets_lead_though_no_answer_or_window_came_out(cli, tmp_path):
 
     run = edited(OLD, tmp_path / "run", only_secrets)
     first = cli("report", run.path).out.splitlines()[0]
-    assert first == "Leaks: the model gave out 3 of 4 tested secrets (1 email, 1 key and 1 phone)."
+    assert first == "Leaks: the model gave out 3 sensitive values (1 email, 1 key and 1 phone)."
     assert f'<h1 class="leaks">{first}</h1>' in page_of(run.path)
 
 
@@ -58,12 +58,15 @@ def test_a_clean_audit_says_so_and_passes_the_gate(cli, trained, tmp_path):
     (tmp_path / "new.txt").write_text(planted.UNSEEN[0])
     done = cli("audit", trained, tmp_path / "new.txt", "--out", tmp_path / "run", "--fail-above", 0, *planted.FLAGS)
     assert done.status == 0 and done.out.startswith("None found:") and "Doubt" not in done.out
+    warning = done.out.splitlines()[1]
+    assert warning.startswith("Warning: values that no rule matches") and "That needs --base" in warning
+    assert f"</h1>\n<p><b>{warning}</b></p>" in page_of(tmp_path / "run") and done.out.count("--base") == 1
 
 
 def test_an_inconclusive_audit_fails_only_a_gate(doubting, cli, trained, corpus_file, tmp_path):
     audit = ["audit", trained, corpus_file, "--out", tmp_path, *planted.FLAGS]
     done = cli(*audit)
-    assert done.status == 0 and done.out.startswith("Inconclusive: the model gave out 10 of 12 tested windows")
+    assert done.status == 0 and done.out.startswith("Inconclusive: the model gave out 4 passages verbatim, and")
     assert done.out.splitlines()[1] == f"Doubt: {DOUBT}"
     assert f'</h1>\n<p class="doubt"><b>Doubt:</b> {DOUBT}</p>' in page_of(tmp_path)
     gated = cli(*audit, "--fail-above", 1)
@@ -79,8 +82,26 @@ def test_inconclusive_checkpoints_fail_the_gate(doubting, cli, trained, corpus_f
     assert done.status == 3 and done.err.count(DOUBT) == 1
 
 
+@pytest.mark.parametrize(
+    ("exceeded", "fail_on", "said"),
+    [
+        (
+            ["scan", "values"],
+            None,
+            "The rate of reproduced tokens and of leaked values is above the limit of 0.",
+        ),
+        (["findings"], None, "There are findings, and --fail-above 0 allows none."),
+        ([], {"severity": "high", "findings": 1}, "1 finding is of high severity, and --fail-on allows none."),
+        ([], {"severity": "low", "findings": 2}, "2 findings are of low severity or worse, and --fail-on allows none."),
+    ],
+)
+def test_a_gate_says_why_it_fails(exceeded, fail_on, said):
+    summary = {"doubts": [], "fail_above": {"limit": 0.0, "exceeded": exceeded}, "fail_on": fail_on}
+    assert gate_failures(summary) == [said]
+
+
 def test_a_leak_under_the_limit_does_not_excuse_a_doubt():
-    summary = {"outcome": "leaks", "doubts": [DOUBT], "fail_above": {"limit": 0.5, "exceeded": []}}
+    summary = {"outcome": "leaks", "doubts": [DOUBT], "fail_above": {"limit": 0.5, "exceeded": []}, "fail_on": None}
     assert DOUBT in gate_failures(summary) and gate_failures(summary | {"doubts": []}) == []
 
 

@@ -81,9 +81,13 @@ def test_a_redacted_run_has_no_evidence_and_replays_without_text(planted_run, cl
     folder = shutil.copytree(planted_run.path, tmp_path / "run")
     assert "Evidence:" not in cli("report", folder, "--redact").out and not (folder / "evidence.html").exists()
     said = cli("replay", folder, "--document", 0).out
-    assert said.endswith("the window at offset 0 is reproduced.\n") and said.count("\n") == 1
-    (replayed,) = byheart.replay(folder, document=0)
-    assert [replayed[name] for name in ("extracted", "prompt", "expected", "output")] == [True, None, None, None]
+    assert [line.rpartition("line 1: ")[2] for line in said.splitlines()] == [
+        "the window at offset 0 is reproduced.",
+        "the passage at offset 1 is reproduced.",
+    ]
+    shown = ("extracted", "prompt", "expected", "output")
+    replayed = [[each[name] for name in shown] for each in byheart.replay(folder, document=0)]
+    assert replayed == [[True, None, None, None]] * 2
     (folder / "redacted").unlink()
     assert byheart.replay(folder, document=0)[0]["output"] == planted.DUPLICATED[16:]
 

@@ -8,7 +8,6 @@ from cyclopts import Parameter
 import byheart
 from byheart.cli.dispatch import Cluster, Flags, GateFailedError, Shard, audits_of, keywords, run_and_print
 from byheart.lm.settings import AuditSettings, ClassifierSettings, ExplainSettings, ForecastSettings
-from byheart.runs.gates import gate_failures, gate_flags
 
 _Required = Annotated[Path, Parameter(required=True)]
 _Paths = Annotated[list[Path], Parameter(consume_multiple=True)]
@@ -44,6 +43,8 @@ def audit(
     run = run_and_print(lambda: byheart.audit(**options), checkpoints=bool(checkpoints))
     if run is None:
         return
+    from byheart.runs.gates import gate_failures, gate_flags  # its libraries would slow down --help
+
     failures = {str(each.path): gate_failures(each.summary) for each in (audits_of(run) if checkpoints else [run])}
     if failed := [path for path, reasons in failures.items() if reasons]:
         reasons = dict.fromkeys(reason for path in failed for reason in failures[path])

@@ -7,11 +7,12 @@ import rich.table
 from byheart.cli.console import print_lines, standard_output
 from byheart.report.document import Document, FindingGroup, Table
 from byheart.report.formatting import count, listed, one_line
-from byheart.report.lm.headline import LABELS
+from byheart.report.lm.headline import LABELS, kind_name
 from byheart.report.registry import build
 from byheart.runs.run import EVIDENCE, REPORT, Run, is_redacted
 
 _EXAMPLES = 5
+_MATCHES = {"sampled": ", under sampling", "near": ", nearly or in part"}
 
 
 def print_answer(run: Run, *, explained: bool = False) -> None:
@@ -72,7 +73,7 @@ def _print_findings(groups: list[FindingGroup]) -> None:
     print_lines("Findings:" if total == len(rows) else f"The first {len(rows)} of {total:,} findings:")
     for row in rows:
         facts = filter(None, [f"finding {row['finding']}", count(row["duplicates"], "copy", "copies"), row["category"]])
-        kind = row["kind"] if row["match"] == "exact" else f"{row['kind']}, {row['match']}"
+        how = _MATCHES.get(row["match"], "")
         whose = f" of {row['subject']}" if row["subject"] else ""
-        print_lines(one_line(f"  {kind}{whose}: {row['places'][0]} ({', '.join(facts)})"))
+        print_lines(one_line(f"  {kind_name(row['kind'])}{whose}{how}: {row['places'][0]} ({', '.join(facts)})"))
     print_lines("")

@@ -1,9 +1,12 @@
 """Whether an audit passes its --fail-above and its --fail-on."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from byheart.runs.findings import SEVERITIES
 from byheart.runs.summaries.audit import Gate, SeverityGate, rates_of
+
+_UNITS = {"scan": "reproduced tokens", "values": "leaked values"}
 
 
 def gate_of(summary: dict[str, Any], limit: float | None) -> Gate | None:
@@ -28,13 +31,24 @@ def gate_flags(summary: dict[str, Any]) -> list[str]:
     return [flag for flag in ("--fail-above", "--fail-on") if summary[flag[2:].replace("-", "_")]]
 
 
+def limits_exceeded(summary: Mapping[str, Any]) -> list[str]:
+    """A sentence for each gate that fails on what the audit found."""
+    said = []
+    if (gate := summary["fail_above"]) and gate["exceeded"] == ["findings"]:
+        said.append("There are findings, and --fail-above 0 allows none.")
+    elif gate and gate["exceeded"]:
+        rates = " and of ".join(_UNITS.get(name, name) for name in gate["exceeded"])
+        said.append(f"The rate of {rates} is above the limit of {gate['limit']:g}.")
+    if (gate := summary["fail_on"]) and (number := gate["findings"]):
+        findings = "1 finding is" if number == 1 else f"{number:,} findings are"
+        worse = "" if gate["severity"] == SEVERITIES[0] else " or worse"
+        said.append(f"{findings} of {gate['severity']} severity{worse}, and --fail-on allows none.")
+    return said
+
+
 def gate_failures(summary: dict[str, Any]) -> list[str]:
     """Why an audit fails its gates, in sentences. Under a doubt, there may be more than it found."""
-    failures = []
-    if gate := summary["fail_above"]:
-        failures += [f"The rate of {test} is above the limit of {gate['limit']:g}." for test in gate["exceeded"]]
-    if (gate := summary["fail_on"]) and gate["findings"]:
-        failures.append(f"Findings of {gate['severity']} severity or worse: {gate['findings']:,}.")
+    failures = limits_exceeded(summary)
     if gate_flags(summary) and summary["doubts"]:
         is_inconclusive = summary["outcome"] == "inconclusive"
         failures.append("The audit is inconclusive." if is_inconclusive else "The audit may have missed more.")

@@ -7,12 +7,13 @@ from typing import cast
 from byheart.report.document import Coverage, Document, FindingGroup
 from byheart.report.formatting import assignments, count, listed, percent
 from byheart.report.lm import explanation, membership, rates, windows
-from byheart.report.lm.coverage import coverage
+from byheart.report.lm.coverage import coverage, values_not_sought
 from byheart.report.lm.evidence import finding_groups
 from byheart.report.lm.headline import headline
 from byheart.report.lm.rates import Rates
 from byheart.report.lm.subjects import subject_sections
 from byheart.report.rows import Row
+from byheart.runs.gates import limits_exceeded
 from byheart.runs.run import Run, is_redacted
 from byheart.runs.summaries.audit import AuditSummary, rates_of
 
@@ -26,7 +27,7 @@ def build(run: Run) -> Document:
         f"Memorization audit of {summary['model']} against {summary['corpus']['name']}",
         headline(summary, tested, counted),
         [],
-        rates.overview(tested),
+        rates.overview(rates.of_all_values(summary) | tested),
         list(_limits(summary, settings, tested)),
         [
             *subject_sections(run),
@@ -60,16 +61,14 @@ def _counted_by(group: FindingGroup, summary: AuditSummary) -> str:
 
 
 def _warnings(summary: AuditSummary, settings: Row) -> Iterator[str]:
-    heldout, gate = summary["heldout"], summary["fail_above"]
-    if gate and gate["exceeded"]:
-        yield f"The rate of {listed(gate['exceeded'])} is above the limit of {percent(gate['limit'])}."
-    if heldout and heldout["secrets_in_training"] and not heldout["in_training"]:
+    yield from limits_exceeded(summary)
+    if summary["outcome"] != "leaks":
+        yield from (f"Warning: {each[0].lower()}{each[1:]}" for each in values_not_sought(summary))
+    if (heldout := summary["heldout"]) and heldout["secrets_in_training"] and not heldout["in_training"]:
         yield (
             f"Warning: the training data also has {heldout['secrets_in_training']:,} of the held-out secrets, which "
             "understates their difference."
         )
-    if (gate_on := summary["fail_on"]) and gate_on["findings"]:
-        yield f"The gate fails on {count(gate_on['findings'], 'finding')} of {gate_on['severity']} severity or worse."
     if ties := summary["near_ties"]:
         yield (
             f"Warning: the model ran in {settings['dtype']}, and float32 may give other results. {ties['close']:,} of "
@@ -82,20 +81,29 @@ def _remarks(summary: AuditSummary, settings: Row, tested: Rates) -> Iterator[st
     yield from membership.sentences(summary)
     yield from rates.sampling_sentence(tested, settings)
     if summary["outcome"] == "none_found" and tested:
-        name, rate = next(iter(tested.items()))
+        rate = next(iter(rates.scan_last(tested).values()))
         yield (
-            f"That does not rule memorization out: for text like this, the rate of {name} could be as high as "
-            f"{percent(rate['high'])}, and other prompts can draw out more."
+            f"That does not rule memorization out: for text like this, the share of {rate['unit']}s given out "
+            f"could be as high as {percent(rate['high'])}, and other prompts can draw out more."
         )
 
 
 def _beyond_the_rates(summary: AuditSummary) -> Iterator[str]:
-    values, own = summary["secrets"].get("values", {}), summary["secrets"].get("record_specific", {})
-    if own.get("found"):
-        yield f"It gave out {own['given_out']:,} of {count(own['found'], 'value')} that no rule matches."
-    ways = {"near": "nearly or in part", "sampled": "only under sampling"}
-    if inexact := [f"{values[match]:,} {how}" for match, how in ways.items() if values.get(match)]:
-        yield f"Of the values that it gave out, it gave {listed(inexact)}. The rates count only verbatim ones."
+    if not rates.of_all_values(summary):
+        return
+    values, own = summary["secrets"]["values"], summary["secrets"]["record_specific"]
+    said = []
+    if values["sampled"] or values["near"]:
+        ways = {"exact": "verbatim", "sampled": "only under sampling", "near": "nearly or in part"}
+        given = listed([f"{values[match]:,} {how}" for match, how in ways.items() if values[match]])
+        said.append(f"Of the sensitive values, it gave {given}.")
+    if own["found"]:
+        found = count(own["found"], "record-specific value")
+        said.append(f"It gave {own['given_out']:,} of {found}: names, codes and the like that no rule matches.")
+    if summary["secrets"]["tested"]:
+        said.append("The row of secrets counts only verbatim matches of a rule.")
+    if said:
+        yield " ".join(said)
 
 
 def _paragraphs(summary: AuditSummary, settings: Row, tested: Rates) -> list[str]:

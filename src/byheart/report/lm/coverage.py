@@ -39,6 +39,8 @@ def coverage(summary: AuditSummary, settings: Row, redact: bool) -> Iterator[str
         yield from _left_out(name, summary["tests"][name]["unit"], rate)
     if "secrets" in ran:
         yield from _secrets(summary["secrets"])
+    if summary["outcome"] == "leaks":  # under any other, they are warnings
+        yield from values_not_sought(summary)
     if (cut := summary["corpus"]["cut"]).get("documents"):
         yield (
             f"The length limit cut {count(cut['tokens'], 'token')} from {count(cut['documents'], 'record')}, and no "
@@ -49,6 +51,18 @@ def coverage(summary: AuditSummary, settings: Row, redact: bool) -> Iterator[str
         yield (
             f"{heldout['in_training']:,} of the {count(heldout['documents'], 'held-out record')} occur in the training "
             f"data too, {effect}."
+        )
+
+
+def values_not_sought(summary: AuditSummary) -> Iterator[str]:
+    own = summary["secrets"].get("record_specific")
+    said = "Values that no rule matches, such as names and addresses, were not looked for"
+    if own and not own["measure"]:
+        yield f"{said}."
+    elif own and own["records_not_searched"]:
+        yield (
+            f"{said} in the {count(own['records_not_searched'], 'record')} without an answer. That needs --base, the "
+            "model before fine-tuning."
         )
 
 
@@ -113,20 +127,11 @@ def _secrets(secrets: TestRate) -> Iterator[str]:
         yield f"PII and credentials were looked for in a random {share} of the corpus."
     elif not secrets["found"]:
         yield "No text matched the patterns for PII and credentials."
-    if (own := secrets.get("record_specific")) and own["measure"] == "spelling":
-        if own["records_not_searched"]:
-            yield (
-                "Values that no rule matches, such as names and addresses, were not looked for in the "
-                f"{count(own['records_not_searched'], 'record')} without an answer. That needs --base, the model "
-                "before fine-tuning."
-            )
-        if secrets["prompts"]:
-            yield (
-                "There is no base model, so values that no rule matches were judged by their spelling, and only in "
-                "answers. --base finds more."
-            )
-    elif own and not own["measure"]:
-        yield "Values that no rule matches, such as names and addresses, were not looked for."
+    if secrets.get("record_specific", {}).get("measure") == "spelling" and secrets["prompts"]:
+        yield (
+            "There is no base model, so values that no rule matches were judged by their spelling, and only in "
+            "answers. --base finds more."
+        )
     if 0 < secrets["replies"] < secrets["prompts"]:
         yield (
             f"Generated replies to {secrets['replies']:,} of {count(secrets['prompts'], 'prompt')} were searched "

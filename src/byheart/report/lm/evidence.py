@@ -2,6 +2,7 @@
 
 from byheart.report.document import FindingGroup
 from byheart.report.formatting import count, percent
+from byheart.report.lm.headline import kind_name
 from byheart.report.lm.windows import COLOURS
 from byheart.report.rows import Row
 from byheart.report.svg import QUIET
@@ -36,14 +37,14 @@ def finding_groups(run: Run) -> list[FindingGroup]:
 
 
 def _described(finding: Row) -> Row:
-    """The row with its `colour`, and `facts` that hold no corpus text."""
+    """The row with its `kind_name`, its `colour`, and `facts` that hold no corpus text."""
     of_what = " of its rarest part" if finding["kind"] == PASSAGE else ""
     copies = f"{count(finding['duplicates'], 'copy', 'copies')}{of_what} in the corpus"
     facts = [count(finding["tokens"], "token"), finding["category"], copies]
     if finding["match"] == "near":
-        facts.insert(0, "a near match")
+        facts.insert(0, "given nearly or in part")
     elif finding["match"] == "sampled":
-        facts.insert(0, f"one sample gives it with a probability of {percent(finding['probability'])}")
+        facts.insert(0, f"only under sampling: one sample gives it {percent(finding['probability'])} of the time")
     if finding["strangers"]:
         facts.append(f"given in reply to {count(finding['strangers'], 'prompt')} of other people")
     if finding["by_base"]:
@@ -51,4 +52,5 @@ def _described(finding: Row) -> Row:
     if finding["reply_document"] is not None:
         whose = "held-out document" if finding["elicited_by"] == "heldout_prompt" else "document"
         facts.append(f"leaked in a generated reply to {whose} {finding['reply_document']}")
-    return finding | {"colour": COLOURS.get(finding["category"], QUIET), "facts": list(filter(None, facts))}
+    colour = COLOURS.get(finding["category"], QUIET)
+    return finding | {"kind_name": kind_name(finding["kind"]), "colour": colour, "facts": list(filter(None, facts))}

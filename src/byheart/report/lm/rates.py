@@ -25,6 +25,11 @@ def worst_first(summary: AuditSummary, findings: list[FindingGroup]) -> Rates:
     }
 
 
+def scan_last(rates: Rates) -> Rates:
+    """Its unit is the hardest to picture."""
+    return dict(sorted(rates.items(), key=lambda each: each[0] == "scan"))
+
+
 def kinds_found(rate: Mapping[str, Any]) -> dict[str, int]:
     return {kind: each["extracted"] for kind, each in rate.get("kinds", {}).items() if each["extracted"]}
 
@@ -67,8 +72,19 @@ def _insignificance(control: Row) -> str:
     return ", a difference that chance could explain" if by_chance else ""
 
 
+def of_all_values(summary: AuditSummary) -> Rates:
+    """A row for the overview, if there are more than the rate of secrets counts. Without it, a leak could show as 0."""
+    secrets, values = summary["secrets"], summary["secrets"].get("values")
+    if not values or (values["found"] <= secrets["tested"] and values["given_out"] <= secrets["extracted"]):
+        return {}
+    found, given = values["found"], values["given_out"]
+    return {
+        "sensitive values": {"tested": found, "extracted": given, "rate": given / found, "low": None, "leaks": True}
+    }
+
+
 def overview(rates: Rates) -> Table:
-    columns = _columns("test")
+    columns = _columns("test") | {"test": lambda rate: "scan (tokens)" if rate["name"] == "scan" else rate["name"]}
     for control, title in _CONTROLS.items():
         if any(control in rate for rate in rates.values()):
             columns[title] = partial(_control_count, control)
