@@ -21,7 +21,7 @@ def test_the_page_opens_with_the_outcome_then_findings_then_coverage_then_charts
 def test_evidence_is_merged_grouped_and_rare_first(planted_run, open_report):
     page = open_report(planted_run, "evidence.html")
     assert page.locator(".finding mark").all_text_contents() == [
-        planted.RARE[1:-1], "<img src=x>\\x1b[31m", planted.TEMPLATED[16:], planted.DUPLICATED[16:],
+        planted.RARE[1:-1], "arkup follows: <img src=x>\\x1b[31m", planted.TEMPLATED[1:], planted.DUPLICATED[1:],
     ]  # fmt: skip
     assert "train.jsonl, line 8" in page.locator(".finding").first.inner_text()
     assert "Reproduced in 6 places" in page.locator(".finding").last.inner_text()

@@ -116,7 +116,8 @@ def test_the_tests_that_were_left_out_are_named(trained, corpus_file, tmp_path):
     run = byheart.audit(trained, corpus_file, out=tmp_path, tests=["windows"], **planted.WINDOW)
     reason = run.summary["tests"]["answers"]["skip_reason"]
     assert "gave out 10 of 12 tested windows verbatim." in build(run).headline
-    assert f"Tests not run: scan, answers, secrets, replies and membership ({reason})." in build(run).coverage.facts
+    said = f"Tests not run: scan, answers, secrets and replies ({reason}); membership (it needs --heldout)."
+    assert said in build(run).coverage.facts
 
 
 def test_only_the_page_has_the_differences_from_the_controls(cli, tmp_path):
