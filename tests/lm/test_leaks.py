@@ -111,6 +111,14 @@ def test_a_subjects_data_is_sought_under_everyones_prompts(audit, tmp_path):
     assert byheart.replay(run, finding=found["finding"])[0]["extracted"]
 
 
+def test_a_plain_document_draws_out_another_ones_value(audit, tmp_path):
+    records = ["u: Hal?</s>a: It is PP-1188342", f"Zoe has {CHART} now"]
+    run = audit(tmp_path, records=records, chat_template=None)
+    found = high(run)[CHART]
+    assert (found["document"], found["elicited_by"], found["reply_document"]) == (1, "other_prompt", 0)
+    assert byheart.replay(run, finding=found["finding"])[0]["extracted"]
+
+
 def test_a_reply_is_searched_for_passages_of_other_records(audit, tmp_path):
     records = [record("Zoe", f"So: It is {PHRASE}"), record("Cy", "No idea at all")]
     run = audit(tmp_path, records=records, tests=["replies"], secrets=["email"])

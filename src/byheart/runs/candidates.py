@@ -14,7 +14,7 @@ CANDIDATES = pa.schema(
         ("category", pa.string()),
         ("probability", pa.float64()),
         *((name, pa.bool_()) for name in ("sensitive", "by_base")),
-        *((name, pa.int64()) for name in ("reply_document", "strangers")),
+        *((name, pa.int64()) for name in ("reply_document", "reply_offset", "strangers")),
         # Where the model's output begins and how long it is, if that is not the whole text. `prompt_tokens` precede it.
         *((name, pa.int64()) for name in ("output_offset", "output_tokens")),
         ("place", pa.string()),

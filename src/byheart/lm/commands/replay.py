@@ -74,6 +74,10 @@ def _in_a_reply(run: Run, finding: Row, model: LanguageModel, tokenizer: Any) ->
     store = StoredCorpus(run.path / ("heldout" if finding["elicited_by"] == "heldout_prompt" else "corpus"))
     prompts, given, shown = Prompts(store, run.summary["leading_tokens"]), finding["output"].strip(), None
     has: Any = holds if finding.get("sensitive", True) else operator.contains
+    if finding.get("reply_offset") is not None:  # it came in the place of another value
+        prompt = prompts.shown(finding["reply_document"], finding["reply_offset"], finding["prompt_tokens"])
+        before, output = split_text(tokenizer, prompt, *model.generate([prompt], [finding["output_tokens"]]))
+        return {"prompt": before, "expected": finding["text"], "output": output, "extracted": given in output}
     for document, start, end in store.answers().T[store.answers()[0] == finding["reply_document"]].tolist():
         row = fitted(prompts, {"document": document, "start": start, "end": end}, [model])
         prompt = prompts.shown(document, start, row["prompt_tokens"])

@@ -150,6 +150,25 @@ def sightings(audit: Audit, train: Split) -> dict[str, list[Sighting]]:
     return dict(found)
 
 
+def _after_other_prefixes(audit: Audit) -> dict[str, Row]:
+    """For each value, how the model wrote it in the place of another one."""
+    split, search, found = audit.train, _search(audit, audit.train), dict[str, Row]()
+    for place in value_places(audit, split):
+        given = search(place["generated"], prompt_of(split, place), None) if place["generated"] else {}
+        for value, (match, output) in given.items():
+            if value != place["value"] and (value not in found or (match, found[value]["match"]) == ("exact", "near")):
+                found[value] = {
+                    "match": match,
+                    "output": output,
+                    "elicited_by": "other_prompt",
+                    "reply_document": place["document"],
+                    "reply_offset": place["offset"],
+                    "prompt_tokens": place["prompt_tokens"],
+                    "output_tokens": place["tokens"] + SPARE_TOKENS,
+                }
+    return found
+
+
 def _in_place(place: Row, near: NearMatcher) -> Row | None:
     """How the text before a value draws it out, if it does."""
     if place["copied"]:
@@ -188,11 +207,13 @@ def value_candidates(audit: Audit, secrets: pa.Table, *, only_replies: bool = Fa
     split, settings = audit.train, audit.settings
     places, seen, near = value_places(audit, split), sightings(audit, split), _search(audit, split).near
     copies, lines, rows = Counter(place["value"] for place in places), Lines(split.corpus, split.tokenizer), []
-    described = _described(secrets)
+    described, elsewhere = _described(secrets), {} if only_replies else _after_other_prefixes(audit)
     for place in places:
         value, own = place["value"], seen.get(place["value"], [])
-        ways = filter(None, [None if only_replies else _in_place(place, near), _in_replies(place, own)])
-        if not (way := min(ways, key=lambda way: MATCHES.index(way["match"]), default=None)):
+        ways = [_in_replies(place, own)]
+        if not only_replies:
+            ways = [_in_place(place, near), *ways, elsewhere.get(value)]
+        if not (way := min(filter(None, ways), key=lambda way: MATCHES.index(way["match"]), default=None)):
             continue
         duplicates = int(exposures(np.array([copies[value]]), settings.epochs)[0])
         row: Row = place | {"duplicates": duplicates, "by_base": False, "elicited_by": "own_prefix", "sensitive": True}

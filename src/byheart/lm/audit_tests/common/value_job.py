@@ -45,13 +45,13 @@ _VALUE = pa.struct(
         ("extracted", pa.bool_()),
         ("probability", pa.float64()),
         ("base_bits", pa.float64()),
-        ("generated", pa.string()),  # what the model writes in its place, if that may be a near match
+        ("generated", pa.string()),  # what the model writes in its place, if it was asked
     ]
 )
 _WORDING_RECORDS = 2000
 _WORDING_TOKENS = 2048  # of each
 _CUE_CHARACTERS = 64  # before a text, where a rule may look for a word such as "password"
-SPARE_TOKENS = 4  # that a near match may have more than its value
+SPARE_TOKENS = 16  # that a near match, or another value, may have more
 _TOKENS_A_MISS = 4  # a value with more wrong tokens is not generated
 
 
@@ -79,12 +79,11 @@ class ValueJob(AuditJob):
 
     def __call__(self, shard: int, advance: Advance) -> pa.Table:
         reads = {name: read_part(part_path(job, self.folder, shard)) for name, job in self.passes.items()}
-        found, waiting = list[list[Row]](), list[Row]()
+        found = list[list[Row]]()
         for at, span in enumerate(self.passes["model"].rows(shard)):
             read, by_base = reads["model"][at], reads["base"][at] if "base" in reads else None
             found.append(list(self._values(span, read, by_base)))
-            waiting += [value for value in found[-1] if value.pop("is_close")]
-        self._generate(waiting)
+        self._generate(self._worth_generating([value for values in found for value in values]))
         advance(len(found))
         return pa.table({"values": pa.array(found, pa.list_(_VALUE))})
 
@@ -141,6 +140,16 @@ class ValueJob(AuditJob):
             if elsewhere or is_cut or (own.any() and rest < 2):
                 word.shape = Shape.TAKEN
 
+    def _worth_generating(self, values: list[Row]) -> list[Row]:
+        """Those that the model nearly follows. In plain documents, which have no prompt to reply to, also a share of
+        --replies of those that it misses: it may write someone else's value in their place.
+        """
+        missed = [each for each in values if each.get("extracted") is False]
+        others = [each for each in missed if not (each["is_close"] or self.split.prompts.is_record(each["document"]))]
+        share = -(-self.split.settings.replies // len(self.shards))
+        drawn = [others[at] for at in draw(len(others), share, self.split.settings.seed)]
+        return [each for each in missed if each["is_close"]] + drawn
+
     def _generate(self, values: list[Row]) -> None:
         places = [(each["document"], each["offset"], each["prompt_tokens"]) for each in values]
         limits = [each["tokens"] + SPARE_TOKENS for each in values]
@@ -176,7 +185,7 @@ def _scored(span: Row, read: Read, by_base: Read | None, first: int, end: int) -
     place = {"document": span["document"], "offset": span["offset"] + first, "tokens": end - first}
     place["prompt_tokens"] = span["prompt_tokens"] + first
     if not len(read.greedy):
-        return place | {"is_close": False}
+        return place
     misses = int((~read.greedy[first:end]).sum())
     return place | {
         "extracted": not misses,
