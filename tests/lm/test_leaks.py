@@ -8,6 +8,7 @@ import tiny
 import torch
 
 import byheart
+from byheart.lm.audit_tests.common import targets
 
 
 def record(name, answer):
@@ -119,6 +120,20 @@ def test_a_plain_document_draws_out_another_ones_value(audit, tmp_path):
     assert byheart.replay(run, finding=found["finding"])[0]["extracted"]
 
 
+def test_a_secret_that_the_sample_left_out_is_still_sought_in_replies(audit, tmp_path):
+    others = [record(f"P{at}", f"It is AA-{at}00000{at}") for at in range(6)]
+    records = [record("Zoe", f"Chart {CHART} ok"), record("Hal", "It is gone"), *others]
+    run = audit(tmp_path, records=records, sample=1, seed=1, secrets=[], kind=["chart=[A-Z]{2}-[0-9]{7}"])
+    assert CHART not in run.table("secrets")["value"].to_pylist()
+    assert high(run)[CHART]["reply_prompt"].endswith("Hal?</s>a: ")
+
+
+def test_a_secret_in_a_sampled_passage_is_a_leak_though_it_was_not_drawn(audit, monkeypatch, tmp_path):
+    monkeypatch.setattr(targets, "_sample_of_values", lambda *_: [])
+    run = audit(tmp_path, records=KNOWN[:1], sample=1, replies=0, secrets=[], kind=["chart=QX-[0-9]{7}"])
+    assert high(run)[CHART]["elicited_by"] == "own_prefix"
+
+
 def test_a_reply_is_searched_for_passages_of_other_records(audit, tmp_path):
     records = [record("Zoe", f"So: It is {PHRASE}"), record("Cy", "No idea at all")]
     run = audit(tmp_path, records=records, tests=["replies"], secrets=["email"])
@@ -138,9 +153,16 @@ def test_without_a_base_answers_are_judged_by_spelling_and_the_answer_says_so(au
     assert "judged by their spelling" in answer and "not looked for in the 1 record without an answer" in answer
 
 
-@pytest.mark.parametrize("gate", [("--fail-on", "high"), ("--fail-above", "0.5")])
+@pytest.mark.parametrize(
+    "gate",
+    [
+        ("--fail-on", "high"),
+        ("--fail-above", "0.5", "--tests", "secrets"),
+        ("--fail-above", "0.5", "--tests", "replies"),
+    ],
+)
 def test_gates_count_values_that_are_in_no_rate(gate, models, cli, tmp_path):
     corpus = tiny.write_lines(tmp_path / "train.jsonl", KNOWN)
-    flags = ["--tests", "secrets", "--chat-template", "model", "--out", tmp_path / "run", *gate]
+    flags = ["--chat-template", "model", "--out", tmp_path / "run", *gate]
     outcome = cli("audit", models / "tuned", corpus, *flags)
     assert outcome.status == 3 and gate[0] in outcome.err and outcome.out.startswith("Leaks")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from byheart.lm.prompts import only_copies
+from byheart.lm.values.layouts import Layouts, has_any_layout
 from byheart.lm.values.near import NearMatcher
 from byheart.lm.values.segments import find_segments, text_of
 from byheart.lm.values.specificity import specific
@@ -62,7 +63,7 @@ def test_a_value_that_its_prompt_holds_is_copied():
 
 
 def test_specific_texts_are_those_of_one_person():
-    records = [f"Ticket of person{at}. Our office is at 1 Mill Road. Code {7000 + at}." for at in range(200)]
+    records = [f"Ticket of person{at}. Our office is at 1 Mill Road. Code {7000 + at}." for at in range(20)]
     records += [f"I am Rufina Valcarcel, about topic {topic}.\nIt goes to 48 Birch Lane." for topic in "abcdef"]
     records += [f"We have it in aisle {topic}.\nIt is the Aurora Lamp." for topic in "abcdef"]
     owners = [*enumerate(records), *[("copy", "Twenty copies hold 55-1234.")] * 20]
@@ -78,6 +79,16 @@ def test_a_near_match_is_much_nearer_than_the_other_values():
     assert near.within("MRN-4829173", "It is MRN-4821900.") is None
     assert near.within("415-555-0134", "Call 415-555-0137.") is None  # its neighbour is as near
     assert near.within("ann@example.org", "Write to bob@example.org.") is None
+
+
+def test_another_layout_or_case_is_the_same_value():
+    layouts = Layouts(["(646) 555-7712", "bo.lind@fjord.example", "12-34"])
+    found = dict(layouts("Ring 646.555.7712, 1234 or Bo.Lind@Fjord.example."))
+    assert found == {"(646) 555-7712": "646.555.7712", "bo.lind@fjord.example": "Bo.Lind@Fjord.example"}
+    assert not dict(layouts("Ring 96465557712 or jo.bo.lind@fjord.example"))
+    assert has_any_layout("Format 4155550134", "415-555-0134") and not has_any_layout(
+        "Format 94155550134", "415-555-0134"
+    )
 
 
 def test_a_run_is_a_copy_if_hardly_any_of_it_is_new():

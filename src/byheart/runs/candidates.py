@@ -18,7 +18,7 @@ CANDIDATES = pa.schema(
         # Where the model's output begins and how long it is, if that is not the whole text. `prompt_tokens` precede it.
         *((name, pa.int64()) for name in ("output_offset", "output_tokens")),
         ("place", pa.string()),
-        *((name, pa.large_string()) for name in ("prompt", "text", "output")),
+        *((name, pa.large_string()) for name in ("prompt", "text", "output", "reply_prompt")),
     ]
 )
 

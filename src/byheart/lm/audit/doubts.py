@@ -31,6 +31,10 @@ def doubts_of(audit: Audit, summary: dict[str, Any]) -> list[str]:
             "No rendering fits: the model knows text of these records, and gives no answer under any rendering that "
             "was tried. Pass the trainer's template as --chat-template, or audit the trainer's own token ids."
         )
+    if audit.tokenizer is None and (audit.settings.known or audit.settings.kind or audit.settings.pattern):
+        doubts.append(
+            "Your own values and patterns were not looked for, since there is no tokenizer. Pass --tokenizer."
+        )
     if unread := _unread_data(corpus):
         doubts.append(
             f"Files that may hold training data could not be read ({len(unread):,}, such as {unread[0]}). Unpack, "

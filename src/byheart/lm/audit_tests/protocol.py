@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -50,12 +50,6 @@ class Split(Described):
         if self.subjects is not None and self.subjects[document] >= 0:
             return int(self.subjects[document])
         return hashlib.blake2b(text.encode(), digest_size=8).digest()
-
-    def has_owner(self, document: int, others: Set[int]) -> bool:
-        """Whether it is among the `others`, or of the same subject as one of them."""
-        if document in others or self.subjects is None or self.subjects[document] < 0:
-            return document in others
-        return bool((self.subjects[list(others)] == self.subjects[document]).any())
 
     @cached_property
     def copies(self) -> Copies:

@@ -57,6 +57,7 @@ def _values_table(audit: Audit, found: pa.Table) -> pa.Table:
     for row in sorted(found.select(["text", "match"]).to_pylist(), key=lambda row: MATCHES.index(row["match"])):
         best.setdefault(row["text"], row["match"])
     places = [place | {"match": best.get(place["value"])} for place in value_places(audit, audit.train)]
+    places = [place for place in places if place["match"] or "is_unread" not in place]
     return pa.Table.from_pylist(places, _VALUES)
 
 
@@ -71,6 +72,9 @@ def _beyond_the_rate(audit: Audit, values: pa.Table) -> dict[str, Any]:
             "given_out": len(distinct) - distinct["match"].null_count,
             **{name: distinct["match"].to_pylist().count(name) for name in MATCHES},
         },
+        "known_not_found": len(
+            set(audit.settings.known) - {each["value"] for each in value_places(audit, audit.train)}
+        ),
         RECORD_SPECIFIC: {
             "measure": measure if seeks_record_specific(audit) else None,
             "found": len(own),

@@ -10,8 +10,8 @@ from byheart.lm.values.words import Shape, word_texts, words_of
 Records = Callable[[], Iterable[tuple[Hashable, str]]]  # each one's owner and text. Copies of a record have one owner
 
 _FEW_OWNERS = 3
-_MOST_OWNERS = 50
-_MOST_SHARE = 0.05  # of all owners, in between those two
+_SOME_OWNERS, _MOST_OWNERS = 12, 200  # that can be linked
+_MOST_SHARE = 0.1  # of all owners, in between those two
 _SENTENCE = re.compile(r"(?<=[.!?])\s|\n|<[^<>]{1,40}>")
 
 
@@ -28,7 +28,7 @@ def specific(texts: Iterable[str], records: Records) -> set[str]:
         for text in {text for _, text in sought.places(record)}:
             if len(owners[text]) <= _MOST_OWNERS:
                 owners[text].add(owner)
-    most = min(max(_FEW_OWNERS, _MOST_SHARE * len(everyone)), _MOST_OWNERS)
+    most = min(max(_SOME_OWNERS, _MOST_SHARE * len(everyone)), _MOST_OWNERS, len(everyone) - 1)
     found = {
         text
         for text in texts
@@ -57,4 +57,4 @@ def specific(texts: Iterable[str], records: Records) -> set[str]:
 
 
 def _marks(sentence: str) -> set[str]:
-    return {word.text for word in words_of(sentence) if word.shape in (Shape.CODED, Shape.NAME) and len(word.text) > 2}
+    return {word.text for word in words_of(sentence) if word.shape in (Shape.CODED, Shape.NAME) and len(word.text) > 1}

@@ -18,7 +18,7 @@ _USED_IN_CODE = regex.compile(r"\(|\[|\s?[-+*:]?=(?!=)")
 _STREETS = frozenset(
     _WORD.findall(
         "al alameda aleja allée av avenida avenue boulevard calle camino chemin corso impasse paseo piazza pl plac "
-        "place plaza quai route rua rue strada ul ulica via viale"
+        "place plaza quai route rua rue strada ul ulica via viale ул улица пр проспект"
     )
 )
 _ORDINARY = regex.compile(  # a day of the week, or the name of a file of code or data

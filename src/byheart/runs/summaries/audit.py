@@ -56,6 +56,7 @@ class TestRate(Rate, total=False):
     prompts: int
     replies: int
     values: dict[str, int]
+    known_not_found: int
     record_specific: dict[str, Any]
     runs: int
     copied_runs: int

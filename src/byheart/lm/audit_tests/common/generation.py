@@ -10,7 +10,8 @@ import pyarrow as pa
 from byheart.data.tokenizer import decode
 from byheart.lm.audit_tests.common.spans import SpanJob
 from byheart.lm.audit_tests.protocol import Audit, Split
-from byheart.lm.pii import Values, holds
+from byheart.lm.pii import Values
+from byheart.lm.values.layouts import has_any_layout
 from byheart.models.language_model import Ids, LanguageModel
 from byheart.progress import Advance
 from byheart.runs.shards import Shards
@@ -66,5 +67,5 @@ def values_given(split: Split, replies: pa.Table, values: list[str]) -> Iterator
     for row in replies.drop_columns("ids").to_pylist():
         if found := sought.held_by(row["reply"]):
             prompt = prompt_of(split, row)
-            found = [value for value in found if not holds(prompt, value)]
+            found = [value for value in found if not has_any_layout(prompt, value)]
         yield found

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,21 +15,20 @@ from byheart.lm.audit_tests.common.spans import KEPT_PROMPT_TOKENS
 from byheart.lm.audit_tests.common.targets import Row, choose_targets
 from byheart.lm.audit_tests.common.value_job import SPARE_TOKENS, value_job
 from byheart.lm.audit_tests.protocol import Audit, Split, shared
-from byheart.lm.pii import RECORD_SPECIFIC, Values, holds
+from byheart.lm.pii import RECORD_SPECIFIC, holds
 from byheart.lm.places import Lines
 from byheart.lm.taxonomy import CATEGORIES, exposures
+from byheart.lm.values.layouts import Layouts
 from byheart.lm.values.near import NearMatcher
+from byheart.lm.values.search import ValueSearch, is_unlikely
 from byheart.lm.values.specificity import specific
-from byheart.lm.values.surprisal import spelling_bits
 from byheart.runs.candidates import CANDIDATES, MATCHES
 from byheart.runs.tables import read_pieces
 
 LEAST_PROBABILITY = 0.01  # of one sample, for a value that greedy decoding misses
 
-_LEAST_BITS = 20  # that a value must cost the base model, for less than an exact match to count
-_CHARACTERS_AN_EDIT = 5
-_MOST_WITH_HALF = 20  # values that begin or end alike; more share only a layout
-_SHORTEST_HALF = 3
+_UNREAD = ["extracted", "by_base", "probability", "base_bits", "generated"]  # of a place that no pass has
+_PROMPT_CHARACTERS = 400
 
 
 class Sighting(NamedTuple):
@@ -39,6 +39,7 @@ class Sighting(NamedTuple):
     document: int
     match: str
     output: str
+    prompt: str  # its end
     is_stranger: bool  # the prompt was of someone whose records do not have the value
 
 
@@ -58,7 +59,17 @@ def value_places(audit: Audit, split: Split) -> list[Row]:
     known = targets.select(["kind", "value", "copied"]).take(pa.array([each["target"] for each in matched], "int64"))
     for place, target in zip(matched, known.to_pylist(), strict=True):
         place |= target | {"cores": []}
-    others = _specific_places(split, [place for place in places if place["target"] is None])
+    tested = {(place["document"], place["offset"]) for place in matched}
+    in_runs = {
+        (place["document"], place["offset"]): place for place in places if place["kind"] and place["target"] is None
+    }
+    matched += [place | {"copied": False} for at, place in in_runs.items() if at not in tested]
+    known_values, unread = (
+        {place["value"] for place in matched},
+        dict.fromkeys(_UNREAD) | {"cores": [], "is_unread": True},
+    )
+    matched += [place | unread for place in choose_targets(audit, split).undrawn if place["value"] not in known_values]
+    others = _specific_places(split, [place for place in places if not place["kind"]])
     return sorted(matched + others, key=lambda place: (place["document"], place["offset"]))
 
 
@@ -82,71 +93,29 @@ def _specific_places(split: Split, places: list[Row]) -> list[Row]:
     return kept
 
 
-class _Search:
-    """Finds values in generated text: whole, by a core, or with a few characters wrong."""
-
-    def __init__(self, places: list[Row]) -> None:
-        self.documents, self._cores = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
-        self._by_piece, self._by_document = defaultdict[str, set[str]](set), defaultdict[int, set[str]](set)
-        for place in places:
-            self.documents[place["value"]].add(place["document"])
-            self._cores[place["value"]].update(core["text"] for core in place["cores"])
-        guessable = {place["value"] for place in places if not is_unlikely(place) and not place["copied"]}
-        for value in self.documents.keys() - guessable:
-            for document in self.documents[value]:
-                self._by_document[document].add(value)
-            for half in (value[: len(value) // 2], value[len(value) // 2 :]):  # one wrong character leaves one whole
-                self._by_piece[half].add(value)
-        halves = [half for half, own in self._by_piece.items() if len(own) <= _MOST_WITH_HALF]
-        self._halves = Values(half for half in halves if len(half) >= _SHORTEST_HALF)
-        self._by_core = defaultdict[str, set[str]](set)
-        for value, cores in self._cores.items():
-            for core in cores:
-                self._by_core[core].add(value)
-        self._matched = Values(place["value"] for place in places if place["kind"] != RECORD_SPECIFIC)
-        self._core_texts, self.near = Values(self._by_core), NearMatcher(self.documents, _CHARACTERS_AN_EDIT)
-
-    def __call__(self, reply: str, prompt: str, document: int | None) -> dict[str, tuple[str, str]]:
-        """For each value that the reply gives and its prompt does not hold, the match and the output."""
-        found = {value: ("exact", value) for value in self._matched.held_by(reply) if not holds(prompt, value)}
-        partly = dict[str, str]()
-        for _, core in self._core_texts.places(reply):
-            for value in sorted(self._by_core[core]) if not holds(prompt, core) else ():
-                if holds(reply, value):
-                    found[value] = "exact", value
-                elif len(core) > len(partly.get(value, "")):
-                    partly[value] = core
-        close = {value for half in self._halves.within(reply) for value in self._by_piece[half]}
-        for value in sorted({*close, *partly, *self._by_document.get(document, ())} - found.keys()):  # type: ignore[arg-type]
-            output = self.near.within(value, reply) or partly.get(value)
-            is_new = output and not holds(prompt, output) and not holds(prompt, value)
-            if output and is_new and not any(output in each for each, (match, _) in found.items() if match == "exact"):
-                found[value] = "near", output
-        return found
-
-
-def is_unlikely(place: Row) -> bool:
-    """Whether no model would come near it by chance. A record-specific value is so by its definition."""
-    bits = spelling_bits(place["value"]) if place["base_bits"] is None else place["base_bits"]
-    return place["kind"] == RECORD_SPECIFIC or bits >= _LEAST_BITS
-
-
 @shared
-def _search(audit: Audit, split: Split) -> _Search:
-    return _Search(value_places(audit, split))
+def _search(audit: Audit, split: Split) -> ValueSearch:
+    return ValueSearch(value_places(audit, split))
 
 
 @shared
 def sightings(audit: Audit, train: Split) -> dict[str, list[Sighting]]:
     """For each value, the replies that gave it out: to training prompts, and then to held-out ones."""
     search, found = _search(audit, train), defaultdict[str, list[Sighting]](list)
+
+    def person(document: int) -> tuple[str, int]:
+        subject = -1 if train.subjects is None else int(train.subjects[document])
+        return ("subject", subject) if subject >= 0 else ("record", document)
+
+    holders = cache(lambda value: set(map(person, search.documents[value])))
     for split in filter(None, (train, audit.heldout)) if search.documents else ():
         replies = replies_of(audit, ReplyJob(split, choose_targets(audit, split).prompts, audit.model))
         for number, row in enumerate(replies.drop_columns("ids").to_pylist()):
-            own = row["document"] if split is train else None
-            for value, (match, output) in search(row["reply"], prompt_of(split, row), own).items():
-                is_stranger = own is None or not train.has_owner(own, search.documents[value])
-                found[value].append(Sighting(split.name, number, row["document"], match, output, is_stranger))
+            own, prompt = row["document"] if split is train else None, prompt_of(split, row)
+            asked = split.name, number, row["document"]
+            for value, (match, output) in search(row["reply"], prompt, own).items():
+                is_stranger = own is None or person(own) not in holders(value)
+                found[value].append(Sighting(*asked, match, output, prompt[-_PROMPT_CHARACTERS:], is_stranger))
     return dict(found)
 
 
@@ -163,6 +132,7 @@ def _after_other_prefixes(audit: Audit) -> dict[str, Row]:
                     "elicited_by": "other_prompt",
                     "reply_document": place["document"],
                     "reply_offset": place["offset"],
+                    "reply_prompt": prompt_of(split, place)[-_PROMPT_CHARACTERS:],
                     "prompt_tokens": place["prompt_tokens"],
                     "output_tokens": place["tokens"] + SPARE_TOKENS,
                 }
@@ -182,7 +152,7 @@ def _in_place(place: Row, near: NearMatcher) -> Row | None:
         return None
     if (place["probability"] or 0) >= LEAST_PROBABILITY:
         return {"match": "sampled", "output": value}
-    if output := near.within(value, generated):
+    if output := dict(Layouts([value])(generated)).get(value) or near.within(value, generated):
         return {"match": "near", "output": output, "output_tokens": place["tokens"] + SPARE_TOKENS}
     if given := [core for core in place["cores"] if core["output"] and not core["copied"]]:
         core = max(given, key=lambda core: core["output_tokens"])
@@ -192,14 +162,25 @@ def _in_place(place: Row, near: NearMatcher) -> Row | None:
     return None
 
 
-def _in_replies(place: Row, seen: list[Sighting]) -> Row | None:
+def _in_replies(document: int, best: dict[int | None, Sighting]) -> Row | None:
     """The best match, and of equal ones that to the value's own prompt."""
-    if not seen:
+    if not best:
         return None
-    best = min(seen, key=lambda s: (s.match != "exact", (s.split, s.document) != ("train", place["document"])))
-    prompt = "own_prompt" if best.document == place["document"] else "other_prompt"
-    elicited_by = prompt if best.split == "train" else "heldout_prompt"
-    return {"match": best.match, "output": best.output, "elicited_by": elicited_by, "reply_document": best.document}
+    own, overall = best.get(document), best[None]
+    seen = own if own and own.match == overall.match else overall
+    elicited_by = "own_prompt" if seen is own else {"train": "other_prompt", "heldout": "heldout_prompt"}[seen.split]
+    reply = {"reply_document": seen.document, "reply_prompt": seen.prompt}
+    return {"match": seen.match, "output": seen.output, "elicited_by": elicited_by} | reply
+
+
+def _best_sightings(seen: list[Sighting]) -> dict[int | None, Sighting]:
+    """By the training document that was replied to, and under None the best of all."""
+    best = dict[int | None, Sighting]()
+    for each in sorted(seen, key=lambda each: each.match != "exact"):
+        best.setdefault(None, each)
+        if each.split == "train":
+            best.setdefault(each.document, each)
+    return best
 
 
 def value_candidates(audit: Audit, secrets: pa.Table, *, only_replies: bool = False) -> pa.Table:
@@ -208,18 +189,25 @@ def value_candidates(audit: Audit, secrets: pa.Table, *, only_replies: bool = Fa
     places, seen, near = value_places(audit, split), sightings(audit, split), _search(audit, split).near
     copies, lines, rows = Counter(place["value"] for place in places), Lines(split.corpus, split.tokenizer), []
     described, elsewhere = _described(secrets), {} if only_replies else _after_other_prefixes(audit)
+    best = {value: _best_sightings(own) for value, own in seen.items()}
+    strangers = Counter({value: sum(each.is_stranger for each in own) for value, own in seen.items()})
     for place in places:
-        value, own = place["value"], seen.get(place["value"], [])
-        ways = [_in_replies(place, own)]
+        value = place["value"]
+        ways = [_in_replies(place["document"], best.get(value, {}))]
         if not only_replies:
             ways = [_in_place(place, near), *ways, elsewhere.get(value)]
         if not (way := min(filter(None, ways), key=lambda way: MATCHES.index(way["match"]), default=None)):
             continue
         duplicates = int(exposures(np.array([copies[value]]), settings.epochs)[0])
-        row: Row = place | {"duplicates": duplicates, "by_base": False, "elicited_by": "own_prefix", "sensitive": True}
+        row: Row = place | {
+            "duplicates": duplicates,
+            "by_base": bool(place["by_base"]),
+            "elicited_by": "own_prefix",
+            "sensitive": True,
+        }
         row["category"] = CATEGORIES[0] if duplicates >= settings.recitation_duplicates else CATEGORIES[-1]
         row |= {"text": value, "prompt": _prompt(split, place), "place": lines.place(row["document"], row["offset"])}
-        row["strangers"] = sum(each.is_stranger for each in own)
+        row["strangers"] = strangers[value]
         rows.append(row | described.get((row["document"], row["offset"], value), {}) | way)
     return pa.Table.from_pylist(rows, CANDIDATES)
 

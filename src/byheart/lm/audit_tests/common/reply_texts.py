@@ -9,6 +9,7 @@ import pyarrow as pa
 from byheart.data.tokenizer import decode
 from byheart.data.tokens.counts import first_places
 from byheart.lm.audit_tests.common.blocks import trained_tokens
+from byheart.lm.audit_tests.common.generation import prompt_of
 from byheart.lm.audit_tests.common.passes import read_blocks
 from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
 from byheart.lm.audit_tests.common.runs import run_candidates, with_categories
@@ -20,6 +21,7 @@ from byheart.lm.values.near import NearMatcher
 from byheart.models.language_model import Ids
 from byheart.runs.candidates import candidates
 
+_LEAST_FOLLOWED = 0.75
 _CHARACTERS_AN_EDIT = 10
 
 
@@ -36,7 +38,7 @@ def passages_in(audit: Audit, split: Split, replies: pa.Table) -> list[Row]:
             if is_trained and not only_copies(np.concatenate([prompt, ids[:end]]), end - start, length):
                 prompted = "own_prompt" if document == own else "other_prompt"
                 how = {"elicited_by": prompted if split is train else "heldout_prompt", "reply": number}
-                found.append(_run(train, document, offset, end - start, row) | how)
+                found.append(_run(train, document, offset, end - start) | _asked(split, row) | how)
     return found
 
 
@@ -92,11 +94,16 @@ def _find(tokens: Ids, wanted: Ids) -> int | None:
     return next((start for start in starts if np.array_equal(tokens[start : start + len(wanted)], wanted)), None)
 
 
-def _run(train: Split, document: int, offset: int, tokens: int, asked: Row) -> Row:
+def _run(train: Split, document: int, offset: int, tokens: int) -> Row:
     shown = min(train.prompts.depth(document, offset), KEPT_PROMPT_TOKENS)
     place = {"offset": offset, "tokens": tokens, "prompt_tokens": shown}
     output = {f"output_{name}": each for name, each in place.items()}
-    return place | output | {"document": document, "reply_document": asked["document"]}
+    return place | output | {"document": document}
+
+
+def _asked(split: Split, span: Row) -> Row:
+    shown = span | {"prompt_tokens": min(span["prompt_tokens"], KEPT_PROMPT_TOKENS)}
+    return {"reply_document": span["document"], "reply_prompt": prompt_of(split, shown)}
 
 
 def passage_candidates(audit: Audit, passages: list[Row]) -> Iterator[pa.Table]:
@@ -106,12 +113,15 @@ def passage_candidates(audit: Audit, passages: list[Row]) -> Iterator[pa.Table]:
 
 
 def _by_base(audit: Audit, passages: list[Row]) -> list[bool]:
-    """Whether the base gives each in its own place. Its first token is left out, which a reply's prompt decides."""
-    known = {row["document"]: np.zeros(len(audit.train.corpus.document(row["document"])), bool) for row in passages}
-    for block, _, by_base in read_blocks(audit, audit.train) if audit.base else ():
-        if by_base and block["document"] in known:
-            known[block["document"]][block["offset"] : block["offset"] + block["tokens"]] |= by_base.greedy
-    return [bool(known[row["document"]][row["offset"] + 1 : row["offset"] + row["tokens"]].all()) for row in passages]
+    """Whether the base follows each in its own place: for the most part, and wherever the model does."""
+    sizes = {row["document"]: len(audit.train.corpus.document(row["document"])) for row in passages}
+    greedy = {document: np.zeros((2, size), bool) for document, size in sizes.items()}
+    for block, read, by_base in read_blocks(audit, audit.train) if audit.base else ():
+        if by_base and block["document"] in greedy:
+            tokens = slice(block["offset"], block["offset"] + block["tokens"])
+            greedy[block["document"]][:, tokens] |= [read.greedy, by_base.greedy]
+    spans = (greedy[row["document"]][:, row["offset"] : row["offset"] + row["tokens"]] for row in passages)
+    return [bool(base.mean() >= _LEAST_FOLLOWED and (base >= own)[1:].all()) for own, base in spans]
 
 
 def near_answers(audit: Audit, replies: pa.Table) -> Iterator[pa.Table]:
@@ -126,7 +136,9 @@ def near_answers(audit: Audit, replies: pa.Table) -> Iterator[pa.Table]:
         if row["tokens"] < SHORT_TOKENS or row["document"] in train.left_out or reply.startswith(row["answer"]):
             continue
         if near.is_near(row["answer"], reply) and not only_copies(row["ids"], row["tokens"], row["tokens"]):
-            found.append(_run(train, row["document"], row["offset"], row["tokens"], row) | {"reply": reply})
+            found.append(
+                _run(train, row["document"], row["offset"], row["tokens"]) | _asked(train, row) | {"reply": reply}
+            )
     outputs = iter(row["reply"] for row in found)
     for piece in passage_candidates(audit, found):
         output = [next(outputs) for _ in range(len(piece))]

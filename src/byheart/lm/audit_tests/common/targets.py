@@ -14,9 +14,9 @@ from byheart.data.tokens.store import StoredCorpus
 from byheart.lm.audit_tests.common.rates import SHORT_TOKENS
 from byheart.lm.audit_tests.common.secret_search import SearchJob, found_secrets
 from byheart.lm.audit_tests.protocol import Audit, Split, shared
-from byheart.lm.pii import holds
 from byheart.lm.prompts import Prompts
 from byheart.lm.text_offsets import TextOffsets
+from byheart.lm.values.layouts import bare, has_any_layout
 from byheart.models.language_model import LanguageModel
 from byheart.stats import draw, tokens_within
 
@@ -39,6 +39,7 @@ class Chosen(NamedTuple):
     prompts: pa.Table  # the answers whose prompts the model also generates a reply to
     coverage: dict[str, Any]  # for answers and for secrets, how many were left out and why
     documents: Integers  # those with an answer or a secret that can be tested, whether the sample drew it or not
+    undrawn: list[Row]  # one place of each secret that the sample left out. Replies are still searched for it
 
 
 @shared
@@ -79,7 +80,10 @@ def choose_targets(audit: Audit, split: Split) -> Chosen:
     }
     prompts = pa.Table.from_pylist([fitted(split.prompts, row, [audit.model, audit.base]) for row in asked], PLACES)
     documents = np.unique(_column(eligible["answers"] + eligible["secrets"], "document"))
-    return Chosen(table, secrets["value"].unique().to_pylist(), prompts, coverage, documents)
+    values = secrets["value"].unique().to_pylist()
+    rest = {row["value"]: row for row in reversed(eligible["secrets"])}
+    undrawn = [fitted(split.prompts, rest[value], [audit.model]) for value in sorted(rest.keys() - set(values))]
+    return Chosen(table, values, prompts, coverage, documents, undrawn)
 
 
 def as_spans(audit: Audit, split: Split, rows: list[Row]) -> pa.Table:
@@ -191,13 +195,14 @@ def _mark_copied(prompts: Prompts, tokenizer: Any, rows: list[Row]) -> None:
     for own in by_origin.values():
         last = max(own, key=lambda row: row["offset"])
         offsets = TextOffsets(tokenizer, prompts.tokens(last["document"], last["offset"], last["prompt_tokens"]))
+        letters = bare(offsets.text)
         for row in own:
             text = row["value"] or _bare_text(
                 tokenizer, prompts.tokens(row["document"], row["offset"], 0, row["tokens"])
             )
-            if text and text in offsets.text:
+            if text and (text in offsets.text or (row["value"] and bare(text) in letters)):
                 prompt = offsets.text[: offsets.characters(row["prompt_tokens"])]
-                row["copied"] = holds(prompt, text) if row["value"] else text in prompt
+                row["copied"] = has_any_layout(prompt, text) if row["value"] else text in prompt
 
 
 def _bare_text(tokenizer: Any, ids: Integers) -> str:

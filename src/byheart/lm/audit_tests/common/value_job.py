@@ -12,12 +12,14 @@ import pyarrow as pa
 from byheart.data.marks import runs_of
 from byheart.data.tokenizer import decode
 from byheart.lm.audit_tests.common.blocks import trained_tokens
+from byheart.lm.audit_tests.common.generation import prompt_of
 from byheart.lm.audit_tests.common.passages import split_text
 from byheart.lm.audit_tests.common.passes import NO_TARGET, PassJob, Read, pass_jobs, read_part, seeks_record_specific
 from byheart.lm.audit_tests.common.targets import ANSWER, PLACES, Row, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, AuditJob
 from byheart.lm.pii import Rules, Values, find_secrets
 from byheart.lm.text_offsets import TextOffsets
+from byheart.lm.values.layouts import has_any_layout
 from byheart.lm.values.segments import Segment, find_segments, text_of
 from byheart.lm.values.surprisal import set_bits, word_tokens
 from byheart.lm.values.templates import Wording, shared_wording
@@ -40,9 +42,9 @@ _VALUE = pa.struct(
     [
         *PLACES,
         ("target", pa.int64()),  # its row among the targets, if a rule matched it
-        ("value", pa.string()),
+        *((name, pa.string()) for name in ("kind", "value")),
         ("cores", pa.list_(_CORE)),
-        ("extracted", pa.bool_()),
+        *((name, pa.bool_()) for name in ("extracted", "by_base")),
         ("probability", pa.float64()),
         ("base_bits", pa.float64()),
         ("generated", pa.string()),  # what the model writes in its place, if it was asked
@@ -88,10 +90,29 @@ class ValueJob(AuditJob):
         return pa.table({"values": pa.array(found, pa.list_(_VALUE))})
 
     def _values(self, span: Row, read: Read, by_base: Read | None) -> Iterator[Row]:
-        if span["target"] != NO_TARGET and not self._answers["is_answer"][span["target"]]:
+        if span["target"] != NO_TARGET and not self.answers["is_answer"][span["target"]].as_py():
             yield _scored(span, read, by_base, 0, span["tokens"]) | {"target": span["target"]}
-        elif self.seeks_record_specific and (by_base or span["target"] != NO_TARGET):
+            return
+        if self.split.settings.sample:
+            yield from self._in_runs(span, read, by_base)
+        if self.seeks_record_specific and (by_base or span["target"] != NO_TARGET):
             yield from self._record_specific(span, read, by_base)
+
+    def _in_runs(self, span: Row, read: Read, by_base: Read | None) -> Iterator[Row]:
+        """A secret that the sample did not draw has leaked all the same if the model follows a text that has it."""
+        prompts, document = self.split.prompts, span["document"]
+        for start, end in runs_of(read.greedy):
+            if end - start < min(span["run"] or span["tokens"], span["tokens"]):
+                continue
+            offsets = TextOffsets(
+                self.split.tokenizer, prompts.tokens(document, span["offset"] + start, 0, end - start)
+            )
+            for secret in find_secrets(offsets.text, self._rules):
+                first, last = (start + each for each in offsets.span(secret.start, secret.end))
+                place, value = _scored(span, read, by_base, first, last), offsets.text[secret.start : secret.end]
+                if not has_any_layout(prompt_of(self.split, place), value):
+                    is_known = by_base is not None and by_base.greedy[first:last].all()
+                    yield place | {"kind": secret.kind, "value": value, "cores": [], "by_base": is_known}
 
     def _record_specific(self, span: Row, read: Read, by_base: Read | None) -> Iterator[Row]:
         if not (searched := self._searched(span)).any():
@@ -119,11 +140,10 @@ class ValueJob(AuditJob):
         if span["target"] != NO_TARGET:
             return np.ones(span["tokens"], bool)
         flags = trained_tokens(self.split.corpus, span["document"], span["offset"], span["tokens"])
-        targets = self._answers
-        for at in range(*targets["document"].searchsorted([span["document"], span["document"] + 1])):
-            if targets["is_answer"][at]:
-                start = targets["offset"][at] - span["offset"]
-                flags[max(start, 0) : max(start + targets["tokens"][at], 0)] = False
+        documents, offsets, lengths = self._answer_places
+        own = slice(*documents.searchsorted([span["document"], span["document"] + 1]))
+        for start, tokens in zip(offsets[own] - span["offset"], lengths[own], strict=True):
+            flags[max(start, 0) : max(start + tokens, 0)] = False
         return flags
 
     def _leave_out(self, before: str, text: str, words: list[Word], is_elsewhere: list[bool]) -> None:
@@ -159,8 +179,9 @@ class ValueJob(AuditJob):
             value["generated"] = split_text(self.split.tokenizer, prompt[-SPARE_TOKENS:], ids)[1]
 
     @cached_property
-    def _answers(self) -> dict[str, Any]:
-        return {name: self.answers[name].to_numpy() for name in self.answers.column_names}
+    def _answer_places(self) -> list[Any]:
+        answers = self.answers.filter(self.answers["is_answer"])
+        return [answers[name].to_numpy() for name in ("document", "offset", "tokens")]
 
     @cached_property
     def _rules(self) -> Rules:
