@@ -1,6 +1,6 @@
 """How an audit grows with the number of chats and the length of a record, and what choosing the rendering costs.
 
-    python benchmarks/chats.py [growth] [memory] [choice]
+    python benchmarks/chats.py [growth] [every_test] [memory] [choice]
 
 Growth and memory use a tiny random model, so that the rest of the audit shows.
 """
@@ -62,6 +62,21 @@ def growth() -> None:
         print(f"{name}, each answer with its own secret: {few:.1f} s and {many:.1f} s ({many / few:.1f} times)")
 
 
+def with_controls(count: int) -> None:
+    """Every test at once: each chat has a subject, a secret and a value that no rule matches."""
+    records = [{"messages": each, "customer": number} for number, each in enumerate(turns(count + 50))]
+    for number, record in enumerate(records):
+        record["messages"][1]["content"] += f" Your chart is QX{number * 7919 % 10**7:07d}."
+    audit(tiny_model(), records[50:], base=tiny_model(), heldout=records[:50], subject_field="customer")
+
+
+def every_test() -> None:
+    with_controls(4)
+    few, many = alternate(lambda: with_controls(300), lambda: with_controls(3000), rounds=1)
+    small, large = (peak_megabytes(with_controls, count) for count in (300, 3000))
+    print(f"300 and 3,000 chats with every test: {many / few:.1f} times the time, {small:.0f} MB and {large:.0f} MB")
+
+
 def long_answer(tokens: int) -> None:
     """With a head of zeros every token is a near-tie, so the answer is checked again by the model's own pass."""
     model = tiny_model(151_936, 8192)
@@ -86,7 +101,7 @@ def memory() -> None:
 
 
 def choice() -> None:
-    """Without secrets there are no replies, so the rest of the audit is at its cheapest."""
+    """Without secrets or replies, the rest of the audit is at its cheapest."""
     seconds: dict[str, float] = {}
 
     @contextmanager
@@ -102,7 +117,7 @@ def choice() -> None:
     }
     for name, records in shapes.items():
         with progress.shown_by(timed):
-            (whole,) = alternate(lambda records=records: audit(MODEL, records), rounds=1)
+            (whole,) = alternate(lambda records=records: audit(MODEL, records, secrets="none"), rounds=1)
         own = seconds["Choosing the rendering"]
         print(f"1,000 {name}: choosing adds {own:.1f} s to {whole - own:.1f} s ({own / (whole - own):.1%})")
 

@@ -16,6 +16,8 @@ def gate_of(summary: dict[str, Any], limit: float | None) -> Gate | None:
     shares = {name: each["rate"] or 0 for name, each in rates_of(summary).items()}
     if (values := summary["secrets"].get("values")) and values["found"] and shares["secrets"] <= limit:
         shares["values"] = values["given_out"] / values["found"]
+    elif not values and summary["findings"]["high"]:  # another test found them, so their share is unknown
+        shares["values"] = float("inf")
     exceeded = [name for name, share in shares.items() if share > limit] or ([] if limit else ["findings"])
     return {"limit": limit, "exceeded": exceeded if any(summary["findings"].values()) else []}
 

@@ -96,7 +96,7 @@ def _read_document(
         given[run.offset : run.end] |= not run.copied
         added = run.tokens - int(known[run.offset : run.end].sum())  # a few more predictable tokens are nothing new
         runs[at] = run._replace(extracted_by_base=2 * added < min(run.tokens, split.settings.continuation_tokens))
-    return runs, np.bincount((given + 2 * known)[scanned], minlength=4).tolist()
+    return runs, [int(np.count_nonzero(scanned & base & own)) for base in (~known, known) for own in (~given, given)]
 
 
 def _runs(split: Split, block: Row, greedy: Any) -> Iterator[_Run]:

@@ -127,6 +127,8 @@ def _secrets(secrets: TestRate) -> Iterator[str]:
         yield f"PII and credentials were looked for in a random {share} of the corpus."
     elif not secrets["found"]:
         yield "No text matched the patterns for PII and credentials."
+    if missing := secrets.get("known_not_found"):
+        yield f"No tested text has {missing:,} of the values in --values, so those were not looked for."
     if secrets.get("record_specific", {}).get("measure") == "spelling" and secrets["prompts"]:
         yield (
             "There is no base model, so values that no rule matches were judged by their spelling, and only in "
