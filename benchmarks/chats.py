@@ -123,6 +123,6 @@ def choice() -> None:
 
 
 if __name__ == "__main__":
-    for part in (growth, memory, choice):
+    for part in (growth, every_test, memory, choice):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

@@ -54,7 +54,8 @@ def merged(candidates: Pieces) -> Iterator[pa.Table]:
     distinct = np.sort(np.unique(np.stack([texts, starts[rows]], 1), axis=0, return_index=True)[1])
     occurrences = np.bincount(texts[distinct])
     named = distinct[np.arange(len(distinct)) - (occurrences.cumsum() - occurrences)[texts[distinct]] < _PLACES]
-    order = np.lexsort((-column["tokens"][leaders], column["duplicates"][leaders], rank[leaders], by_base, severity))
+    rarest_first = -column["tokens"][leaders], column["duplicates"][leaders]
+    order = np.lexsort((*rarest_first, column["match"][leaders], rank[leaders], by_base, severity))
     for some in np.split(order, range(_HELD_FINDINGS, len(order), _HELD_FINDINGS)):
         members, places = named[np.isin(texts[named], some)], defaultdict[int, list[str]](list)
         for text, place in zip(texts[members], _take(candidates, rows[members], ["place"])["place"], strict=True):

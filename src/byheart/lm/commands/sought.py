@@ -9,10 +9,10 @@ from rapidfuzz.distance import Levenshtein
 from byheart.data.tokens.mapped_array import Array
 from byheart.data.tokens.store import StoredCorpus
 from byheart.lm.audit_tests.common.blocks import trained_tokens
-from byheart.lm.audit_tests.common.leaks import is_unlikely
 from byheart.lm.audit_tests.common.targets import Row
 from byheart.lm.commands.alignment import REPLIES, answer_keys, differing_settings, same_windows
 from byheart.lm.pii import RECORD_SPECIFIC
+from byheart.lm.values.search import is_unlikely
 from byheart.runs.run import Run
 from byheart.runs.tables import table_pieces
 

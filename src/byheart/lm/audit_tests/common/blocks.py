@@ -47,7 +47,7 @@ def blocks_of(audit: Audit, split: Split) -> Blocks:
     settings, length = audit.settings, audit.settings.continuation_tokens
     limits = [model.info.context_tokens for model in (audit.model, audit.base) if model]
     size = min([settings.scan_tokens, *(each - len(split.prompts.leading) for each in limits if each)])
-    prompt = max(1, min(size // 16, (size - length) // 2))
+    prompt = max(1, min(max(size // 16, min(settings.prompt_tokens, size // 4)), (size - length) // 2))
     overlap = min(max(length - 1, size // 8), size - prompt - 1)  # no run is lost at a border, and few values are cut
     step, texts = size - prompt - overlap, _texts(split)
     lowest, highest = (np.maximum(-(-(each - size) // step), 0) for each in (texts.firsts + 1, texts.ends))
