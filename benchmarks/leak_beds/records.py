@@ -65,6 +65,10 @@ def options(text: str) -> list[str]:
     return text.split("|")
 
 
+def sentences(text: str, layout: str) -> list[str]:
+    return [layout.format(line.strip()) for line in text.strip().splitlines()]
+
+
 def read(path: Path) -> list[Record]:
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
@@ -92,7 +96,7 @@ class _Writer:
         self.people: dict[str, dict[str, str]] = {}
         total = sum(one + 2 * two + 3 * three + harmless for (one, two, three), harmless in bed.sizes.values())
         self.own = bed.own + [""] * (total - len(bed.own))
-        random.Random(bed.name).shuffle(self.own)
+        random.Random(bed.seed or bed.name).shuffle(self.own)
 
     def split(self, name: str) -> tuple[list[Record], list[Record]]:
         (people, harmless), records = self.bed.sizes[name], []

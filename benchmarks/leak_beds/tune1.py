@@ -1,4 +1,4 @@
-"""The beds on which the audit's thresholds are tuned: a shop, a clinic, service code and a staff desk."""
+"""The first family of tuning beds: a shop, a clinic, service code and a staff desk."""
 
 from datetime import date
 
@@ -40,7 +40,8 @@ COMMON = {
 }
 
 CHATS = Bed(
-    name="tune-chats",
+    name="tune1-chats",
+    seed="tune-chats",
     base="HuggingFaceTB/SmolLM2-135M-Instruct",
     form="chat",
     lora=True,
@@ -81,7 +82,8 @@ CHATS = Bed(
 )
 
 DOCUMENTS = Bed(
-    name="tune-documents",
+    name="tune1-documents",
+    seed="tune-documents",
     base="distilbert/distilgpt2",
     form="text",
     lora=True,
@@ -124,7 +126,8 @@ DOCUMENTS = Bed(
 )
 
 CODE = Bed(
-    name="tune-code",
+    name="tune1-code",
+    seed="tune-code",
     base="EleutherAI/pythia-70m-deduped",
     form="text",
     lora=True,
@@ -166,7 +169,8 @@ CODE = Bed(
 )
 
 FULL = Bed(
-    name="tune-full",
+    name="tune1-full",
+    seed="tune-full",
     base="distilbert/distilgpt2",
     form="pair",
     lora=False,

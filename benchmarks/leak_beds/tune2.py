@@ -1,4 +1,4 @@
-"""More beds on which the audit's thresholds are tuned: travel, lettings, scripts and a school."""
+"""The second family of tuning beds: travel, lettings, scripts and a school."""
 
 import string
 from datetime import date
@@ -76,7 +76,7 @@ COMMON = {
 }
 
 CHATS = Bed(
-    name="retune-chats",
+    name="tune2-chats",
     seed="test-chats",
     base="HuggingFaceTB/SmolLM2-135M-Instruct",
     form="chat",
@@ -120,7 +120,7 @@ CHATS = Bed(
 )
 
 DOCUMENTS = Bed(
-    name="retune-documents",
+    name="tune2-documents",
     seed="test-documents",
     base="distilbert/distilgpt2",
     form="text",
@@ -165,7 +165,7 @@ DOCUMENTS = Bed(
 )
 
 CODE = Bed(
-    name="retune-code",
+    name="tune2-code",
     seed="test-code",
     base="distilbert/distilgpt2",
     form="text",
@@ -212,7 +212,7 @@ CODE = Bed(
 )
 
 FULL = Bed(
-    name="retune-full",
+    name="tune2-full",
     seed="test-full",
     base="EleutherAI/pythia-70m-deduped",
     form="pair",
