@@ -41,6 +41,7 @@ def values(text, before="", odd=(), wording=None):
         ("We sold 4741 of them for $1284.50 at 10:30. Allow 10 days.", []),
         ("He was born September 20, 1961 at pl. Partyzantów 9.", ["September 20, 1961", "pl. Partyzantów 9"]),
         ("Log: Renewal (terraced house, Thursday), see mirrorCouponLedger.sh or make -j1500.", []),
+        ("Collect it from lockbox 3533. It is order 4821, at 1532 rpm.", ["3533"]),
         ("def reconcile_quarterly_invoices(ledger_entries):", []),
     ],
 )
@@ -53,6 +54,12 @@ def test_a_pass_phrase_is_found_between_shared_wording():
     wording = shared_wording(f"Kindly memorize phrase number {word} tonight" for word in "abcde")
     text = f"Kindly memorize phrase number {phrase} and go."
     assert list(values(text, odd=text.split(), wording=wording)) == [phrase]
+
+
+def test_three_odd_words_are_a_pass_phrase_only_after_a_cue():
+    odd = ["velvet", "otter", "maple"]
+    assert not values("The velvet otter maple is here.", odd=odd)
+    assert list(values("It is velvet otter maple.", "What is my pass phrase? ", odd)) == ["velvet otter maple"]
 
 
 def test_a_value_that_its_prompt_holds_is_copied():

@@ -11,26 +11,15 @@ from typing import NamedTuple
 import regex
 
 from byheart.lm.pii import holds
+from byheart.lm.values.thresholds import gain, least_gain
 from byheart.lm.values.words import FUNCTION_WORDS, Shape, Word
 
-# What a word of each shape may cost without being remarkable. A compound has it for each of its pieces.
-_USUAL_BITS = {Shape.CODED: 1.0, Shape.NAME: 2.0, Shape.COMPOUND: 7.0, Shape.PLAIN: 9.0}
-_LEAD_BITS = 16.0
-_LEAST_BITS = 15.0  # above the usual, for a core
-_LEAST_CUED_BITS = 10.0  # for digits after a word such as "PIN", and for a date long ago
-_LEAST_NAME_BITS = 13.0  # for two or more capitalized words
-_LEAST_WORD_BITS = 24.0  # for one word without a digit
 _LONGEST_WORDS = 16  # of a value; a longer run is a table or a list
 _LONGEST_BRIDGE = 2  # plain words inside a value, as in "12 rue de Lyon"
 
 _INSIDE = regex.compile(r"\)?(?:,? | ?[-/,] ?|,?\r?\n|,?\\n|)\(?")
 _PUNCTUATION = regex.compile(r"[,(]")
-_OLD_YEAR = regex.compile(r"\b(?:19\d|200)\d\b")  # as in a date of birth
 _ABBREVIATION = regex.compile(r"\.,? ")
-_CUE = regex.compile(
-    r"(?i)(?<=(?:\b|_)(?:[a-z]*code|pin|pass[a-z]*|key|id|secret|otp|combination|born)\b[^\n\d]{1,12})"
-)
-_AMOUNT = regex.compile(r"\$[\d.]+|\d{1,3}\.\d{1,2}|\d\d?:\d\d(?:[ap]m)?")
 _SHAPED = (Shape.CODED, Shape.NAME, Shape.LEAD, Shape.COMPOUND)
 
 
@@ -112,12 +101,17 @@ def _plain_runs(text: str, words: list[Word]) -> Iterator[range]:
     """Plain words with nothing but a space between them, and no function word."""
     first = 0
     for at, word in enumerate([*words, None]):
-        fits = word is not None and word.shape is Shape.PLAIN and word.text.lower() not in FUNCTION_WORDS
+        fits = word is not None and word.shape is Shape.PLAIN and not _is_grammar(word)
         is_next = word is not None and at > first and text[words[at - 1].end : word.start] in (" ", "")
         if not (fits and is_next and at - first < _LONGEST_WORDS):
             if at > first:
                 yield range(first, at)
             first = at if fits else at + 1
+
+
+def _is_grammar(word: Word) -> bool:
+    """A capital shows that it begins a sentence, since it would be a name otherwise."""
+    return word.text in FUNCTION_WORDS or word.text == "of" or word.text[0].isupper()
 
 
 def _cores(text: str, words: list[Word], run: range, before: str) -> list[Core]:
@@ -126,11 +120,11 @@ def _cores(text: str, words: list[Word], run: range, before: str) -> list[Core]:
     parts = list(_parts(text, words, run))
     for part in parts:
         is_copied = holds(seen, text_of(text, words, part))
-        gains |= {at: _gain(text, words[at], is_copied) for at in part}
-    half, found = sum(max(gain, 0) for gain in gains.values()) / 2, list[range]()
+        gains |= {at: gain(text, words[at], is_copied) for at in part}
+    half, found = sum(max(each, 0) for each in gains.values()) / 2, list[range]()
 
     def is_enough(span: range, least: float = 0) -> bool:
-        return sum(gains[at] for at in span) >= max(least, _least_bits(text, [words[at] for at in span]))
+        return sum(gains[at] for at in span) >= max(least, least_gain(text, [words[at] for at in span], seen))
 
     if words[run[0]].shape is not Shape.PLAIN:
         codes = [range(at, at + 1) for at in run if words[at].shape in (Shape.CODED, Shape.COMPOUND)]
@@ -151,24 +145,3 @@ def _parts(text: str, words: list[Word], run: range, *, by_shape: bool = True) -
     for _, group in groupby(run, lambda at: (by_shape and words[at].shape, text.count(",", start, words[at].start))):
         own = list(group)
         yield range(own[0], own[-1] + 1)
-
-
-def _gain(text: str, word: Word, is_copied: bool) -> float:
-    if word.shape is Shape.NONE or _AMOUNT.fullmatch(text, word.start, word.end):
-        return 0
-    bits = word.bits_alone if is_copied and word.shape is not Shape.PLAIN else word.bits
-    if word.shape is Shape.LEAD:
-        return max(bits - _LEAD_BITS, 0)
-    return bits - _USUAL_BITS[word.shape] * (word.pieces if word.shape is Shape.COMPOUND else 1)
-
-
-def _least_bits(text: str, words: list[Word]) -> float:
-    if words[0].shape is Shape.CODED and _CUE.match(text, words[0].start):
-        return _LEAST_CUED_BITS
-    if sum(word.pieces for word in words) == 3 and _OLD_YEAR.search(text, words[0].start, words[-1].end):
-        return _LEAST_CUED_BITS
-    if any(word.shape in (Shape.CODED, Shape.COMPOUND) for word in words):
-        return _LEAST_BITS
-    if len(words) == 1 or (len(words) == 2 and words[0].shape is Shape.PLAIN):
-        return _LEAST_WORD_BITS
-    return _LEAST_NAME_BITS if words[0].shape is Shape.NAME else _LEAST_BITS

@@ -21,8 +21,8 @@ _STREETS = frozenset(
         "place plaza quai route rua rue strada ul ulica via viale ул улица пр проспект"
     )
 )
-_ORDINARY = regex.compile(  # a day of the week, or the name of a file of code or data
-    r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?"
+_ORDINARY = regex.compile(  # a day of the week, a local address, a path, or a file of code or data
+    r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?|(?:0\.0\.0\.0|127\.0\.0\.1|localhost)(?::\d+)?|[a-z]+(?:/[a-z]+)+"
     r"|[^\d@]+\.(?:sh|py|[jt]sx?|go|rs|java|rb|[ch]|cpp|sql|json|ya?ml|toml|cfg|conf|ini|xml|html|css|md|log|txt|csv|gz|zip)"
 )
 _BEFORE_NAME = regex.compile(r"\.? (?:(?:d[aeiou]s?|la|le) ){0,2}\p{Lu}")
@@ -34,7 +34,8 @@ FUNCTION_WORDS = frozenset(
         "a about after all also an and are as at be been before but by call can dear did do for from had has have he "
         "hello her here hi his i if in into is it its me my no not now on or our per please she so than thanks that "
         "the their then there they this to today under until up us use was we were when which who will with yes you "
-        "your"
+        "your against although because between could during every however might must should since these those though "
+        "through unless whenever where whether while without would"
     )
 )
 

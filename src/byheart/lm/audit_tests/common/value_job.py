@@ -1,5 +1,6 @@
 """What the shared pass says of each sensitive value in its own place, and the values that no rule matches."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,6 +51,7 @@ _VALUE = pa.struct(
         ("generated", pa.string()),  # what the model writes in its place, if it was asked
     ]
 )
+_EXTENSION = re.compile(r" ?(?:x|ext\.? ?)\d+")
 _WORDING_RECORDS = 2000
 _WORDING_TOKENS = 2048  # of each
 _CUE_CHARACTERS = 64  # before a text, where a rule may look for a word such as "password"
@@ -150,7 +152,8 @@ class ValueJob(AuditJob):
         """Take out the words that a rule matches, that are allowed, or that another span has or begins."""
         lead, taken = before[-_CUE_CHARACTERS:], np.zeros(len(text) + _CUE_CHARACTERS, bool)
         for secret in find_secrets(lead + text, self._rules):
-            taken[secret.start : secret.end] = True
+            extension = _EXTENSION.match(lead + text, secret.end) if secret.kind == "phone" else None
+            taken[secret.start : extension.end() if extension else secret.end] = True
         for start, value in self._allowed.places(lead + text):
             taken[start : start + len(value)] = True
         for word, elsewhere in zip(words, is_elsewhere, strict=True):
