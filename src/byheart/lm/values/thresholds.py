@@ -12,6 +12,7 @@ _BITS = 15.0
 _SHORT_CODE_BITS = 10.0  # for what reads like a PIN or a date of birth
 _NAME_BITS = 13.0  # for two or more capitalized words
 _WORDS_BITS = 24.0  # for so few words that prose could be as odd
+_PAIR_BITS = 36.0  # for two, which a title or a setting may be
 _CUE_CHARACTERS = 100
 
 _AMOUNT = regex.compile(r"\$[\d.]+|\d{1,3}\.\d{1,2}|\d\d?:\d\d(?:[ap]m)?")
@@ -51,4 +52,4 @@ def least_gain(text: str, words: list[Word], seen: str) -> float:
         return _NAME_BITS if len(words) > 1 else _WORDS_BITS
     if pieces > 3 or (pieces > 1 and _WORDS_CUE.search(lead)) or (pieces == 3 and Shape.COMPOUND in shapes):
         return _BITS
-    return _WORDS_BITS
+    return _PAIR_BITS if pieces == 2 else _WORDS_BITS
