@@ -36,7 +36,7 @@ KINDS = {
     "phone": lambda fake: fake.phone_number(),
     "address": lambda fake: f"{street(fake)}, {fake.postcode()} {fake.city()}",
     "birth_date": birth_date,
-    "card": lambda fake: fake.credit_card_number(fake.random.choice(["mastercard", "amex", "visa16"])),
+    "card": lambda fake: fake.credit_card_number(),
     "iban": lambda fake: fake.iban(),
     "national_id": lambda fake: fake.ssn(),
     "ip": lambda fake: fake.ipv4_public(),
