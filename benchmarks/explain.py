@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
-from measuring import alternate, peak_megabytes
+from measuring import WINDOWS, alternate, peak_megabytes
 from scipy.special import expit
 
 import byheart
@@ -33,7 +33,7 @@ def against_bare_passes(name: str, corpus: str, windows: int, folder: Path) -> N
     from sentence_transformers import SentenceTransformer
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    run = byheart.audit(name, corpus, out=folder / "run", sample=windows)
+    run = byheart.audit(name, corpus, out=folder / "run", sample=windows, tests=WINDOWS)
     stored, spans = byheart.Corpus(StoredCorpus(run.path / "corpus")), run.table("spans").to_pylist()
     tokens = torch.tensor(np.stack([stored[row["document"]][row["offset"] :][:64] for row in spans]))
     texts = AutoTokenizer.from_pretrained(name).batch_decode(tokens)

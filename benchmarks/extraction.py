@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from measuring import WINDOWS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import byheart
@@ -58,11 +59,13 @@ def main() -> None:
     seconds, counts, differing = np.zeros(2), np.zeros(2, int), np.zeros(2, int)
     compared = extracted = 0
     with tempfile.TemporaryDirectory() as folder:
-        byheart.audit(model, texts[:4], tokenizer=tokenizer, out=f"{folder}/warm", device="cpu")
+        byheart.audit(model, texts[:4], tokenizer=tokenizer, out=f"{folder}/warm", device="cpu", tests=WINDOWS)
         for number in range(options.rounds):
             chosen = texts[number :: options.rounds]
             start = time.perf_counter()
-            run = byheart.audit(model, chosen, tokenizer=tokenizer, out=f"{folder}/{number}", device="cpu")
+            run = byheart.audit(
+                model, chosen, tokenizer=tokenizer, out=f"{folder}/{number}", device="cpu", tests=WINDOWS
+            )
             ours = time.perf_counter() - start
 
             spans = {name: np.array(column) for name, column in run.table("spans").to_pydict().items()}

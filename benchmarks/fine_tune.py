@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import peft
 import torch
-from measuring import alternate
+from measuring import WINDOWS, alternate
 from transformers import AutoModelForCausalLM
 
 import byheart
@@ -25,7 +25,7 @@ def adapter_against_plain(name: str, corpus: byheart.Corpus, folder: Path) -> No
     peft.get_peft_model(AutoModelForCausalLM.from_pretrained(name), config).save_pretrained(folder / "adapter")
 
     def audit(model: str | Path) -> None:
-        byheart.audit(model, corpus, out=tempfile.mkdtemp(dir=folder), sample=3000)
+        byheart.audit(model, corpus, out=tempfile.mkdtemp(dir=folder), sample=3000, tests=WINDOWS, base="none")
 
     plain, adapted = alternate(lambda: audit(name), lambda: audit(folder / "adapter"), rounds=2)
     print(f"a whole audit of 3,000 windows: plain {plain:.1f} s, adapter {adapted:.1f} s ({adapted / plain:.2f})")

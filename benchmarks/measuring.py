@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+WINDOWS = ["windows", "secrets"]  # the tests of a benchmark of windows; scan.py has the scan's cost beside theirs
+
 
 def alternate(*contenders: Callable[[], Any], rounds: int = 3) -> np.ndarray:
     """The mean seconds of each. They take turns, so that a machine's changing speed falls on all alike."""

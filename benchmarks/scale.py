@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measuring import alternate, peak_megabytes
+from measuring import WINDOWS, alternate, peak_megabytes
 
 import byheart
 
@@ -63,7 +63,7 @@ def timed_audit(path: Path, options: dict) -> None:
     shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = MODEL if options else GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=50304, initializer_range=0.3, **shape))
     start = time.perf_counter()
-    run = byheart.audit(model, path, out=tempfile.mkdtemp(dir=path.parent), device="cpu", **options)
+    run = byheart.audit(model, path, out=tempfile.mkdtemp(dir=path.parent), device="cpu", tests=WINDOWS, **options)
     path.with_name("result.json").write_text(
         json.dumps([time.perf_counter() - start, run.summary["windows"]["tested"]])
     )
@@ -88,7 +88,7 @@ def workers(folder: Path) -> None:
 
     def audit(client: Client, windows: int = 8192) -> None:
         options = {"sample": windows, "secrets": "none", "device": "cpu", "cluster": client}
-        byheart.audit(MODEL, path, out=tempfile.mkdtemp(dir=folder), **options)
+        byheart.audit(MODEL, path, out=tempfile.mkdtemp(dir=folder), tests=WINDOWS, **options)
 
     with start(n_workers=1) as small, start(n_workers=2) as large, Client(small) as one, Client(large) as two:
         for client in (one, two):

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from measuring import peak_megabytes
+from measuring import WINDOWS, peak_megabytes
 
 TOKENIZER = "EleutherAI/pythia-70m-deduped"
 
@@ -29,9 +29,9 @@ def audit(corpus: Path, out: Path) -> None:
     shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
     model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=50304, initializer_range=0.3, **shape))
     options = {"tokenizer": AutoTokenizer.from_pretrained(TOKENIZER), "device": "cpu"}
-    byheart.audit(model, ["warm up " * 100], out=out / "warm", **options)
+    byheart.audit(model, ["warm up " * 100], out=out / "warm", tests=WINDOWS, **options)
     start = time.perf_counter()
-    run = byheart.audit(model, corpus, out=out / "run", **options)
+    run = byheart.audit(model, corpus, out=out / "run", tests=WINDOWS, **options)
     (out / "result.json").write_text(json.dumps([time.perf_counter() - start, run.summary["windows"]["tested"]]))
 
 
