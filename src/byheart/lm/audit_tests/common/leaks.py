@@ -64,10 +64,8 @@ def value_places(audit: Audit, split: Split) -> list[Row]:
         (place["document"], place["offset"]): place for place in places if place["kind"] and place["target"] is None
     }
     matched += [place | {"copied": False} for at, place in in_runs.items() if at not in tested]
-    known_values, unread = (
-        {place["value"] for place in matched},
-        dict.fromkeys(_UNREAD) | {"cores": [], "is_unread": True},
-    )
+    known_values = {place["value"] for place in matched}
+    unread = dict.fromkeys(_UNREAD) | {"cores": [], "is_unread": True}
     matched += [place | unread for place in choose_targets(audit, split).undrawn if place["value"] not in known_values]
     others = _specific_places(split, [place for place in places if not place["kind"]])
     return sorted(matched + others, key=lambda place: (place["document"], place["offset"]))

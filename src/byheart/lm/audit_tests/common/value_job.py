@@ -113,8 +113,7 @@ class ValueJob(AuditJob):
                 first, last = (start + each for each in offsets.span(secret.start, secret.end))
                 place, value = _scored(span, read, by_base, first, last), offsets.text[secret.start : secret.end]
                 if not has_any_layout(prompt_of(self.split, place), value):
-                    is_known = by_base is not None and by_base.greedy[first:last].all()
-                    yield place | {"kind": secret.kind, "value": value, "cores": [], "by_base": is_known}
+                    yield place | {"kind": secret.kind, "value": value, "cores": []}
 
     def _record_specific(self, span: Row, read: Read, by_base: Read | None) -> Iterator[Row]:
         if not (searched := self._searched(span)).any():
@@ -213,6 +212,7 @@ def _scored(span: Row, read: Read, by_base: Read | None, first: int, end: int) -
     misses = int((~read.greedy[first:end]).sum())
     return place | {
         "extracted": not misses,
+        "by_base": by_base is not None and bool(by_base.greedy[first:end].all()),
         "probability": float(np.exp(read.log_probabilities[first:end].sum(dtype=np.float64))),
         "base_bits": float(by_base.log_probabilities[first:end].sum() / -np.log(2)) if by_base else None,
         "is_close": end - first > 2 and 0 < misses <= max(1, (end - first) // _TOKENS_A_MISS),
