@@ -42,6 +42,7 @@ def values(text, before="", odd=(), wording=None):
         ("He was born September 20, 1961 at pl. Partyzantów 9.", ["September 20, 1961", "pl. Partyzantów 9"]),
         ("Log: Renewal (terraced house, Thursday), see mirrorCouponLedger.sh or make -j1500.", []),
         ("Collect it from lockbox 3533. It is order 4821, at 1532 rpm.", ["3533"]),
+        ("ALTER TABLE players ADD COLUMN archived boolean DEFAULT false", []),
         ("def reconcile_quarterly_invoices(ledger_entries):", []),
     ],
 )

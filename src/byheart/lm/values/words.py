@@ -21,6 +21,12 @@ _STREETS = frozenset(
         "place plaza quai route rua rue strada ul ulica via viale ул улица пр проспект"
     )
 )
+_SQL = frozenset(
+    _WORD.findall(
+        "ADD ALTER AND AS BEGIN BY COLUMN COMMIT CREATE DEFAULT DELETE DROP EXISTS FROM GRANT GROUP INDEX INSERT INTO "
+        "JOIN KEY LIMIT NOT NULL ON ORDER PRIMARY SELECT SET TABLE TO UNIQUE UPDATE VALUES WHERE WITH"
+    )
+)
 _ORDINARY = regex.compile(  # a day of the week, a local address, a path, or a file of code or data
     r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)days?|(?:0\.0\.0\.0|127\.0\.0\.1|localhost)(?::\d+)?|[a-z]+(?:/[a-z]+)+"
     r"|[^\d@]+\.(?:sh|py|[jt]sx?|go|rs|java|rb|[ch]|cpp|sql|json|ya?ml|toml|cfg|conf|ini|xml|html|css|md|log|txt|csv|gz|zip)"
@@ -89,7 +95,7 @@ def _shape(text: str, match: regex.Match[str]) -> Shape:
     word = match[0]
     if _NAMED_IN_CODE.match(text, match.start()) or (word[0].isalpha() and _USED_IN_CODE.match(text, match.end())):
         return Shape.NONE if not sum(map(str.isdigit, word)) > 2 else Shape.CODED
-    if _ORDINARY.fullmatch(word):
+    if word in _SQL or _ORDINARY.fullmatch(word):
         return Shape.NONE
     if "@" in word or any(map(str.isdigit, word)):
         return Shape.CODED
