@@ -48,6 +48,13 @@ def fine_tune(tmp_path_factory):
     return made
 
 
+@pytest.fixture(autouse=True)
+def _unrendered_charts(request, monkeypatch):
+    """Rendering takes two fifths of a tiny audit. A test that looks at no page only has its charts drawn."""
+    if request.path.parent.name != "report" and "browser" not in request.fixturenames:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write("<svg></svg>"))
+
+
 class Outcome(NamedTuple):
     status: int
     out: str

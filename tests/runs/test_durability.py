@@ -26,7 +26,7 @@ def test_a_killed_run_resumes_and_redoes_only_the_shard_in_flight(job, computed,
 
 
 def test_a_disk_that_fills_at_any_write_loses_nothing(job, computed, cli, monkeypatch, tmp_path):
-    """Each attempt gets three writes further than the last, so each resumes from a different moment."""
+    """Each attempt gets one write further than the last, so each resumes from a different moment."""
     model, corpus, whole = job
     sync, left = os.fsync, 0
 
@@ -38,7 +38,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(job, computed, cli, monkey
         sync(file)
 
     monkeypatch.setattr(os, "fsync", failing)
-    for writes in range(0, 60, 3):
+    for writes in range(30):
         left, out = writes, tmp_path / str(writes)
         computed.clear()
         outcome = cli("audit", model, corpus, "--out", out, *FLAGS)
