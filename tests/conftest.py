@@ -51,7 +51,8 @@ def fine_tune(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _unrendered_charts(request, monkeypatch):
     """Rendering takes two fifths of a tiny audit. A test that looks at no page only has its charts drawn."""
-    if request.path.parent.name != "report" and "browser" not in request.fixturenames:
+    looks = request.path.parent.name == "report" or "browser" in request.fixturenames
+    if not looks and not request.node.get_closest_marker("charts"):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, file, **__: file.write("<svg></svg>"))
 
 

@@ -74,6 +74,7 @@ def test_each_token_of_a_long_record_counts_once(tmp_path):
 
 
 @pytest.mark.parametrize("unlike", [{}, {"letters": "abcdefghijk "}, {"lengths": (45, 65)}], ids=str)
+@pytest.mark.charts
 def test_the_baseline_exposes_a_bad_split_and_only_that(unlike, tmp_path):
     run = untrained(texts(120, 0), texts(100, 1, **unlike), tmp_path)
     result, said = run.summary["membership"], list(membership.sentences(run.summary))

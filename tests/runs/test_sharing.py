@@ -94,7 +94,9 @@ def test_workers_tokenize_test_and_explain(client, trained, three_files, tmp_pat
         for name, cluster in {"spread": client, "alone": None}.items()
     ]
     assert_same(*runs)
-    assert {"scan", "answers", "secrets", "values", "replies", "membership", "features"} <= set(runs[0].summary["tables"])
+    assert {"scan", "answers", "secrets", "values", "replies", "membership", "features"} <= set(
+        runs[0].summary["tables"]
+    )
 
 
 def test_localize_on_workers_and_in_an_array(client, pair, tmp_path):
