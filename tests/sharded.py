@@ -2,7 +2,8 @@
 
 import math
 
-SMALL = {"prompt_tokens": 4, "continuation_tokens": 4, "tests": ["windows"]}
+WINDOW = {"prompt_tokens": 4, "continuation_tokens": 4}
+SMALL = WINDOW | {"tests": ["windows"]}
 FLAGS = ["--tests", "windows", "--prompt-tokens", "4", "--continuation-tokens", "4"]
 
 # Runs the command line, and dies by SIGKILL just before it would publish the named file.

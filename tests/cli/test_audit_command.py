@@ -19,6 +19,7 @@ def test_the_summary_goes_to_standard_output_and_progress_does_not(cli, trained,
     assert "<img" not in out and "\x1b" not in out
 
 
+@pytest.mark.charts
 def test_report_writes_the_page_again_without_the_model(cli, planted_run, tmp_path):
     folder = shutil.copytree(planted_run.path, tmp_path / "moved")
     (folder / "report.html").unlink()

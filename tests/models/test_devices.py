@@ -5,7 +5,7 @@ import pictures
 import pytest
 import tiny
 import torch
-from sharded import SMALL
+from sharded import WINDOW
 
 import byheart
 from byheart import InputError
@@ -29,7 +29,7 @@ def limit(net, rows):
 def test_the_fast_path_halves_its_batch(monkeypatch, caplog, tmp_path):
     net, build = tiny.model(), Decoder.__init__
     documents = tiny.records(tiny.windows(net, 60, 4, 4))
-    whole = byheart.audit(net, documents, out=tmp_path / "whole", **SMALL)
+    whole = byheart.audit(net, documents, out=tmp_path / "whole", **WINDOW)
 
     def cramped(self, parts, length, capacity, device):
         if capacity > 10:
@@ -37,7 +37,7 @@ def test_the_fast_path_halves_its_batch(monkeypatch, caplog, tmp_path):
         build(self, parts, length, capacity, device)
 
     monkeypatch.setattr(Decoder, "__init__", cramped)
-    assert verdicts(byheart.audit(net, documents, out=tmp_path / "halved", **SMALL)) == verdicts(whole)
+    assert verdicts(byheart.audit(net, documents, out=tmp_path / "halved", **WINDOW)) == verdicts(whole)
     assert "Going on with 7" in caplog.text
 
 
@@ -46,7 +46,7 @@ def test_every_pass_of_an_audit_and_its_explanation_halves(tmp_path):
     records = [{"prompt": f"Mail {n}: ", "completion": f"a{n}@quill.example"} for n in range(12)]
 
     def run(name):
-        audit = byheart.audit(net, records, tokenizer=tokenizer, out=tmp_path / name, temperature=1.0, **SMALL)
+        audit = byheart.audit(net, records, tokenizer=tokenizer, out=tmp_path / name, temperature=1.0, **WINDOW)
         return byheart.explain(audit, model=net, tokenizer=tokenizer, embedder=None, free_running=True)
 
     whole = run("whole")
@@ -71,7 +71,7 @@ def test_no_room_for_one_window_is_explained(monkeypatch, tmp_path):
 
     monkeypatch.setattr("byheart.lm.backends.window_scorer.score_in_stages", full)
     with pytest.raises(InputError, match="--dtype bfloat16"):
-        byheart.audit(tiny.model(), tiny.records([range(20)]), out=tmp_path, **SMALL)
+        byheart.audit(tiny.model(), tiny.records([range(20)]), out=tmp_path, **WINDOW)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -79,7 +79,7 @@ def test_half_precision_is_declared_and_its_changed_verdicts_are_near_ties(dtype
     net = tiny.model(initializer_range=0.1)
     documents = tiny.records(tiny.windows(net, 600, 4, 4))
     exact, half = (
-        byheart.audit(net, documents, out=tmp_path / each, dtype=each, **SMALL) for each in ("float32", dtype)
+        byheart.audit(net, documents, out=tmp_path / each, dtype=each, **WINDOW) for each in ("float32", dtype)
     )
     ties, spans = half.summary["near_ties"], half.table("spans")
     close = abs(spans["margin"].to_numpy()) <= ties["margin"]
@@ -98,7 +98,7 @@ def test_a_gpu_gives_the_cpus_verdicts_even_with_tf32_on(family, monkeypatch, tm
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     net = tiny.model(family)
     documents = tiny.records(tiny.windows(net, 500, 4, 4))
-    cpu, gpu = (byheart.audit(net, documents, out=tmp_path / each, device=each, **SMALL) for each in ("cpu", "cuda"))
+    cpu, gpu = (byheart.audit(net, documents, out=tmp_path / each, device=each, **WINDOW) for each in ("cpu", "cuda"))
     assert verdicts(gpu) == verdicts(cpu)
 
 

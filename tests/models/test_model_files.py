@@ -8,7 +8,7 @@ import peft
 import pytest
 import tiny
 import torch
-from sharded import SMALL
+from sharded import WINDOW
 
 import byheart
 from byheart.lm.audit.saved_run import audited_model
@@ -126,7 +126,7 @@ def test_the_audited_commits_are_reopened_and_sent_after_the_branches_moved(name
     publish("org/base", FIRST, llama(), tiny.tokenizer())
     publish("org/adapter", FIRST, net)
     net = net if name == "org/adapter" else llama()
-    run = byheart.audit(name, tiny.records(tiny.windows(net, 5, 4, 4)), out=tmp_path / "run", **SMALL)
+    run = byheart.audit(name, tiny.records(tiny.windows(net, 5, 4, 4)), out=tmp_path / "run", **WINDOW)
     commits = run.manifest["inputs"]["origins"]["commits"]
     assert commits["model"] == commits["tokenizer"] == FIRST
     assert commits["adapter_base"] == (FIRST if name == "org/adapter" else None)
@@ -148,7 +148,9 @@ def test_the_audited_commits_are_reopened_and_sent_after_the_branches_moved(name
 def test_the_commits_of_a_separate_tokenizer_and_base_are_recorded(publish, tmp_path):
     publish("org/tokenizer", SECOND, llama().config, tiny.tokenizer())
     publish("org/base", FIRST, llama())
-    run = byheart.audit(llama(), tiny.records([range(2, 12)]), tokenizer="org/tokenizer", out=tmp_path / "run", **SMALL)
+    run = byheart.audit(
+        llama(), tiny.records([range(2, 12)]), tokenizer="org/tokenizer", out=tmp_path / "run", **WINDOW
+    )
     assert run.manifest["inputs"]["origins"]["commits"]["tokenizer"] == SECOND
     publish("org/tokenizer", FIRST, llama().config, tiny.tokenizer(bos=True))
     assert audited_model(run, llama(), None)[1]("a")["input_ids"] == tiny.tokenizer()("a")["input_ids"]
