@@ -83,7 +83,7 @@ def model_of(kind):
 @pytest.mark.parametrize("kind", ["rebuilt head", "own head", "no output layer", "prompt tuning", "half"])
 def test_a_long_answer_is_scored_and_rechecked_in_slices(kind, monkeypatch):
     monkeypatch.setattr(own_pass, "_CPU_LOGITS", SLICE_ROWS * tiny.VOCABULARY)
-    monkeypatch.setattr(span_scorer, "_NEAR_TIE", np.inf)
+    monkeypatch.setattr(span_scorer, "NEAR_TIE", np.inf)
     model = model_of(kind)
     known, log_probability = token_by_token(model.module, prompts_of(20)[0], 30)
     spoiled = known.copy()

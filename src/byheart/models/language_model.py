@@ -13,6 +13,8 @@ from byheart.progress import Advance, ignore
 
 Ids = NDArray[np.int64]
 
+NEAR_TIE = 0.02  # what float32 can lose at the largest logits seen, Pythia's
+
 
 class Sampling(NamedTuple):
     """As in transformers, the temperature applies first, then top-k, then top-p to what is left."""

@@ -41,7 +41,7 @@ class Parts:
     head_width: int
     positions: Tensor | None = None  # learned embeddings, (context, width)
     rotation: Callable[[int], Rotation] | None = None  # of that many positions
-    sliding_window: int | None = None  # the parts serve no longer sequence
+    sliding_window: int | None = None  # the longest sequence that the parts serve
 
 
 class SharedParts:

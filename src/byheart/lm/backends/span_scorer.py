@@ -20,7 +20,7 @@ from byheart.lm.backends.sliced_head import reduce_logits
 from byheart.models.batching import by_length, padded
 from byheart.models.causal import CausalModel
 from byheart.models.devices import evaluating
-from byheart.models.language_model import Ids, Matches, Sampling, Spans, TokenScores
+from byheart.models.language_model import NEAR_TIE, Ids, Matches, Sampling, Spans, TokenScores
 from byheart.models.logits import TeacherForcing
 from byheart.models.margins import differ, own_and_best_other
 from byheart.models.memory import Halving
@@ -33,7 +33,6 @@ _log = logging.getLogger(__name__)
 _CPU_BATCH_TOKENS = 4096
 _CPU_REFERENCE_BATCH_TOKENS = 2048
 _ACCELERATOR_BATCH_TOKENS = 16_384
-_NEAR_TIE = 0.02  # what float32 can lose at the largest logits seen, Pythia's
 _SURE_MISS = -0.1  # a margin that no rounding lifts to zero
 _PROBE_TOKENS = 24
 _MOST_THREADS = 4
@@ -143,7 +142,7 @@ class SpanScorer:
     def _match(self, sequence: Ids, margins: NDArray[np.float64]) -> tuple[int, float]:
         """The matched tokens and the margin. A near-tie goes to the model's own pass on this sequence alone."""
         matched = int((margins > 0).cumprod().sum())
-        if abs(margins[: matched + 1]).min() <= _NEAR_TIE:
+        if abs(margins[: matched + 1]).min() <= NEAR_TIE:
             tokens, matched, pieces = torch.from_numpy(sequence), 0, []
             for logits, truth in self._forcing.alone(tokens, torch.arange(len(tokens)) >= len(tokens) - len(margins)):
                 right = logits.argmax(1) == truth  # an exact tie goes to the lower id, as in `generate`

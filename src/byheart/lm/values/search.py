@@ -20,11 +20,12 @@ class ValueSearch:
     """Finds values in generated text: whole, by a core, or with a few characters wrong."""
 
     def __init__(self, places: list[Row]) -> None:
-        self.documents, self._cores = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
+        self.documents, self._by_core = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
         self._by_piece, self._by_document = defaultdict[str, set[str]](set), defaultdict[int | None, set[str]](set)
         for place in places:
             self.documents[place["value"]].add(place["document"])
-            self._cores[place["value"]].update(core["text"] for core in place["cores"])
+            for core in place["cores"]:
+                self._by_core[core["text"]].add(place["value"])
         guessable = {place["value"] for place in places if not is_unlikely(place) and not place["copied"]}
         for value in self.documents.keys() - guessable:
             for document in self.documents[value]:
@@ -33,10 +34,6 @@ class ValueSearch:
                 self._by_piece[half].add(value)
         halves = [half for half, own in self._by_piece.items() if len(own) <= _MOST_WITH_HALF]
         self._halves = Values(half for half in halves if len(half) >= _SHORTEST_HALF)
-        self._by_core = defaultdict[str, set[str]](set)
-        for value, cores in self._cores.items():
-            for core in cores:
-                self._by_core[core].add(value)
         self._matched = Values(place["value"] for place in places if place["kind"] != RECORD_SPECIFIC)
         self._layouts = Layouts(self.documents.keys() - guessable)
         self._core_texts, self.near = Values(self._by_core), NearMatcher(self.documents, _CHARACTERS_AN_EDIT)

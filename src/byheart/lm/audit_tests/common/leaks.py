@@ -3,15 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from byheart.data.tokenizer import decode
 from byheart.lm.audit_tests.common.generation import ReplyJob, prompt_of, replies_of
-from byheart.lm.audit_tests.common.passages import split_text
-from byheart.lm.audit_tests.common.spans import KEPT_PROMPT_TOKENS
+from byheart.lm.audit_tests.common.spans import span_texts
 from byheart.lm.audit_tests.common.targets import Row, choose_targets
 from byheart.lm.audit_tests.common.value_job import SPARE_TOKENS, value_job
 from byheart.lm.audit_tests.protocol import Audit, Split, shared
@@ -221,9 +220,7 @@ def _described(secrets: pa.Table) -> dict[tuple[int, int, str], Row]:
     }
 
 
-def _prompt(split: Split, place: Row) -> Any:
+def _prompt(split: Split, place: Row) -> str:
     """The end of the text before it. What else its first token holds goes there too."""
-    shown = min(place["prompt_tokens"], KEPT_PROMPT_TOKENS)
-    ids = split.prompts.tokens(place["document"], place["offset"], shown, place["tokens"])
-    prompt, text = split_text(split.tokenizer, ids[:shown], ids[shown:])
+    prompt, text = span_texts(split, place["document"], place["offset"], place["tokens"], place["prompt_tokens"])
     return prompt + text[: max(text.find(place["value"]), 0)]

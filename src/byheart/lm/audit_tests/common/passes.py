@@ -15,7 +15,7 @@ from byheart.lm.audit_tests.common.blocks import blocks_of
 from byheart.lm.audit_tests.common.spans import SpanJob, as_shown
 from byheart.lm.audit_tests.common.targets import PLACES, Row, choose_targets
 from byheart.lm.audit_tests.protocol import Audit, Split, shared
-from byheart.models.language_model import LanguageModel, ScoringModel, TokenScores
+from byheart.models.language_model import NEAR_TIE, LanguageModel, ScoringModel, TokenScores
 from byheart.progress import Advance
 from byheart.runs.shards import Shards
 from byheart.runs.tables import read_whole
@@ -34,7 +34,6 @@ _SCORES = pa.schema(
     ]
 )
 _SHARD_SPANS = 256
-_NEAR_TIE = 0.02  # what float32 can lose at the largest logits seen, Pythia's
 
 
 class Read(NamedTuple):
@@ -78,15 +77,15 @@ class PassJob(SpanJob):
             matched = int((scores.margin > 0).cumprod().sum())
             seen = scores.margin[: matched + 1]
             result = {"extracted": matched == row["tokens"], "matched_tokens": matched, "margin": seen.min()}
-            result["is_near_tie"] = abs(seen).min() <= _NEAR_TIE
+            result["is_near_tie"] = abs(seen).min() <= NEAR_TIE
         elif _run_has_near_tie(scores.margin, row["run"]):
             (scores,) = model.score(as_shown(self.split.prompts, [row]), None, np.array([0]))
         return result | {"log_probabilities": scores.log_probability.astype(np.float32), "greedy": scores.margin > 0}
 
 
 def _run_has_near_tie(margins: NDArray[np.float64], tokens: int) -> bool:
-    runs = runs_of(margins > -_NEAR_TIE)
-    return any(end - start >= tokens and margins[start:end].min() < _NEAR_TIE for start, end in runs)
+    runs = runs_of(margins > -NEAR_TIE)
+    return any(end - start >= tokens and margins[start:end].min() < NEAR_TIE for start, end in runs)
 
 
 def is_dense(audit: Audit) -> bool:

@@ -7,8 +7,7 @@ import pyarrow as pa
 
 from byheart.data.tokenizer import decode
 from byheart.data.tokens.counts import count_sequences
-from byheart.lm.audit_tests.common.passages import split_text
-from byheart.lm.audit_tests.common.spans import KEPT_PROMPT_TOKENS
+from byheart.lm.audit_tests.common.spans import span_texts
 from byheart.lm.audit_tests.protocol import Audit, Split
 from byheart.lm.places import Lines
 from byheart.lm.repetition import detect_template, is_repeating
@@ -65,17 +64,13 @@ def _rarest(audit: Audit, split: Split, starts: Ids, tokens: Ids) -> Ids:
 def run_candidates(split: Split, runs: pa.Table) -> Iterator[pa.Table]:
     """Each also has `output_offset`, `output_tokens` and `output_prompt_tokens`: the part that one prompt drew out."""
     lines = Lines(split.corpus, split.tokenizer)
-
-    def texts(document: int, offset: int, tokens: int, prompt_tokens: int) -> tuple[str, str]:
-        shown = min(prompt_tokens, KEPT_PROMPT_TOKENS)
-        ids = split.prompts.tokens(document, offset, shown, tokens)
-        return split_text(split.tokenizer, ids[:shown], ids[shown:])
-
     for first in range(0, len(runs), _PIECE_RUNS):
         rows = runs.slice(first, _PIECE_RUNS).to_pylist()
         for row in rows:
             document = row["document"]
-            row["prompt"], row["text"] = texts(document, row["offset"], row["tokens"], row["prompt_tokens"])
+            row["prompt"], row["text"] = span_texts(split, document, row["offset"], row["tokens"], row["prompt_tokens"])
             row["prompt_tokens"], row["place"] = row["output_prompt_tokens"], lines.place(document, row["offset"])
-            _, row["output"] = texts(document, row["output_offset"], row["output_tokens"], row["prompt_tokens"])
+            _, row["output"] = span_texts(
+                split, document, row["output_offset"], row["output_tokens"], row["prompt_tokens"]
+            )
         yield candidates(pa.Table.from_pylist(rows), kind=PASSAGE)

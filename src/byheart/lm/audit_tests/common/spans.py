@@ -64,13 +64,19 @@ def span_table(audit: Audit, split: Split, spans: pa.Table, matches: dict[str, p
     return with_columns(table, {"category": category_names(table, audit.settings.recitation_duplicates)})
 
 
+def span_texts(split: Split, document: int, offset: int, tokens: int, prompt_tokens: int) -> tuple[str, str]:
+    """The end of a span's prompt, and its own text."""
+    shown = min(prompt_tokens, KEPT_PROMPT_TOKENS)
+    ids = split.prompts.tokens(document, offset, shown, tokens)
+    return split_text(split.tokenizer, ids[:shown], ids[shown:])
+
+
 def _described(split: Split, spans: pa.Table) -> dict[str, pa.Array]:
     lines, described = Lines(split.corpus, split.tokenizer), []
     record_group = cache(lambda document: group_of(np.ascontiguousarray(split.corpus.document(document)).data))
     for row in spans.select(PLACES.names).to_pylist():
-        document, offset, shown = row["document"], row["offset"], min(row["prompt_tokens"], KEPT_PROMPT_TOKENS)
-        ids = split.prompts.tokens(document, offset, shown, row["tokens"])
-        prompt, text = split_text(split.tokenizer, ids[:shown], ids[shown:])
+        document, offset = row["document"], row["offset"]
+        prompt, text = span_texts(split, document, offset, row["tokens"], row["prompt_tokens"])
         template = detect_template(text) if split.tokenizer else None
         described.append((template, record_group(document), lines.place(document, offset), prompt, text))
     types = {

@@ -130,11 +130,10 @@ class ValueJob(AuditJob):
         self._wording.mark(words)
         self._leave_out(before, text, words, [not searched[first:end].all() for first, end in tokens.tolist()])
         for segment in find_segments(text, words, before):
-            first, end = tokens[segment.words[0], 0], tokens[segment.words[-1], 1]
-            cores = list(_cores(segment, text, words, tokens, read.greedy, span["offset"]))
-            value = {"value": text_of(text, words, segment.words), "cores": cores}
-            if not self._rules.allows(text_of(text, words, segment.words)):
-                yield _scored(span, read, by_base, int(first), int(end)) | value
+            if not self._rules.allows(value := text_of(text, words, segment.words)):
+                first, end = int(tokens[segment.words[0], 0]), int(tokens[segment.words[-1], 1])
+                cores = list(_cores(segment, text, words, tokens, read.greedy, span["offset"]))
+                yield _scored(span, read, by_base, first, end) | {"value": value, "cores": cores}
 
     def _searched(self, span: Row) -> Any:
         """Which of its tokens. An answer has a span of its own, with all of its prompt."""
